@@ -1,0 +1,263 @@
+"""Turn what users pass as data or as a Gaussian prior into checked arrays of floats."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import sparse
+from scipy.linalg import lapack
+
+from pymc_gvi.errors import GVIError, quoted
+
+Labels: TypeAlias = tuple[Hashable, ...]
+
+_NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
+
+
+class Columns(NamedTuple):
+    """How many columns a table has, and their labels if it came with any."""
+
+    size: int
+    labels: Labels | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Distinct strings for coords: the labels, or ``x0``, ``x1`` and so on."""
+        names: dict[str, None] = {}
+        for label in self.labels or [f"x{j}" for j in range(self.size)]:
+            name, repeat = str(label), 0
+            while name in names:
+                repeat += 1
+                name = f"{label}.{repeat}"
+            names[name] = None
+        return tuple(names)
+
+
+def as_matrix(name: str, table: Any, like: Columns | None = None) -> tuple[np.ndarray, Columns]:
+    """Return a table as finite floats of shape (rows, columns), and its columns.
+
+    The columns are put in the order of ``like`` where both have labels. A 1-D input is one
+    column, unless ``like`` has several, when it is one row.
+    """
+    values = _floats(name, table)
+    if values.ndim > 2:
+        raise GVIError(f"{name} must have shape (rows, columns), got {values.shape}. Reshape it.")
+    labels = tuple(table.columns) if hasattr(table, "columns") else None
+    if values.ndim < 2:
+        is_row = like is not None and like.size == values.size > 1
+        values = values.reshape((1, -1) if is_row else (-1, 1))
+        if isinstance(table, pd.Series):
+            labels = _row_labels(table) if is_row else _column_label(table)
+    if values.shape[1] == 0:
+        raise GVIError(f"{name} has no columns. Pass at least one.")
+    columns = Columns(values.shape[1], labels)
+    _check_finite(name, values, columns)
+    if like is None:
+        return values, columns
+    return values[:, _order(name, columns, like)], Columns(like.size, like.labels or labels)
+
+
+def as_data(
+    X: Any, y: Any, like: Columns | None = None, *, min_rows: int = 1
+) -> tuple[np.ndarray, np.ndarray, Columns]:
+    """Return X as a matrix, y as a vector with one value per row, and the columns of X."""
+    targets = _floats("y", y)
+    if targets.ndim > 2 or (targets.ndim == 2 and targets.shape[1] != 1):
+        raise GVIError(f"y must hold one value per row, got shape {targets.shape}. Pass a column.")
+    _check_finite("y", targets.reshape(-1, 1), Columns(1))
+    if like is None and targets.size == 1 and (shape := _floats("X", X).shape)[1:] == ():
+        like = Columns(shape[0] if shape else 1)
+    design, columns = as_matrix("X", X, like)
+    if len(design) != targets.size:
+        raise GVIError(
+            f"X has {len(design)} rows but y has {targets.size} values. "
+            "Pass one value of y for each row of X."
+        )
+    if len(design) < min_rows:
+        raise GVIError(f"X and y have {len(design)} rows. Pass at least {min_rows}.")
+    _check_same_order(X, y)
+    return design, targets.ravel(), columns
+
+
+def prior_columns(mean: Any, cov: Any, cov_name: str) -> Columns | None:
+    """Return the coefficients that a prior describes, or None if it suits any number of them."""
+    found = [
+        Columns(len(values), _row_labels(given))
+        for name, given in (("mean", mean), (cov_name, cov))
+        if (values := _floats(name, given)).ndim
+    ]
+    if not found:
+        return None
+    if found[0].size != found[-1].size or found[0].size == 0:
+        raise GVIError(
+            f"mean describes {found[0].size} coefficients and {cov_name} describes "
+            f"{found[-1].size}. Give each one entry per coefficient, or a scalar."
+        )
+    return Columns(found[0].size, found[0].labels or found[-1].labels)
+
+
+def as_mean(mean: Any, like: Columns) -> np.ndarray:
+    """Return a scalar or a vector as one prior mean per coefficient."""
+    values = _floats("mean", mean)
+    if values.shape[1:] not in ((), (1,)):
+        raise GVIError(f"mean must be a scalar or a vector, got shape {values.shape}.")
+    return _per_coefficient("mean", mean, values, like)
+
+
+def as_covariance(name: str, cov: Any, like: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """Return a variance, variances or a covariance as a matrix and its lower Cholesky factor."""
+    values = _floats(name, cov)
+    if values.ndim < 2:
+        matrix = np.diag(_per_coefficient(name, cov, values, like))
+    elif values.shape != (like.size, like.size):
+        raise GVIError(
+            f"{name} has shape {values.shape} for {like.size} coefficients. Pass a scalar, "
+            f"{like.size} variances or a {like.size} x {like.size} matrix."
+        )
+    else:
+        rows = _order(name, Columns(like.size, _row_labels(cov)), like)
+        labelled = isinstance(cov, pd.DataFrame) and _row_labels(cov) is not None
+        matrix = as_matrix(name, cov if labelled else values, like)[0][rows]
+
+    labels = np.array(like.names if like.labels else range(like.size), dtype=object)
+    if (bad := np.diag(matrix) <= 0).any():
+        raise GVIError(
+            f"{name} is not positive definite: the variance in rows {_some(labels[bad])} is not "
+            "above 0. Give every coefficient a positive variance."
+        )
+    sd = np.sqrt(np.diag(matrix))
+    if (bad := np.abs(matrix - matrix.T) > 1e-6 * np.outer(sd, sd)).any():
+        raise GVIError(
+            f"{name} is not symmetric in rows {_some(labels[bad.any(axis=1)])}. "
+            "Pass the covariance itself, not a Cholesky factor."
+        )
+    matrix = matrix / 2 + matrix.T / 2
+    factor, failed = lapack.dpotrf(matrix, lower=True)
+    # Rounding can leave a singular matrix with a tiny positive pivot.
+    singular = np.diag(factor) < sd * np.sqrt(like.size * np.finfo(float).eps)
+    if failed or singular.any():
+        row = labels[failed - 1 if failed else singular.argmax()]
+        raise GVIError(
+            f"{name} is not positive definite: row and column {row!r} leave no variance given "
+            "those before them. Weaken the correlations, or add to the diagonal."
+        )
+    return matrix, factor
+
+
+def _per_coefficient(name: str, given: Any, values: np.ndarray, like: Columns) -> np.ndarray:
+    if not np.isfinite(values).all():
+        where = f" in rows {_some(np.flatnonzero(~np.isfinite(values)).tolist())}"
+        raise GVIError(
+            f"{name} is NaN or infinite{where if values.ndim else ''}. Pass finite numbers; "
+            "a large variance gives a nearly flat prior."
+        )
+    if values.ndim == 0:
+        return np.full(like.size, values)
+    if values.size != like.size:
+        raise GVIError(
+            f"{name} has {values.size} entries for {like.size} coefficients "
+            f"({_some(like.names)}). Pass one for each, or a scalar."
+        )
+    return values.flatten()[_order(name, Columns(like.size, _row_labels(given)), like)]
+
+
+def _floats(name: str, given: Any) -> np.ndarray:
+    if sparse.issparse(given):
+        given = given.toarray()
+    if isinstance(given, np.ma.MaskedArray):
+        given = np.ma.filled(given.astype(float), np.nan)
+    if isinstance(given, pd.DataFrame | pd.Series):
+        frame, shape = pd.DataFrame(given), given.shape
+    else:
+        values = _rectangular(name, given)
+        if values.dtype.kind in "biuf":
+            return values.astype(float, copy=False)
+        if values.dtype.kind in "SU":  # One string turns a whole list to text: find its column.
+            values = np.asarray(given, dtype=object)
+        frame = pd.DataFrame(values.reshape(len(np.atleast_1d(values)), -1))
+        shape = values.shape
+    if bad := [label for label, column in frame.items() if not _is_numeric(column)]:
+        where = f" in columns {_some(bad)}" if len(shape) > 1 else ""
+        raise GVIError(
+            f"{name} holds text or other values that are not real numbers{where}. Convert them "
+            "to numbers, for example with pandas.get_dummies for categories."
+        )
+    return frame.to_numpy(dtype=float, na_value=np.nan).reshape(shape)
+
+
+def _rectangular(name: str, given: ArrayLike) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise GVIError(f"{name} has rows of unequal length. Give each the same columns.") from error
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    if column.dtype == object:
+        return pd.api.types.infer_dtype(column) in _NUMERIC_OBJECTS
+    return column.dtype.kind in "biuf"
+
+
+def _row_labels(given: Any) -> Labels | None:
+    if isinstance(given, pd.DataFrame | pd.Series) and not given.index.equals(
+        pd.RangeIndex(len(given))
+    ):
+        return tuple(given.index)
+    return None
+
+
+def _column_label(series: pd.Series) -> Labels | None:
+    # A row taken from a one-column frame is named after the row, and indexed by the column.
+    return (series.name,) if isinstance(series.name, str) and len(series) > 1 else None
+
+
+def _order(name: str, found: Columns, like: Columns) -> slice | list[int]:
+    """Return the index that puts the columns ``found`` in the order of ``like``."""
+    if found.labels is None or like.labels is None or found.labels == like.labels:
+        if found.size != like.size:
+            raise GVIError(
+                f"{name} has {found.size} columns, but {like.size} are expected "
+                f"({_some(like.names)}). Pass shape (rows, {like.size})."
+            )
+        return slice(None)
+    missing = [label for label in like.labels if label not in found.labels]
+    unknown = [label for label in found.labels if label not in like.labels]
+    if missing or unknown:
+        faults = [f"lacks {_some(missing)}"] * bool(missing)
+        faults += [f"has the unknown {_some(unknown)}"] * bool(unknown)
+        raise GVIError(f"{name} {' and '.join(faults)}. Pass exactly {_some(like.labels)}.")
+    if not found.size == like.size == len(set(like.labels)):
+        raise GVIError(
+            f"{name} cannot be matched by name, since names repeat. Make them distinct, or keep "
+            f"the order {_some(like.labels)}."
+        )
+    return [found.labels.index(label) for label in like.labels]
+
+
+def _check_finite(name: str, values: np.ndarray, columns: Columns) -> None:
+    finite = np.isfinite(values)
+    if finite.all():
+        return
+    where = f"rows {_some(np.flatnonzero(~finite.all(axis=1)).tolist())} (counting from 0)"
+    if columns != Columns(1):
+        labels = columns.labels or range(columns.size)
+        where += f", columns {_some(labels[j] for j in np.flatnonzero(~finite.all(axis=0)))}"
+    raise GVIError(f"{name} is NaN or infinite in {where}. Drop or fill those values.")
+
+
+def _check_same_order(X: Any, y: Any) -> None:
+    """Refuse pandas inputs of which only one was sorted or shuffled."""
+    if not all(isinstance(given, pd.DataFrame | pd.Series) for given in (X, y)):
+        return
+    if len(X) == len(y) and not X.index.equals(y.index) and set(X.index) == set(y.index):
+        raise GVIError(
+            "X and y have the same row labels in different orders. Pass y.loc[X.index] to pair "
+            "rows by label, or y.to_numpy() to pair them by position."
+        )
+
+
+def _some(items: Iterable[object], limit: int = 10) -> str:
+    listed = list(items)
+    return quoted(listed[:limit]) + f" and {len(listed) - limit} more" * (len(listed) > limit)
