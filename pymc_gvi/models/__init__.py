@@ -1,0 +1,5 @@
+"""Factories for plain PyMC models, which NUTS, ADVI and GVI can all fit."""
+
+from pymc_gvi.models.linear import hierarchical_regression, linear_regression, nig_regression
+
+__all__ = ["hierarchical_regression", "linear_regression", "nig_regression"]
