@@ -1,7 +1,33 @@
 """Generalized Variational Inference for PyMC."""
 
+from pymc_gvi import conjugate, divergences, families, features, losses, models
+from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import ConvergenceWarning, GVIError
+from pymc_gvi.inference.approximation import restore
+from pymc_gvi.inference.entry import fit, sample
+from pymc_gvi.inference.gibbs import gibbs_model
+from pymc_gvi.inference.gvi import GVI
+from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 
 __version__ = "0.1.0"
 
-__all__ = ["ConvergenceWarning", "GVIError"]
+__all__ = [
+    "GVI",
+    "KL",
+    "BetaLoss",
+    "ConvergenceWarning",
+    "GVIError",
+    "GammaLoss",
+    "LogLoss",
+    "Renyi",
+    "conjugate",
+    "divergences",
+    "families",
+    "features",
+    "fit",
+    "gibbs_model",
+    "losses",
+    "models",
+    "restore",
+    "sample",
+]

@@ -1,12 +1,35 @@
 """All that differs between PyMC 5 and 6, and between ArviZ 0.x and 1.x."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import arviz as az
+import numpy as np
+import pymc as pm
 import xarray as xr
+from pytensor.graph import Op
+from pytensor.tensor import subtensor
 
 ARVIZ_1 = not az.__version__.startswith("0.")
+PYMC_6 = not pm.__version__.startswith("5.")
+
+if PYMC_6:
+    from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+    from pytensor.tensor.linalg.solvers.psd import CholeskySolve
+    from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+
+    GATHER_OPS: tuple[type[Op], ...] = (subtensor.AdvancedSubtensor,)
+    SCATTER_OPS: tuple[type[Op], ...] = (subtensor.AdvancedIncSubtensor,)
+else:
+    from pytensor.tensor.slinalg import Cholesky, CholeskySolve, SolveTriangular
+
+    GATHER_OPS = (subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
+    SCATTER_OPS = (subtensor.AdvancedIncSubtensor, subtensor.AdvancedIncSubtensor1)
+
+__all__ = ["Cholesky", "CholeskySolve", "SolveTriangular"]
+
+#: The compiler that PyMC itself would use.
+DEFAULT_COMPILER = "numba" if PYMC_6 else "c"
 
 #: An ``arviz.InferenceData`` under ArviZ 0.x, an ``xarray.DataTree`` under 1.x.
 ArviZData: TypeAlias = Any
@@ -22,3 +45,22 @@ def from_arviz(idata: ArviZData) -> dict[str, xr.Dataset]:
     if isinstance(idata, xr.DataTree):
         return {name: node.to_dataset() for name, node in idata.children.items()}
     return {name: idata[name] for name in idata.groups()}
+
+
+def index_of(op: Op, indices: Sequence[Any]) -> tuple[Any, ...]:
+    """Return what stands between the brackets of an indexing Op, given its index inputs."""
+    if PYMC_6:
+        return tuple(subtensor.unflatten_index_variables(indices, op.idx_list))
+    if isinstance(op, subtensor.Subtensor | subtensor.IncSubtensor):
+        return tuple(subtensor.indices_from_subtensor(indices, op.idx_list))
+    return tuple(indices)
+
+
+def smooth_weights(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return Pareto-smoothed, normalised log weights along the last axis, and the Pareto k."""
+    with np.errstate(all="ignore"):
+        if ARVIZ_1:
+            from arviz_stats.base import array_stats
+
+            return array_stats.psislw(-log_ratios, axis=-1)
+        return az.psislw(log_ratios)

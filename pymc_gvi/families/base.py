@@ -1,0 +1,135 @@
+"""What every family provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.structure import Structure
+from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+
+Params = dict[str, np.ndarray]
+Symbols = Mapping[str, Variable]
+
+LOG_2PI = float(np.log(2 * np.pi))
+#: Up to this many coordinates, a dense covariance is cheap enough to fit without being asked.
+CHEAP_DENSE = 400
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a family may know of the problem.
+
+    Attributes
+    ----------
+    gaussian
+        The variables whose marginal has to be Gaussian, because a divergence is taken on it.
+    gradient
+        The gradient of the log posterior at a stack of draws, and ``theta`` a draw to try it near.
+    """
+
+    layout: Layout
+    structure: Structure
+    gaussian: tuple[str, ...]
+    gradient: Callable[[np.ndarray], np.ndarray]
+    theta: np.ndarray
+
+
+class Family(ABC):
+    """The options of a family. Subclasses are frozen dataclasses."""
+
+    @abstractmethod
+    def bind(self, context: Context) -> "Form":
+        """Return the family for one model, or refuse."""
+
+
+class Form(ABC):
+    """A family for one model: pure functions from parameters to graphs.
+
+    Subclasses are frozen dataclasses whose fields are integers or integer arrays, and are saved.
+    Parameters are unconstrained arrays, so that any optimiser can move them.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    name: ClassVar[str]
+    #: Whether q's coordinates are independent.
+    is_diagonal: ClassVar[bool] = False
+    size: int
+
+    @property
+    @abstractmethod
+    def noise(self) -> Pattern:
+        """The layout of the standard Normal noise that :meth:`draw` takes."""
+
+    @property
+    def pilot(self) -> Pattern:
+        """The correlations of the Gaussian that is fitted first, as a start."""
+        is_cheap = self.size <= CHEAP_DENSE
+        return Pattern.dense(self.size) if is_cheap else Pattern.diagonal(self.size)
+
+    @abstractmethod
+    def options(self, layout: Layout) -> Family:
+        """Return the options that give this form."""
+
+    @abstractmethod
+    def from_gaussian(self, q: Gaussian) -> Params:
+        """Return the member that is nearest to a Gaussian with the pilot's pattern."""
+
+    @abstractmethod
+    def draw(self, params: Symbols, noise: Variable) -> Variable:
+        """Map rows of noise to draws."""
+
+    @abstractmethod
+    def logq(self, params: Symbols, thetas: Variable) -> Variable:
+        """Return the log density of any draws."""
+
+    @abstractmethod
+    def entropy(self, params: Symbols, noise: Variable) -> Variable:
+        """Return the entropy, or an estimate of it from the noise."""
+
+    @abstractmethod
+    def move(self, params: Symbols, step: Symbols) -> Symbols:
+        """Take a step, shaped like the parameters, in which a unit is about one standard error.
+
+        That is, the Fisher information with respect to the step should be near the identity.
+        """
+
+    @abstractmethod
+    def marginal(self, params: Symbols, index: np.ndarray) -> tuple[Variable, Variable]:
+        """Return the mean and covariance of some coordinates; if diagonal, just the variances."""
+
+    def moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
+        """Return the mean, the standard deviations and the covariance."""
+        mean, cov = self.marginal(params, np.arange(self.size))
+        return mean, pt.sqrt(pt.diagonal(cov)), cov
+
+
+def triangle(raw: Variable, size: int) -> Variable:
+    """Read a Cholesky factor from a matrix that holds the log of its diagonal."""
+    eye = np.eye(size)
+    return raw * np.tri(size, k=-1) + pt.exp(raw * eye) * eye
+
+
+def raw_triangle(factor: Variable, size: int) -> Variable:
+    """Invert :func:`triangle`."""
+    eye = np.eye(size)
+    return factor * np.tri(size, k=-1) + pt.log(factor * eye + (1 - eye))
+
+
+def step_triangle(step: Variable, size: int) -> Variable:
+    """Return the factor by which a whitened step multiplies a Cholesky factor."""
+    return triangle(step * (1 - np.eye(size) * (1 - 0.5**0.5)), size)
+
+
+def log_diagonal(factor: np.ndarray) -> np.ndarray:
+    """Return the numbers that :func:`triangle` reads as ``factor``."""
+    return np.log(factor, out=np.tril(factor), where=np.eye(factor.shape[-1], dtype=bool))
+
+
+def solve_lower(factor: Variable, x: Variable) -> Variable:
+    return pt.linalg.solve_triangular(factor, x, lower=True, b_ndim=2)

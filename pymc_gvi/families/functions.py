@@ -1,0 +1,133 @@
+"""A family's graphs and their gradients, as functions of arrays."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_gvi.families.base import Form, Params
+from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.solvers.gaussian import Gaussian
+
+Moments = tuple[np.ndarray, np.ndarray]
+
+
+class FormFunctions:
+    """Each function is built when it is first called.
+
+    Parameters
+    ----------
+    marginals
+        The coordinates of each block that a divergence is taken on.
+    """
+
+    def __init__(self, form: Form, marginals: Sequence[np.ndarray] = ()) -> None:
+        self.form, self._marginals = form, marginals
+        example = form.from_gaussian(Gaussian.independent(form.pilot, np.zeros(form.size), 1.0))
+        self.shapes = {name: x.shape for name, x in example.items()}
+        self._params = self._symbols()
+        self._noise = pt.tensor("noise", shape=(None, len(form.noise.order)), dtype="float64")
+        self._thetas = pt.tensor("thetas", shape=(None, form.size), dtype="float64")
+
+    def draw(self, params: Params, noise: np.ndarray) -> np.ndarray:
+        return self.forward(params, noise)[0]
+
+    def forward(self, params: Params, noise: np.ndarray) -> tuple[np.ndarray, float, list[Moments]]:
+        """Return the draws, the entropy, and the moments of each marginal."""
+        thetas, entropy, *moments = self._forward(params, noise)
+        return thetas, float(entropy), list(zip(moments[::2], moments[1::2], strict=True))
+
+    def backward(
+        self,
+        params: Params,
+        noise: np.ndarray,
+        thetas: np.ndarray,
+        entropy: float,
+        moments: Sequence[Moments],
+    ) -> list[np.ndarray]:
+        """Carry gradients with respect to the results of :meth:`forward` back to the parameters."""
+        parts = [part for pair in moments for part in pair]
+        return self._backward(params, noise, thetas, np.array(float(entropy)), *parts)
+
+    def logq(self, params: Params, thetas: np.ndarray) -> np.ndarray:
+        return self._logq(params, thetas)[0]
+
+    def score(self, params: Params, thetas: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+        """Return the weighted sum of the gradients of log q at fixed draws."""
+        return self._score(params, thetas, weights)
+
+    def move(self, params: Params, step: np.ndarray) -> Params:
+        return dict(zip(self.shapes, self._move(params, *self.unflatten(step)), strict=True))
+
+    def whiten(self, params: Params, gradient: Sequence[np.ndarray]) -> np.ndarray:
+        """Turn a gradient with respect to the parameters into one with respect to a step."""
+        return flatten(self._whiten(params, *gradient, *map(np.zeros, self.shapes.values())))
+
+    def unflatten(self, vector: np.ndarray) -> list[np.ndarray]:
+        parts = np.split(vector, self._ends[:-1])
+        return [x.reshape(shape) for x, shape in zip(parts, self.shapes.values(), strict=True)]
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
+
+    def _symbols(self) -> dict[str, Variable]:
+        return {n: pt.tensor(n, shape=shape, dtype="float64") for n, shape in self.shapes.items()}
+
+    def _function(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable:
+        program = Program([*self._params.values(), *inputs], outputs)
+        return lambda params, *rest: program(*(params[name] for name in self.shapes), *rest)
+
+    def _pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], wrt: dict[str, Variable]
+    ) -> Callable:
+        slopes = [output.type() for output in outputs]
+        total = pt.add(*((x * slope).sum() for x, slope in zip(outputs, slopes, strict=True)))
+        gradient = pt.grad(total, list(wrt.values()), disconnected_inputs="ignore")
+        steps = [] if wrt is self._params else wrt.values()
+        return self._function([*inputs, *slopes, *steps], gradient)
+
+    @cached_property
+    def _results(self) -> list[Variable]:
+        form, params = self.form, self._params
+        moments = [part for index in self._marginals for part in form.marginal(params, index)]
+        return [form.draw(params, self._noise), form.entropy(params, self._noise), *moments]
+
+    @cached_property
+    def _forward(self) -> Callable:
+        return self._function([self._noise], self._results)
+
+    @cached_property
+    def _backward(self) -> Callable:
+        return self._pullback([self._noise], self._results, self._params)
+
+    @cached_property
+    def _logq(self) -> Callable:
+        return self._function([self._thetas], [self.form.logq(self._params, self._thetas)])
+
+    @cached_property
+    def _score(self) -> Callable:
+        logq = self.form.logq(self._params, self._thetas)
+        return self._pullback([self._thetas], [logq], self._params)
+
+    @cached_property
+    def _moved(self) -> tuple[dict[str, Variable], list[Variable]]:
+        step = self._symbols()
+        moved = self.form.move(self._params, step)
+        return step, [moved[name] for name in self.shapes]
+
+    @cached_property
+    def _move(self) -> Callable:
+        step, moved = self._moved
+        return self._function(list(step.values()), moved)
+
+    @cached_property
+    def _whiten(self) -> Callable:
+        step, moved = self._moved
+        return self._pullback([], moved, step)
+
+
+def flatten(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([part.ravel() for part in parts])

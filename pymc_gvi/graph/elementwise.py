@@ -1,0 +1,100 @@
+"""NumPy functions for PyTensor's elementwise Ops."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import scipy.special
+from pytensor.graph import Apply
+
+Kernel = Callable[..., Any]
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _log1mexp(x: np.ndarray) -> np.ndarray:
+    return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _fill(model: np.ndarray, value: np.ndarray) -> np.ndarray:
+    if model.shape == value.shape:
+        return value
+    return np.broadcast_to(value, np.broadcast(model, value).shape)
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    # NumPy takes its short cuts for squares and roots only when the exponent is a scalar.
+    if exponent.size == 1 and exponent.ndim <= base.ndim:
+        return base if exponent.item() == 1 else base ** exponent.item()
+    return np.power(base, exponent)
+
+
+def _switch(condition: np.ndarray, yes: np.ndarray, no: np.ndarray) -> np.ndarray:
+    # Most switches guard a support, and go one way for every element.
+    true = np.count_nonzero(condition)
+    if true in (0, condition.size):
+        chosen = yes if true else no
+        if chosen.shape == np.broadcast(condition, yes, no).shape:
+            return chosen
+    return np.where(condition, yes, no)
+
+
+def _smallest_first(ufunc: np.ufunc) -> Kernel:
+    return lambda *terms: reduce(ufunc, sorted(terms, key=np.size))
+
+
+_FUNCTIONS: dict[str, Kernel] = {
+    "Add": _smallest_first(np.add),
+    "Mul": _smallest_first(np.multiply),
+    "Cast": lambda x: x,
+    "Identity": lambda x: x,
+    "Clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "Log1mexp": _log1mexp,
+    "Pow": _power,
+    "Second": _fill,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": _softplus,
+    "Switch": _switch,
+    "TriGamma": lambda x: scipy.special.zeta(2, x),
+    "XlogX": lambda x: scipy.special.xlogy(x, x),
+    "XlogY0": scipy.special.xlogy,
+}
+
+
+def working_dtype(dtype: str) -> np.dtype:
+    """Every float is held in double precision, whatever the graph declares."""
+    return np.dtype("float64" if dtype.startswith("float") else dtype)
+
+
+def library_function(scalar_op: Any) -> Kernel | None:
+    """Return the NumPy or SciPy function that PyTensor names for a scalar Op, if any."""
+    spec = getattr(scalar_op, "nfunc_spec", None)
+    if spec is None:
+        return None
+    module, _, name = spec[0].rpartition(".")
+    return getattr(scipy.special if module == "scipy.special" else np, name, None)
+
+
+def elementwise(node: Apply) -> Kernel | None:
+    """Return a function of whole arrays for an ``Elemwise`` node, or None if there is none."""
+    name = type(node.op.scalar_op).__name__
+    function = _FUNCTIONS.get(name) or library_function(node.op.scalar_op)
+    if function is None or len(node.outputs) > 1:
+        return None
+    if name in ("Add", "Mul") and len(node.inputs) == 2:
+        function = library_function(node.op.scalar_op)
+        assert function is not None
+
+    dtype = working_dtype(node.outputs[0].dtype)
+    is_comparison = dtype.kind == "b" and name != "Cast"
+    needs_cast = [not is_comparison and working_dtype(x.dtype) != dtype for x in node.inputs]
+    if name in ("Switch", "Second"):
+        needs_cast[0] = False
+    if not any(needs_cast):
+        return function
+    return lambda *values: function(
+        *(x.astype(dtype) if cast else x for x, cast in zip(values, needs_cast, strict=True))
+    )

@@ -1,0 +1,222 @@
+"""Run a PyTensor graph in NumPy, at many draws at once, with nothing to compile.
+
+Compiling a model takes far longer than fitting it. PyTensor's own Python mode avoids that, but
+loops in Python over the draws of many Ops, and cannot be called from two threads.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from pytensor.compile import SharedVariable
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor import TensorType
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pymc_gvi.graph.elementwise import Kernel, working_dtype
+from pymc_gvi.graph.kernels import Flags, kernel
+
+
+class Program:
+    """A function from ``inputs`` to ``outputs``.
+
+    The ``batched`` inputs are passed with a leading axis of draws. If there are any, every output
+    has that axis too. Outputs may be views of the inputs, so do not write to them.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        batched: Collection[Variable] = (),
+    ) -> None:
+        self._arguments = list(inputs), list(outputs), list(batched)
+        self._slots: dict[Variable, int] = {}
+        self._constants: list[Any] = []
+        self._steps: list[tuple[Kernel, list[int], list[int], list[int]]] = []
+        #: Nodes that loop in Python over time steps or elements, and would gain from a compiler.
+        self.slow_nodes: list[Apply] = []
+
+        self._varying = {self._add(variable) for variable in inputs}
+        self._batched = {self._slots[variable] for variable in batched}
+        seen: dict[Any, list[int]] = {}
+        with np.errstate(all="ignore"):
+            for node in toposort(outputs, blockers=inputs):
+                self._add_node(node, seen)
+        self._outputs = [self._slot(variable) for variable in outputs]
+        self._release_after_last_use()
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Program, self._arguments
+
+    def __call__(self, *arguments: Any) -> list[np.ndarray]:
+        values = self._run(arguments)
+        if not self._batched:
+            return [values[slot] for slot in self._outputs]
+        draws = len(arguments[min(self._batched)])
+        return [
+            values[slot] if slot in self._batched else _repeat(values[slot], draws)
+            for slot in self._outputs
+        ]
+
+    def shapes(self, *arguments: Any) -> dict[Variable, tuple[int, ...]]:
+        """Return the shape of every variable in the graph, without the axis of draws."""
+        shapes = self._trace(arguments)
+        return {
+            variable: shapes[slot][slot in self._batched :]
+            for variable, slot in self._slots.items()
+        }
+
+    def work(self, *arguments: Any) -> tuple[int, int]:
+        """Count the elements computed for each draw: in all, and in the largest array."""
+        shapes = self._trace(arguments)
+        sizes = [prod(shapes[slot][1:]) for slot in self._batched]
+        return sum(sizes), max(sizes, default=1)
+
+    def _trace(self, arguments: Sequence[Any]) -> list[tuple[int, ...]]:
+        shapes = [np.shape(x) for x in (*arguments, *self._constants[len(arguments) :])]
+        self._run(arguments, shapes)
+        return shapes
+
+    def _run(self, arguments: Sequence[Any], shapes: list | None = None) -> list[Any]:
+        values = [*arguments, *self._constants[len(arguments) :]]
+        # Draws outside the support give infinities and NaN, which the callers look for.
+        with np.errstate(all="ignore"):
+            for function, inputs, outputs, released in self._steps:
+                result = function(*[values[slot] for slot in inputs])
+                if len(outputs) == 1:
+                    values[outputs[0]] = result
+                else:
+                    for slot, value in zip(outputs, result, strict=True):
+                        values[slot] = value
+                if shapes is not None:
+                    for slot in outputs:
+                        shapes[slot] = np.shape(values[slot])
+                for slot in released:
+                    values[slot] = None
+        return values
+
+    def _add(self, variable: Variable, value: Any = None) -> int:
+        self._slots[variable] = len(self._constants)
+        self._constants.append(value)
+        return self._slots[variable]
+
+    def _slot(self, variable: Variable) -> int:
+        if variable in self._slots:
+            return self._slots[variable]
+        if isinstance(variable, SharedVariable):
+            return self._add(variable, _working(variable, variable.get_value(borrow=True)))
+        if isinstance(variable, Constant):
+            return self._add(variable, _working(variable, variable.data))
+        raise ValueError(f"The graph depends on {variable}, which is not among its inputs.")
+
+    def _add_node(self, node: Apply, seen: dict[Any, list[int]]) -> None:
+        inputs = [self._slot(variable) for variable in node.inputs]
+        key = (node.op, *inputs)
+        if key in seen:
+            self._slots.update(zip(node.outputs, seen[key], strict=True))
+            return
+        flags = [slot in self._batched for slot in inputs]
+        function = self._function(node, flags)
+        outputs = seen[key] = [self._add(variable) for variable in node.outputs]
+        if self._varying.isdisjoint(inputs):
+            result = function(*[self._constants[slot] for slot in inputs])
+            for slot, value in zip(outputs, result if outputs[1:] else [result], strict=True):
+                self._constants[slot] = value
+            return
+        self._varying.update(outputs)
+        if any(flags) and not isinstance(node.op, Shape | Shape_i):
+            self._batched.update(outputs)
+        self._steps.append((function, inputs, outputs, []))
+
+    def _function(self, node: Apply, flags: Flags) -> Kernel:
+        if isinstance(node.op, OpFromGraph):
+            inputs = node.op.inner_inputs
+            batched = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
+            inner = Program(inputs, node.op.inner_outputs, batched)
+            self.slow_nodes += inner.slow_nodes
+            return inner if node.outputs[1:] else lambda *values: inner(*values)[0]
+        function = kernel(node.op, node, flags)
+        if function is None and any(flags) and isinstance(node.op, Scan | Elemwise):
+            self.slow_nodes.append(node)
+        return function or _one_draw_at_a_time(node, flags)
+
+    def _release_after_last_use(self) -> None:
+        needed = set(self._outputs)
+        for _, inputs, _, released in reversed(self._steps):
+            released.extend(set(inputs) - needed)
+            needed.update(inputs)
+
+
+def evaluate(outputs: Sequence[Variable]) -> list[np.ndarray]:
+    """Return the values of graphs that have no inputs."""
+    return Program([], outputs)()
+
+
+def _working(variable: Variable, value: Any) -> Any:
+    if isinstance(variable.type, TensorType):
+        return np.asarray(value, dtype=working_dtype(variable.dtype))
+    return value
+
+
+def _repeat(value: Any, draws: int) -> np.ndarray:
+    return np.broadcast_to(value, (draws, *np.shape(value)))
+
+
+def _one_draw_at_a_time(node: Apply, batched: Flags) -> Kernel:
+    """Call the Op's own Python implementation."""
+    storage = {variable: [None] for variable in (*node.inputs, *node.outputs)}
+    computed = {variable: [True] for variable in storage}
+    thunk = node.op.make_thunk(node, storage, computed, no_recycling=[], impl="py")
+    lock = Lock()
+
+    def once(values: Sequence[Any]) -> list[Any]:
+        with lock:
+            for variable, value in zip(node.inputs, values, strict=True):
+                is_array = isinstance(variable.type, TensorType)
+                storage[variable][0] = np.asarray(value, variable.dtype) if is_array else value
+            for variable in node.outputs:
+                storage[variable][0] = None
+            thunk()
+            return [_working(variable, storage[variable][0]) for variable in node.outputs]
+
+    def run(*values: Any) -> Any:
+        if any(batched):
+            draws = [
+                once([x[i] if flag else x for x, flag in zip(values, batched, strict=True)])
+                for i in range(len(values[batched.index(True)]))
+            ]
+            results = [np.array(column) for column in zip(*draws, strict=True)]
+        else:
+            results = once(values)
+        return results if node.outputs[1:] else results[0]
+
+    return run
+
+
+def simulate(
+    outputs: Sequence[Variable], given: Mapping[Variable, np.ndarray], rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Evaluate graphs at each draw of the ``given`` variables, with fresh randomness for each."""
+    draws = len(next(iter(given.values())))
+    sources = [x for x in graph_inputs(outputs) if isinstance(x.type, RandomType)]
+    streams = [np.array(rng.spawn(draws), dtype=object) for _ in sources]
+    inputs = [*given, *sources]
+    program, arguments = Program(inputs, outputs, inputs), [*given.values(), *streams]
+    if draws == 1:
+        return program(*arguments)
+    batch = max(2**20 // program.work(*(x[:1] for x in arguments))[1], 1)
+    results: list[np.ndarray] = []
+    for i in range(0, draws, batch):
+        parts = program(*(x[i : i + batch] for x in arguments))
+        results = results or [np.empty((draws, *x.shape[1:]), x.dtype) for x in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[i : i + batch] = part
+    return results

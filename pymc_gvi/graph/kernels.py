@@ -1,0 +1,301 @@
+"""NumPy versions of PyTensor's Ops that take a leading axis of draws.
+
+A rule gets a node, and a flag for each input that says whether it has that axis. It returns a
+function of arrays, or None to have the interpreter call the Op once per draw.
+"""
+
+from collections.abc import Sequence
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.graph import Apply, Op
+from pytensor.tensor.basic import (
+    Alloc,
+    ExtractDiag,
+    Join,
+    MakeVector,
+    ScalarFromTensor,
+    TensorFromScalar,
+)
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.sort import SortOp
+from pytensor.tensor.subtensor import IncSubtensor, Subtensor
+from scipy import special
+from scipy.linalg import lapack
+
+from pymc_gvi import compat
+from pymc_gvi.graph.elementwise import Kernel, elementwise, library_function, working_dtype
+
+Flags = Sequence[bool]
+ALL = slice(None)
+
+
+@singledispatch
+def kernel(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    # These are Ops of their own in PyTensor 2, and inner graphs in PyTensor 3.
+    name = type(op).__name__
+    if name in ("Softmax", "LogSoftmax", "SoftmaxGrad") and isinstance(op.axis, int):
+        axis = _from_end(op.axis, node)
+        if name == "SoftmaxGrad":
+            return lambda dy, sm: sm * (dy - (dy * sm).sum(axis, keepdims=True))
+        return lambda x: (special.softmax if name == "Softmax" else special.log_softmax)(x, axis)
+    return None
+
+
+def _from_end(axis: int, node: Apply) -> int:
+    ndim = node.inputs[0].ndim
+    return axis % ndim - ndim
+
+
+def _all_batched(values: Sequence[np.ndarray], batched: Flags) -> list[np.ndarray]:
+    draws = len(values[batched.index(True)])
+    return [
+        x if has_draws else np.broadcast_to(x, (draws, *x.shape))
+        for x, has_draws in zip(values, batched, strict=True)
+    ]
+
+
+def _align(x: np.ndarray, has_draws: bool, ndim: int) -> np.ndarray:
+    """Pad ``x`` behind its draws, so that it broadcasts against an array of ``ndim`` axes."""
+    return x.reshape(len(x), *[1] * (ndim - x.ndim), *x.shape[1:]) if has_draws else x
+
+
+@kernel.register(Elemwise)
+def _elemwise(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    return elementwise(node)
+
+
+@kernel.register(TypeCastingOp)
+@kernel.register(SpecifyShape)
+@kernel.register(ScalarFromTensor)
+@kernel.register(TensorFromScalar)
+def _identity(op: Op, node: Apply, batched: Flags) -> Kernel:
+    if isinstance(op, ScalarFromTensor):
+        return lambda x: x[()]
+    return lambda x, *_: np.asarray(x)
+
+
+@kernel.register(Shape)
+@kernel.register(Shape_i)
+def _shape(op: Op, node: Apply, batched: Flags) -> Kernel:
+    return lambda x: np.array(x.shape[batched[0] :], dtype="int64")[getattr(op, "i", ALL)]
+
+
+@kernel.register(DimShuffle)
+def _dimshuffle(op: Op, node: Apply, batched: Flags) -> Kernel:
+    lead = int(batched[0])
+    order = [*range(lead), *(axis + lead for axis in (*op.shuffle, *op.drop))]
+    index = (
+        *[ALL] * lead,
+        *(None if axis == "x" else ALL for axis in op.new_order),
+        *[0] * len(op.drop),
+    )
+    if order == sorted(order):
+        return lambda x: x[index]
+    return lambda x: x.transpose(order)[index]
+
+
+@kernel.register(CAReduce)
+def _reduce(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    ufunc = library_function(op.scalar_op)
+    if not isinstance(ufunc, np.ufunc):
+        return None
+    axes = range(node.inputs[0].ndim) if op.axis is None else op.axis
+    axis = tuple(_from_end(a, node) for a in axes)
+    dtype = working_dtype(node.outputs[0].dtype)
+
+    def run(x: np.ndarray) -> np.ndarray:
+        # NumPy is slow to reduce a short last axis, such as a mixture's components.
+        if axis == (-1,) and x.size > 1024 and x.shape[-1] <= 4:
+            x = np.ascontiguousarray(np.moveaxis(x, -1, 0))
+            return ufunc.reduce(x, 0, dtype)
+        return ufunc.reduce(x, axis, dtype)
+
+    return run
+
+
+@kernel.register(CumOp)
+def _cumulative(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if op.axis is None:
+        return None
+    axis = _from_end(op.axis, node)
+    return lambda x: (np.cumsum if op.mode == "add" else np.cumprod)(x, axis)
+
+
+@kernel.register(SortOp)
+def _sort(op: Op, node: Apply, batched: Flags) -> Kernel:
+    return lambda x, *axis: np.sort(x, _from_end(int(axis[0]) if axis else op.axis, node))
+
+
+@kernel.register(Reshape)
+def _reshape(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if batched[1]:
+        return None
+    return lambda x, shape: x.reshape((*x.shape[: batched[0]], *shape))
+
+
+@kernel.register(Alloc)
+def _alloc(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if any(batched[1:]):
+        return None
+    return lambda x, *shape: np.broadcast_to(
+        _align(x, batched[0], len(shape) + 1), (*x.shape[: batched[0]], *map(int, shape))
+    )
+
+
+@kernel.register(MakeVector)
+def _make_vector(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if not any(batched):
+        return None
+    return lambda *values: np.stack(np.broadcast_arrays(*values), axis=-1)
+
+
+@kernel.register(Join)
+def _join(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if not any(batched):
+        return None
+    first = 0 if hasattr(op, "axis") else 1
+    ndim = node.outputs[0].ndim
+    return lambda *values: np.concatenate(
+        _all_batched(values[first:], batched[first:]),
+        axis=int(values[0] if first else op.axis) % ndim - ndim,
+    )
+
+
+@kernel.register(ExtractDiag)
+def _diagonal(op: Op, node: Apply, batched: Flags) -> Kernel:
+    axes = _from_end(op.axis1, node), _from_end(op.axis2, node)
+    return lambda x: x.diagonal(op.offset, *axes)
+
+
+@kernel.register(Subtensor)
+def _slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if any(batched[1:]):
+        return None
+    lead = (ALL,) * batched[0]
+    return lambda x, *indices: x[lead + compat.index_of(op, indices)]
+
+
+@kernel.register(IncSubtensor)
+def _update_slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if any(batched[2:]) or not any(batched):
+        return None
+
+    def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
+        x, y = _all_batched([x, y], batched[:2])
+        out = x.copy()
+        index = (ALL, *compat.index_of(op, indices))
+        y = _align(y, True, out[index].ndim)
+        out[index] = y if op.set_instead_of_inc else out[index] + y
+        return out
+
+    return run
+
+
+def _positions(op: Op, x: np.ndarray, indices: Sequence[Any]) -> np.ndarray:
+    """Return where in one flattened draw of ``x`` an advanced index points."""
+    return np.arange(x[0].size).reshape(x.shape[1:])[compat.index_of(op, indices)]
+
+
+def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if any(batched[1:]) or not batched[0]:
+        return None
+    return lambda x, *indices: x.reshape(len(x), -1).take(_positions(op, x, indices), axis=1)
+
+
+def _scatter(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if any(batched[2:]) or not any(batched):
+        return None
+
+    def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
+        x, y = _all_batched([x, y], batched[:2])
+        positions = _positions(op, x, indices)
+        y = np.broadcast_to(_align(y, True, positions.ndim + 1), (len(x), *positions.shape))
+        if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
+            out = x.reshape(len(x), -1).copy()
+            out[:, positions] = y if op.set_instead_of_inc else out[:, positions] + y
+            return out.reshape(x.shape)
+        targets = np.add.outer(np.arange(len(x)) * x[0].size, positions)
+        sums = np.bincount(targets.ravel(), y.ravel(), x.size)
+        return x + sums.reshape(x.shape).astype(x.dtype, copy=False)
+
+    return run
+
+
+for _op in compat.GATHER_OPS:
+    kernel.register(_op, _gather)
+for _op in compat.SCATTER_OPS:
+    kernel.register(_op, _scatter)
+
+
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``a @ b``, as one matrix product wherever one side is shared by the whole stack."""
+    if a.shape[-1] == 1:
+        return a * b
+    if a.size == 0 or b.size == 0:
+        return a @ b
+    if a.ndim > 2 and a.ndim >= b.ndim and b.size == b.shape[-2] * b.shape[-1]:
+        product = a.reshape(-1, a.shape[-1]) @ b.reshape(b.shape[-2:])
+        return product.reshape(*a.shape[:-1], b.shape[-1])
+    if b.shape[-1] == 1 and b.ndim > 2 and b.ndim >= a.ndim and a.shape[-2] > 1:
+        return _matmul(b.mT, a.mT).mT
+    return a @ b
+
+
+def _factor_each(routine: Kernel, matrices: np.ndarray, lower: bool) -> np.ndarray:
+    """Apply a LAPACK routine that gives a triangle. A failure gives NaN, as in PyMC."""
+    out = np.empty(matrices.shape)
+    if matrices.size == 0:
+        return out
+    size = matrices.shape[-1]
+    stack = out.reshape(-1, size, size)
+    for i, matrix in enumerate(matrices.reshape(stack.shape)):
+        result, failed = routine(matrix, lower=lower)
+        stack[i] = np.nan if failed else result
+    return np.tril(out) if lower else np.triu(out)
+
+
+@singledispatch
+def _stacked(op: Op) -> Kernel | None:
+    """Return a function for a matrix Op that broadcasts over any leading axes."""
+    return None
+
+
+@_stacked.register(Dot)
+def _dot(op: Op) -> Kernel:
+    return _matmul
+
+
+@_stacked.register(compat.Cholesky)
+def _cholesky(op: Op) -> Kernel:
+    return lambda a: _factor_each(lapack.dpotrf, a, op.lower)
+
+
+@_stacked.register(compat.SolveTriangular)
+@_stacked.register(compat.CholeskySolve)
+def _solve(op: Op) -> Kernel | None:
+    if getattr(op, "unit_diagonal", False):
+        return None
+
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        inverse = _factor_each(lapack.dtrtri, a, op.lower)
+        if isinstance(op, compat.CholeskySolve):
+            inverse = inverse.mT @ inverse if op.lower else inverse @ inverse.mT
+        return _matmul(inverse, b) if op.b_ndim == 2 else _matmul(inverse, b[..., None])[..., 0]
+
+    return run
+
+
+@kernel.register(Dot)
+@kernel.register(Blockwise)
+@kernel.register(compat.Cholesky)
+@kernel.register(compat.CholeskySolve)
+@kernel.register(compat.SolveTriangular)
+def _matrix_op(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    return _stacked(getattr(op, "core_op", op))

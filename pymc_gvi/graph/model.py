@@ -1,0 +1,237 @@
+"""A snapshot of a PyMC model, as plain tensor graphs of its unconstrained variables."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.data import MinibatchOp
+from pymc.distributions.distribution import PartialObservedRV
+from pymc.initial_point import convert_str_to_rv_dict, make_initial_point_expression
+from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
+from pytensor.compile import SharedVariable
+from pytensor.graph import Variable, ancestors, rewrite_graph
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor import TensorType
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.interpreter import evaluate, simulate
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rewrites import split_checks, substitute
+
+
+class ModelGraph:
+    """The parts of a model, with its data as they are now and minibatches unwrapped to all rows.
+
+    Parameters
+    ----------
+    model
+        Is read, and never changed.
+    start
+        Values that override the model's initial point.
+    """
+
+    def __init__(self, model: pm.Model, start: Mapping[str, Any] | None = None) -> None:
+        self.model = model
+        self._frozen: dict[Variable, Variable] = {}
+        self._inputs: dict[str, Variable] = {}
+        for rv in model.free_RVs:
+            if isinstance(rv.owner.op, MinibatchRandomVariable):
+                raise GVIError(
+                    f"The free variable {rv.name!r} has a total_size, which GVI supports on "
+                    "observed variables only. Give it one entry for each row of the data."
+                )
+            self._inputs[rv.name] = self._tensor_input(model.rvs_to_values[rv])
+        values = self._lower(model.replace_rvs_by_values(model.free_RVs))
+        #: Each free variable on its own scale.
+        self.constrained = dict(zip(self._inputs, values, strict=True))
+
+        #: Missing responses that nothing depends on. They are drawn afterwards, not fitted.
+        self.imputed = [rv.name for rv in model.free_RVs if self._is_missing_response(rv)]
+        self.free = {rv.name: rv for rv in model.free_RVs if rv.name not in self.imputed}
+        if not self.free:
+            raise GVIError(
+                "The model has no free variable, so there is no posterior to fit. "
+                "Give at least one parameter a prior."
+            )
+        point = self._initial_values(start or {})
+        self.layout = Layout(
+            (name, model.rvs_to_values[rv].name, self._inputs[name], point[name].shape)
+            for name, rv in self.free.items()
+        )
+        self.start = np.concatenate([point[slot.name].ravel() for slot in self.layout], dtype=float)
+
+    @cached_property
+    def priors(self) -> dict[str, Variable]:
+        """The log prior of each free variable, Jacobian included, and not summed."""
+        logps = self._lower(self.model.logp(list(self.free.values()), sum=False))
+        return {name: _not_random(name, x) for name, x in zip(self.free, logps, strict=True)}
+
+    @cached_property
+    def potentials(self) -> dict[str, Variable]:
+        for potential in self.model.potentials:
+            if _minibatches([potential]):
+                raise GVIError(
+                    f"The Potential {potential.name!r} uses pm.Minibatch, and GVI cannot tell how "
+                    "it was scaled. Write it over all the rows, or as an observed variable."
+                )
+        graphs = zip(self.model.potentials, self.express(self.model.potentials), strict=True)
+        return {p.name: _not_random(p.name, graph) for p, graph in graphs}
+
+    @cached_property
+    def observations(self) -> dict[str, Observation]:
+        return {rv.name: self._observation(rv) for rv in self.model.observed_RVs}
+
+    def express(self, variables: Sequence[Variable]) -> list[Variable]:
+        """Write variables of the model in terms of the unconstrained inputs and the data."""
+        known = {rv: _like(rv, self.constrained[name]) for name, rv in self.free.items()}
+        known |= {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
+        return self._lower(substitute(variables, known))
+
+    def draws(
+        self, names: Sequence[str], thetas: np.ndarray, rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """Return the named variables and Deterministics at each flat draw."""
+        graphs, _ = split_checks(self.express([self.model[name] for name in names]))
+        return dict(zip(names, simulate(graphs, self.layout.read(thetas), rng), strict=True))
+
+    def observe(self, graphs: Sequence[Variable]) -> list[np.ndarray]:
+        """Evaluate expressed graphs at the start."""
+        given = self.layout.read(self.start[None])
+        return [x[0] for x in simulate(split_checks(graphs)[0], given, np.random.default_rng(0))]
+
+    def data_of(self, variable: Variable) -> np.ndarray:
+        return evaluate(self._lower([variable]))[0].astype(variable.dtype, copy=False)
+
+    def detach(self, variables: Sequence[Variable]) -> list[Variable]:
+        """Rebuild variables of the model with data in the place of the observed variables."""
+        observed = {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
+        return self._freeze(substitute(variables, observed))
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size of the model's own minibatches, if it has any."""
+        batches = _minibatches([self.model.rvs_to_values[rv] for rv in self.model.observed_RVs])
+        return next((x.type.shape[0] for x in batches), None)
+
+    def _tensor_input(self, value: Variable) -> Variable:
+        if isinstance(value.type, TensorType):
+            return value
+        tensor = pt.tensor(value.name, dtype=value.type.dtype, shape=value.type.shape)
+        self._frozen[value] = _like(value, tensor)
+        return tensor
+
+    def _freeze(self, graphs: Sequence[Variable]) -> list[Variable]:
+        for variable in graph_inputs(graphs):
+            is_data = isinstance(variable, SharedVariable) and hasattr(variable.type, "dtype")
+            if is_data and variable not in self._frozen:
+                self._frozen[variable] = _like(variable, pt.constant(variable.get_value(True)))
+        batches = _minibatches(graphs)
+        whole = substitute(list(batches.values()), self._frozen)
+        return substitute(graphs, self._frozen | dict(zip(batches, whole, strict=True)))
+
+    def _lower(self, graphs: Sequence[Variable]) -> list[Variable]:
+        graphs = self._freeze(graphs)
+        if not any(hasattr(x.type, "dims") for x in ancestors(graphs)):
+            return graphs
+        tensors = [x.values if hasattr(x.type, "dims") else x for x in graphs]
+        with pytensor.config.change_flags(cxx=""):
+            return list(rewrite_graph(tensors, include=("lower_xtensor",), clone=True))
+
+    def _is_missing_response(self, rv: Variable) -> bool:
+        model = self.model
+        if not rv.name.endswith("_unobserved") or not isinstance(rv.owner.op, RandomVariable):
+            return False
+        others = [x for x in model.basic_RVs + model.potentials if x is not rv]
+        return rv not in set(ancestors(others))
+
+    def _initial_values(self, start: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        model = self.model
+        known = {*self._inputs, *(value.name for value in model.value_vars)}
+        if unknown := [key for key in start if getattr(key, "name", key) not in known]:
+            raise GVIError(
+                f"start names {quoted(unknown)}, but the free variables are {quoted(self._inputs)}."
+            )
+        graphs = make_initial_point_expression(
+            free_rvs=model.free_RVs,
+            rvs_to_transforms=model.rvs_to_transforms,
+            initval_strategies=model.rvs_to_initial_values | convert_str_to_rv_dict(model, start),
+            return_transformed=True,
+        )
+        once = {pt.scalar(): np.zeros(1)}
+        values = simulate(split_checks(self._lower(graphs))[0], once, np.random.default_rng(0))
+        point = {name: value[0] for name, value in zip(self._inputs, values, strict=True)}
+        for name, value in point.items():
+            expected = self._inputs[name].type.shape
+            if value.ndim != len(expected) or any(
+                size not in (None, actual)
+                for size, actual in zip(expected, value.shape, strict=True)
+            ):
+                raise GVIError(
+                    f"The start of {name!r} has shape {value.shape} on the unconstrained scale, "
+                    f"where the variable has {expected}. Give one value for each entry."
+                )
+        return point
+
+    def _observation(self, rv: Variable) -> Observation:
+        name, observed = rv.name, self.model.rvs_to_values[rv]
+        data = self.data_of(observed)
+        if not np.isfinite(data).all():
+            rows = np.unique(np.argwhere(~np.isfinite(np.atleast_1d(data)))[:, 0])
+            raise GVIError(
+                f"The data of {name!r} are infinite or NaN in rows {rows[:10].tolist()}. "
+                "Correct or drop those rows."
+            )
+        scale = 1.0
+        if isinstance(rv.owner.op, MinibatchRandomVariable):
+            rv, *total_size = rv.owner.inputs
+            scale = float(self.data_of(get_scaling(total_size, pt.as_tensor(data.shape))))
+        elif _minibatches([observed]):
+            raise GVIError(
+                f"{name!r} is observed through pm.Minibatch but has no total_size. "
+                "Pass total_size, the number of rows in the whole data."
+            )
+        value = pt.tensor(f"{name}_value", dtype=str(data.dtype), shape=data.shape)
+        if isinstance(rv.owner.op, PartialObservedRV):
+            distribution, (logp,) = None, self._lower(self.model.logp([rv], sum=False))
+        else:
+            # A copy of the node, since the variable itself would be replaced by its data.
+            (distribution,) = self.express([rv.owner.clone().outputs[rv.index]])
+            logp = pm.logp(distribution, value)
+        logp = _not_random(name, logp)
+        return Observation(name, distribution, value, data, logp, scale, self.layout, self.start)
+
+
+def _like(variable: Variable, tensor: Variable) -> Variable:
+    """Give ``tensor`` the named dimensions of a ``pymc.dims`` variable, if it is one."""
+    if not hasattr(variable.type, "dims"):
+        return tensor
+    from pytensor.xtensor import as_xtensor  # importing it warns that it is experimental
+
+    return as_xtensor(tensor, dims=variable.type.dims)
+
+
+def _minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:
+    """Map each minibatch in the graphs to the data that it is drawn from."""
+    return {
+        x: x.owner.inputs[x.index]
+        for x in ancestors(graphs)
+        if x.owner and isinstance(x.owner.op, MinibatchOp) and isinstance(x.type, TensorType)
+    }
+
+
+def _not_random(name: str, logp: Variable) -> Variable:
+    shapes = [x for x in ancestors([logp]) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
+    if any(isinstance(x.type, RandomType) for x in ancestors([logp], blockers=shapes)):
+        raise GVIError(
+            f"The log density of {name!r} is itself random, as a Simulator's is. GVI needs one "
+            "that it can evaluate: use pm.sample_smc for this model."
+        )
+    return logp

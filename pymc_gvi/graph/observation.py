@@ -1,0 +1,65 @@
+"""An observed variable, as a loss sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from pytensor.graph import Variable
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.interpreter import simulate
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.rewrites import split_checks
+
+
+@dataclass(eq=False)
+class Observation:
+    """An observed variable, or a Potential that counts as data.
+
+    Attributes
+    ----------
+    value, data
+        The symbolic observed value, and the numbers that fill it.
+    logp
+        The log density of each row.
+    scale
+        How many rows each one stands for, under ``total_size``.
+    anchor
+        A flat draw near the posterior, for losses that need fixed numbers from the model.
+    anchored
+        Whether a loss has used the anchor, and so has to be rebuilt when the fit moves.
+    """
+
+    name: str
+    distribution: Variable | None
+    value: Variable
+    data: np.ndarray
+    logp: Variable
+    scale: float
+    layout: Layout
+    anchor: np.ndarray
+    anchored: bool = field(default=False, init=False)
+
+    @property
+    def rv(self) -> Variable:
+        """The likelihood, as a random variable whose parameters depend on the free variables."""
+        if self.distribution is None:
+            raise GVIError(
+                f"{self.name!r} is imputed jointly with its missing entries, so its rows have no "
+                "density of their own. Drop the incomplete rows, or give it LogLoss()."
+            )
+        return self.distribution
+
+    def anchored_at(self, theta: np.ndarray) -> "Observation":
+        return replace(self, anchor=theta)
+
+    def evaluate(self, graphs: Sequence[Variable], draws: int = 1) -> list[np.ndarray]:
+        """Evaluate graphs at the anchor. Those that are random are drawn ``draws`` times."""
+        given = self.layout.read(np.tile(self.anchor, (draws, 1)))
+        given[self.value] = np.broadcast_to(self.data, (draws, *self.data.shape))
+        return simulate(split_checks(graphs)[0], given, np.random.default_rng(0))
+
+    def freeze(self, graphs: Sequence[Variable], draws: int = 1) -> list[np.ndarray]:
+        """Like :meth:`evaluate`, for numbers that become part of the loss."""
+        self.anchored = True
+        return self.evaluate(graphs, draws)

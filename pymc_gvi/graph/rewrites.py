@@ -1,0 +1,103 @@
+"""Prepare a log density for differentiation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.graph import Constant, Variable, ancestors, rewrite_graph
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import MakeVector
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All
+
+
+def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
+    """Say whether ``variable`` is the result of the given scalar Op."""
+    op = variable.owner and variable.owner.op
+    return isinstance(op, Elemwise) and isinstance(op.scalar_op, kind)
+
+
+def depends_on(outputs: Sequence[Variable], inputs: Sequence[Variable]) -> bool:
+    return not set(inputs).isdisjoint(ancestors(outputs))
+
+
+def substitute(outputs: Sequence[Variable], new: Mapping[Variable, Variable]) -> list[Variable]:
+    """Rebuild graphs around new variables, whose static shapes may differ from the old."""
+    memo = dict(new)
+    for node in toposort(outputs, blockers=list(new)):
+        inputs = [memo.get(variable, variable) for variable in node.inputs]
+        if any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
+            rebuilt = node.clone_with_new_inputs(inputs, strict=False)
+            for old, variable in zip(node.outputs, rebuilt.outputs, strict=True):
+                memo.setdefault(old, variable)
+    return [memo.get(variable, variable) for variable in outputs]
+
+
+def split_checks(outputs: Sequence[Variable]) -> tuple[list[Variable], list[Variable]]:
+    """Take PyMC's parameter checks out of graphs, and return the conditions they test.
+
+    PyMC turns a failed check into a log density of minus infinity, which a bounded loss would
+    forgive. Kept apart, the conditions can rule the draw out under any loss.
+    """
+    memo: dict[Variable, Variable] = {}
+    conditions: list[Variable] = []
+    for node in toposort(outputs):
+        inputs = [memo.get(variable, variable) for variable in node.inputs]
+        if isinstance(node.op, CheckParameterValue):
+            memo[node.outputs[0]] = inputs[0]
+            conditions += [part for check in inputs[1:] for part in _conjuncts(check)]
+        elif any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
+            memo.update(zip(node.outputs, node.clone_with_new_inputs(inputs).outputs, strict=True))
+    return [memo.get(variable, variable) for variable in outputs], conditions
+
+
+def _conjuncts(condition: Variable) -> Iterator[Variable]:
+    op = condition.owner and condition.owner.op
+    wrappers = All | MakeVector | DimShuffle | pt.basic.ScalarFromTensor
+    if isinstance(op, wrappers) or is_elementwise(condition, ps.AND):
+        for part in condition.owner.inputs:
+            yield from _conjuncts(part)
+    elif not _bounds_a_sigmoid(condition):
+        yield pt.as_tensor(condition)
+
+
+def _bounds_a_sigmoid(condition: Variable) -> bool:
+    """Spot ``0 <= p`` and ``p <= 1`` for a logistic p: always true, and dear on many rows."""
+    if not is_elementwise(condition, (ps.LE, ps.GE)):
+        return False
+    low, high = condition.owner.inputs[:: 1 if is_elementwise(condition, ps.LE) else -1]
+    return (is_elementwise(high, ps.Sigmoid) and _equals(low, 0)) or (
+        is_elementwise(low, ps.Sigmoid) and _equals(high, 1)
+    )
+
+
+def _equals(variable: Variable, number: float) -> bool:
+    while variable.owner and isinstance(variable.owner.op, DimShuffle):
+        variable = variable.owner.inputs[0]
+    return isinstance(variable, Constant) and bool(np.all(variable.data == number))
+
+
+def stabilise(outputs: Sequence[Variable]) -> list[Variable]:
+    """Apply PyMC's rewrites for numerical stability, to a copy of the graphs."""
+    with pytensor.config.change_flags(cxx=""):
+        return list(rewrite_pregrad(pytensor.graph.replace.clone_replace(list(outputs))))
+
+
+def with_gradient(
+    total: Variable, inputs: Sequence[Variable], extras: Sequence[Variable], tidy: bool
+) -> list[Variable]:
+    """Return ``total``, the ``extras`` and the gradient with respect to each input.
+
+    To ``tidy`` costs some time. It saves work on large arrays, and keeps an infinite slope in the
+    unused branch of a switch from making the gradient NaN.
+    """
+    gradient = pt.grad(total, list(inputs), disconnected_inputs="ignore")
+    outputs = [total, *extras, *gradient]
+    if not tidy:
+        return outputs
+    with pytensor.config.change_flags(cxx=""):
+        return list(rewrite_graph(outputs, include=("canonicalize",), clone=True))

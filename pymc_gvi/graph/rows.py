@@ -1,0 +1,167 @@
+"""Rewrite a graph over all the rows of the data into one over any chosen rows."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.graph import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Alloc, Join
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import Subtensor
+
+from pymc_gvi import compat
+from pymc_gvi.graph.interpreter import Program
+
+Rows = slice | np.ndarray
+ALL_ROWS = slice(None)
+
+
+class RowSlicer:
+    """Push ``output[rows]`` down a graph, as far as the data.
+
+    Where no rule applies, the variable is computed in full and then indexed, which is slower but
+    still right. The sliced graphs take ``columns`` as extra inputs, and ``select`` fills them.
+
+    Parameters
+    ----------
+    outputs
+        The graphs that will be sliced.
+    varying
+        The inputs that change between calls, each with an example of its value.
+    """
+
+    def __init__(self, outputs: Sequence[Variable], varying: Mapping[Variable, np.ndarray]) -> None:
+        #: The length of the axis of rows. Set it, from ``shapes``, before slicing.
+        self.rows = 1
+        self.shapes = Program(list(varying), outputs).shapes(*varying.values())
+        self._examples = varying
+        self._varying = set(varying)
+        for node in toposort(outputs):
+            is_shape = isinstance(node.op, Shape | Shape_i)
+            if not is_shape and not self._varying.isdisjoint(node.inputs):
+                self._varying.update(node.outputs)
+        self._index = pt.lvector("rows")
+        self._sources: list[tuple[Variable, int]] = []
+        self.columns = [self._index]
+        self._done: dict[tuple[Variable, int], Variable] = {}
+
+    def slice(self, variable: Variable) -> Variable:
+        """Return ``variable`` at the chosen rows, if its first axis runs over the rows."""
+        has_rows = self.rows > 1 and self.shapes[variable][:1] == (self.rows,)
+        return self._take(variable, 0) if has_rows else variable
+
+    def free(self, variable: Variable) -> Variable:
+        """Return a new input that stands for the chosen rows of the input ``variable``."""
+        taken = pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape[1:]))
+        return self._done.setdefault((variable, 0), taken)
+
+    def table(self) -> "Table":
+        """Compute, once, all that the sliced graphs need of the data."""
+        sources = [variable for variable, _ in self._sources]
+        arrays = Program(list(self._examples), sources)(*self._examples.values())
+        axes = [axis for _, axis in self._sources]
+        return Table([(np.arange(self.rows), 0), *zip(arrays, axes, strict=True)])
+
+    def _take(self, variable: Variable, axis: int) -> Variable:
+        if variable.type.broadcastable[axis]:
+            return variable
+        if (variable, axis) not in self._done:
+            if variable not in self._varying:
+                shape = [None if i == axis else n for i, n in enumerate(variable.type.shape)]
+                taken = pt.tensor(dtype=variable.dtype, shape=shape)
+                self.columns.append(taken)
+                self._sources.append((variable, axis))
+            else:
+                taken = variable.owner and self._push(variable.owner, variable, axis)
+                if taken is None:
+                    taken = pt.take(variable, self._index, axis=axis)
+            self._done[variable, axis] = taken
+        return self._done[variable, axis]
+
+    def _push(self, node: Apply, out: Variable, axis: int) -> Variable | None:
+        op, inputs = node.op, node.inputs
+        first = inputs[0]
+
+        def rebuild(axes: Mapping[int, int]) -> Variable:
+            taken = [self._take(x, axes[i]) if i in axes else x for i, x in enumerate(inputs)]
+            return op(*taken, return_list=True)[node.outputs.index(out)]
+
+        name = type(op).__name__
+        if isinstance(op, Elemwise) or name in ("LogAddExp", "XLogY", "XLog1PY"):
+            return rebuild(
+                {
+                    i: axis - out.ndim + x.ndim
+                    for i, x in enumerate(inputs)
+                    if x.ndim >= out.ndim - axis
+                }
+            )
+        if isinstance(op, Blockwise) and axis < op.batch_ndim(node):
+            return rebuild(dict.fromkeys(range(len(inputs)), axis))
+        if isinstance(op, SpecifyShape):
+            ones = [i for i, is_one in enumerate(out.type.broadcastable) if is_one]
+            return pt.specify_broadcastable(self._take(first, axis), *ones)
+        if isinstance(op, TypeCastingOp):
+            return rebuild({0: axis})
+        if isinstance(op, DimShuffle):
+            return rebuild({0: op.new_order[axis]})
+        if isinstance(op, CAReduce) or name == "LogSumExp":
+            reduced = {a % first.ndim for a in op.axis}
+            return rebuild({0: [a for a in range(first.ndim) if a not in reduced][axis]})
+        if name in ("Softmax", "LogSoftmax", "CumOp", "SortOp"):
+            along = getattr(op, "axis", inputs[-1].eval() if inputs[1:] else None)
+            crosses = along is None or axis in np.atleast_1d(along) % out.ndim
+            return None if crosses else rebuild({0: axis})
+        if isinstance(op, Dot):
+            return rebuild({axis: axis})
+        if isinstance(op, compat.SolveTriangular | compat.CholeskySolve) and axis == 1:
+            return rebuild({1: 1})
+        if isinstance(op, Join):
+            parts = {i: axis for i, x in enumerate(inputs) if x.ndim}
+            is_whole = all(self.shapes[inputs[i]][axis] == self.rows for i in parts)
+            return rebuild(parts) if is_whole else None
+        if isinstance(op, Alloc):
+            shape = [self._index.size if i == axis else n for i, n in enumerate(self.shapes[out])]
+            inner = axis - out.ndim + first.ndim
+            return pt.alloc(self._take(first, inner) if inner >= 0 else first, *shape)
+        if isinstance(op, Reshape):
+            return self._reshape(first, out, axis)
+        if isinstance(op, (Subtensor, *compat.GATHER_OPS)):
+            return self._indexed(node, axis)
+        return None
+
+    def _reshape(self, source: Variable, out: Variable, axis: int) -> Variable | None:
+        old, new = self.shapes[source], self.shapes[out]
+        for inner, length in enumerate(old):
+            if length == self.rows and np.prod(old[:inner]) == np.prod(new[:axis]):
+                return self._take(source, inner).reshape((*new[:axis], -1, *new[axis + 1 :]))
+        return None
+
+    def _indexed(self, node: Apply, axis: int) -> Variable | None:
+        source, *indices = node.inputs
+        index = compat.index_of(node.op, indices)
+        if isinstance(node.op, Subtensor):
+            index += (slice(None),) * (source.ndim - len(index))
+            inner = [i for i, entry in enumerate(index) if isinstance(entry, slice)][axis]
+            is_whole = index[inner] == slice(None)
+            return node.op(self._take(source, inner), *indices) if is_whole else None
+        arrays = [x for x in index if isinstance(x, pt.TensorVariable)]
+        leads = all(x is y for x, y in zip(arrays, index, strict=False))
+        if axis or not leads or any(x.ndim > 1 or x.dtype == "bool" for x in arrays):
+            return None
+        taken = [self._take(x, 0) if x in arrays and x.ndim else x for x in indices]
+        return node.op(source, *taken)
+
+
+class Table:
+    """The arrays behind a sliced graph's columns, each with its axis of rows."""
+
+    def __init__(self, arrays: Sequence[tuple[np.ndarray, int]]) -> None:
+        self._arrays = arrays
+
+    def select(self, rows: Rows) -> list[np.ndarray]:
+        return [array[(*[ALL_ROWS] * axis, rows)] for array, axis in self._arrays]

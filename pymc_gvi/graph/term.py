@@ -1,0 +1,218 @@
+"""One term of the objective, evaluated in chunks of draws and rows."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph import Variable, ancestors
+
+from pymc_gvi.graph.backend import Function, build
+from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rewrites import is_elementwise, split_checks, stabilise, with_gradient
+from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
+
+#: Elements in the largest array of a chunk. At this size the arrays stay in the processor's cache.
+CHUNK_ELEMENTS = 2**16
+#: Elements computed in a call, above which threads repay their start.
+THREADED_WORK = 4e6
+
+Chunk = tuple[slice, Rows, slice]
+
+
+class Term:
+    """Named graphs with one entry per row, of which ``"loss"`` enters the objective.
+
+    Parameters
+    ----------
+    graphs
+        Each has the rows on its first axis. Without an observation, the term is one row.
+    power
+        The input for a loss's beta or gamma.
+    theta
+        Any flat draw, to find shapes at.
+    """
+
+    def __init__(
+        self,
+        graphs: Mapping[str, Variable],
+        layout: Layout,
+        theta: np.ndarray,
+        backend: str,
+        observation: Observation | None = None,
+        power: Variable | None = None,
+    ) -> None:
+        outputs, conditions = split_checks(list(graphs.values()))
+        outputs = stabilise([*outputs, *conditions])
+        used = set(ancestors(outputs))
+        # A term that involves no variable still needs an input to count the draws by.
+        self._slots = [slot for slot in layout if slot.input in used] or [next(iter(layout))]
+        self._size, self._backend, self._theta = layout.size, backend, theta[None]
+        self._power = pt.dscalar("power") if power is None else power
+        self._whole = observation.value if observation else pt.dscalar("value")
+        self.data = observation.data if observation else np.zeros(())
+        self.scale = observation.scale if observation else 1.0
+
+        examples = {slot.input: slot.read(self._theta)[0] for slot in self._slots}
+        examples |= {self._power: np.array(1.5), self._whole: self.data}
+        slicer = RowSlicer(outputs, examples)
+        #: The shape of the losses at one draw.
+        self.shape = slicer.shapes[outputs[list(graphs).index("loss")]]
+        self.rows = slicer.rows = self.shape[0] if observation and self.shape else 1
+        follows_rows = self.rows > 1 and self.data.shape[:1] == (self.rows,)
+        self._value = slicer.free(self._whole) if follows_rows else self._whole
+        outputs = [slicer.slice(output) for output in outputs]
+        self.names, self._graphs = list(graphs), dict(zip(graphs, outputs, strict=False))
+        self._valid = pt.constant(np.array(True))
+        for condition in outputs[len(graphs) :]:
+            self._valid &= condition.all()
+        self._columns, self._table = slicer.columns, slicer.table()
+        self._functions: dict[Any, Function] = {}
+
+    @property
+    def variables(self) -> list[str]:
+        """The free variables that the term involves."""
+        used = set(ancestors([self._graphs["loss"]]))
+        return [slot.name for slot in self._slots if slot.input in used]
+
+    @cached_property
+    def differentiable(self) -> bool:
+        try:
+            self._total_function(gradient=True)
+        except (NotImplementedError, NullTypeGradError):  # PyTensor has no other way to ask
+            return False
+        return True
+
+    def cost(self, rows: int | None = None) -> int:
+        """Return the number of elements computed for one draw."""
+        fixed, per_row, _ = self._work
+        return fixed + per_row * (self.rows if rows is None else rows)
+
+    def total(
+        self, thetas: np.ndarray, power: float = 1.0, rows: Rows = ALL_ROWS, gradient: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the summed loss of each draw and its gradient, which is zero if not asked for.
+
+        The sum over some of the rows is scaled up to all of them. A draw with invalid parameters
+        has an infinite loss.
+        """
+        function = self._total_function(gradient)
+        values, slopes = np.zeros(len(thetas)), np.zeros((len(thetas), self._size))
+        chunks, count = self._chunks(len(thetas), rows)
+
+        def run(chunk: Chunk) -> list[np.ndarray]:
+            return function(*self._arguments(thetas[chunk[0]], power, chunk[1]))
+
+        with np.errstate(invalid="ignore", over="ignore"):
+            for (draws, _, _), (total, valid, *parts) in self._map(run, chunks, len(thetas), count):
+                values[draws] += np.where(valid, total, np.inf)
+                for slot, part in zip(self._continuous, parts, strict=False):
+                    slopes[draws, slot.columns] += part.reshape(len(part), slot.size)
+            scale = self.scale * self.rows / max(count, 1)
+            return (values, slopes) if scale == 1 else (values * scale, slopes * scale)
+
+    def pointwise(
+        self,
+        names: Sequence[str],
+        thetas: np.ndarray,
+        power: float = 1.0,
+        rows: Rows = ALL_ROWS,
+        values: np.ndarray | None = None,
+    ) -> list[np.ndarray]:
+        """Return the named graphs at each draw and row.
+
+        ``values`` stands in for the observed data of those rows, with one data set for each draw.
+        """
+        key = (*names, values is None)
+        if key not in self._functions:
+            outputs = [self._graphs[name] for name in names]
+            self._functions[key] = self._build(outputs, batch_value=values is not None)
+        chunks, count = self._chunks(len(thetas), rows)
+
+        def run(chunk: Chunk) -> list[np.ndarray]:
+            arguments = self._arguments(thetas[chunk[0]], power, chunk[1])
+            if values is not None:
+                arguments[-1] = values[chunk[0], chunk[2]] if self.rows > 1 else values[chunk[0]]
+            return self._functions[key](*arguments)
+
+        shape = (count, *self.shape[1:]) if self.rows > 1 else self.shape
+        results = [np.empty((len(thetas), *shape)) for _ in names]
+        for (draws, _, place), parts in self._map(run, chunks, len(thetas), count):
+            for result, part in zip(results, parts, strict=True):
+                result[(draws, place) if self.rows > 1 else draws] = part
+        return results
+
+    @cached_property
+    def _continuous(self) -> list:
+        return [slot for slot in self._slots if not slot.discrete]
+
+    def _inputs(self) -> list[Variable]:
+        whole = [] if self._value is self._whole else [self._whole]
+        inputs = [slot.input for slot in self._slots]
+        return [*inputs, self._power, *self._columns, *whole, self._value]
+
+    def _arguments(self, thetas: np.ndarray, power: float, rows: Rows) -> list[np.ndarray]:
+        data = [self.data] if self._value is self._whole else [self.data, self.data[rows]]
+        values = [slot.read(thetas) for slot in self._slots]
+        return [*values, np.array(float(power)), *self._table.select(rows), *data]
+
+    def _build(self, outputs: Sequence[Variable], batch_value: bool = False) -> Function:
+        batched = [slot.input for slot in self._slots] + [self._value] * batch_value
+        return build(self._inputs(), outputs, batched, self._backend)
+
+    def _total_function(self, gradient: bool) -> Function:
+        if gradient not in self._functions:
+            outputs = [self._graphs["loss"].sum(), self._valid]
+            if gradient and self._continuous:
+                switches = any(is_elementwise(x, ps.Switch) for x in ancestors(outputs[:1]))
+                inputs = [slot.input for slot in self._continuous]
+                tidy = switches or self.cost() > 1e5
+                outputs = with_gradient(outputs[0], inputs, outputs[1:], tidy)
+            self._functions[gradient] = self._build(outputs)
+        return self._functions[gradient]
+
+    @cached_property
+    def _work(self) -> tuple[int, int, int]:
+        """Elements computed per draw: whatever the rows, per row, and per row in one array."""
+        batched = [slot.input for slot in self._slots]
+        program = Program(self._inputs(), [self._graphs["loss"], self._valid], batched)
+        if self.rows <= 1:
+            return 0, *program.work(*self._arguments(self._theta, 1.5, ALL_ROWS))
+        few, more = (
+            program.work(*self._arguments(self._theta, 1.5, np.zeros(n, dtype=int)))
+            for n in (64, 128)
+        )
+        per_row = max((more[0] - few[0]) // 64, 1)
+        return few[0] - 64 * per_row, per_row, max((more[1] - few[1]) // 64, 1)
+
+    def _chunks(self, draws: int, rows: Rows) -> tuple[list[Chunk], int]:
+        """Split the work into draws, rows of the data, and those rows' place in the result."""
+        chosen = range(self.rows)[rows] if isinstance(rows, slice) else rows
+        fixed, per_row, width = self._work
+        # Take rows enough that the work which every chunk repeats stays a small part.
+        step = max(CHUNK_ELEMENTS // (width * min(draws, 64)), 8 * fixed // per_row, 16)
+        batch = max(CHUNK_ELEMENTS // (width * max(min(step, len(chosen)), 1)), 1)
+        places = [slice(i, i + step) for i in range(0, max(len(chosen), 1), step)]
+        parts = [chosen[place] for place in places]
+        parts = [slice(p.start, p.stop) if isinstance(p, range) else p for p in parts]
+        return [
+            (slice(i, i + batch), part, place)
+            for part, place in zip(parts, places, strict=True)
+            for i in range(0, draws, batch)
+        ], len(chosen)
+
+    def _map(
+        self, run: Callable[[Chunk], Any], chunks: list[Chunk], draws: int, rows: int
+    ) -> Iterable[tuple[Chunk, Any]]:
+        if len(chunks) == 1 or draws * self.cost(rows) < THREADED_WORK:
+            yield from zip(chunks, map(run, chunks), strict=True)
+            return
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            yield from zip(chunks, pool.map(run, chunks), strict=True)

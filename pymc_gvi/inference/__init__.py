@@ -1,0 +1,1 @@
+"""Put a model and the three choices together, fit them, and report."""

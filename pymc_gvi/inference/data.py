@@ -1,0 +1,156 @@
+"""The data's side of the objective: a loss on each observed variable."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Protocol
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rows import ALL_ROWS
+from pymc_gvi.graph.term import Term
+from pymc_gvi.losses import Loss
+from pymc_gvi.losses.calibration import Calibration
+
+Numbers = Mapping[str, float]
+Subset = Mapping[str, np.ndarray]
+
+
+class Data(Protocol):
+    """All that fitting needs of the data, wherever it is held. Keys are observed variables."""
+
+    losses: dict[str, Loss]
+    #: The rows that a subset can be chosen from.
+    rows: dict[str, int]
+    #: Whether a loss holds numbers from the anchor, and has to be rebuilt when the fit moves.
+    anchored: bool
+    anchor: np.ndarray
+
+    @property
+    def differentiable(self) -> bool: ...
+
+    def cost(self, subset: Subset) -> int:
+        """Return the number of elements computed for one draw."""
+
+    def rebuilt(self, losses: Mapping[str, Loss], anchor: np.ndarray | None = None) -> "Data":
+        """Return the same data under other losses, or at another anchor."""
+
+    def total(
+        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Subset, gradient: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each draw's weighted loss over the variables in ``weights``, and its gradient."""
+
+    def traces(
+        self, centre: np.ndarray, deviations: np.ndarray, powers: Numbers
+    ) -> dict[str, np.ndarray]:
+        """Return the numerator and denominator of each automatic weight."""
+
+    def row_weights(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
+        """Return how fully each row counts, averaged over the draws."""
+
+    def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
+        """Return how far from 1 the integral rule puts the mass of a row's density, at worst."""
+
+
+class LocalData:
+    """The :class:`Data` of a model in memory."""
+
+    def __init__(self, graph: ModelGraph, losses: Mapping[str, Loss], backend: str) -> None:
+        potentials = {
+            name: Observation(
+                name, None, pt.dscalar(), np.zeros(()), logp, 1.0, graph.layout, graph.start
+            )
+            for name, logp in graph.potentials.items()
+        }
+        self.observations, self.anchor = graph.observations | potentials, graph.start
+        self._backend = backend
+        self.losses: dict[str, Loss] = {}
+        self.terms: dict[str, Term] = {}
+        self._calibrations: dict[str, Calibration] = {}
+        #: If a variable is listed, only these rows of it count.
+        self.kept: Subset = {}
+        self._build(losses, None)
+        self.rows = {name: term.rows for name, term in self.terms.items()}
+
+    def rebuilt(self, losses: Mapping[str, Loss], anchor: np.ndarray | None = None) -> "LocalData":
+        other = copy(self)
+        other.observations, other.terms = dict(self.observations), dict(self.terms)
+        other._calibrations = dict(self._calibrations)
+        other._build(losses, anchor)
+        return other
+
+    def keeping(self, rows: Subset) -> "LocalData":
+        """Return the data with only the given rows of the given variables."""
+        other = copy(self)
+        other.kept = rows
+        return other
+
+    def _build(self, losses: Mapping[str, Loss], anchor: np.ndarray | None) -> None:
+        for name, loss in losses.items():
+            observation = self.observations[name]
+            is_stale = anchor is not None and observation.anchored
+            if name in self.terms and loss.shares_graph(self.losses[name]) and not is_stale:
+                continue
+            observation = observation.anchored_at(self.anchor if anchor is None else anchor)
+            power = pt.dscalar("power")
+            graphs = loss.rows(observation, power) | {"logp": observation.logp}
+            self.observations[name] = observation
+            self.terms[name] = term = Term(
+                graphs, observation.layout, observation.anchor, self._backend, observation, power
+            )
+            self._calibrations[name] = Calibration(loss, observation, term)
+        self.losses, self.anchor = dict(losses), self.anchor if anchor is None else anchor
+        self.anchored = any(self.observations[name].anchored for name in losses)
+
+    @property
+    def differentiable(self) -> bool:
+        return all(term.differentiable for term in self.terms.values())
+
+    def cost(self, subset: Subset) -> int:
+        return sum(
+            term.cost(len(subset[name]) if name in subset else None)
+            for name, term in self.terms.items()
+        )
+
+    def total(
+        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Subset, gradient: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, slopes = np.zeros(len(thetas)), np.zeros(())
+        for name, weight in weights.items():
+            term, rows = self.terms[name], subset.get(name, ALL_ROWS)
+            if name in self.kept:
+                rows = np.intersect1d(self.kept[name], np.arange(term.rows)[rows])
+                weight *= len(self.kept[name]) / term.rows
+            value, slope = term.total(thetas, powers[name], rows, gradient)
+            values, slopes = values + weight * value, slopes + weight * slope
+        return values, slopes
+
+    def traces(
+        self, centre: np.ndarray, deviations: np.ndarray, powers: Numbers
+    ) -> dict[str, np.ndarray]:
+        return {
+            name: self._calibrations[name](centre, deviations, powers[name])
+            for name, loss in self.losses.items()
+            if loss.weight == "auto"
+        }
+
+    def row_weights(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
+        weights = {}
+        for name, term in self.terms.items():
+            if "weight" in term.names:
+                rows, power = subset.get(name, ALL_ROWS), self.losses[name].power
+                weights[name] = term.pointwise(["weight"], thetas, power, rows)[0].mean(axis=0)
+            else:
+                weights[name] = np.ones(term.shape)
+        return weights
+
+    def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
+        return {
+            name: float(
+                np.abs(term.pointwise(["log_integral"], theta[None], 1.0)[0]).max(initial=0)
+            )
+            for name, term in self.terms.items()
+            if "log_integral" in term.names
+        }

@@ -1,0 +1,169 @@
+"""The default solver: which minimiser runs when, on how many draws, and when it is done."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from pymc_gvi.families.base import Params
+from pymc_gvi.inference import stochastic
+from pymc_gvi.inference.pilot import WEIGHT_TOLERANCE, Pilot
+from pymc_gvi.inference.problem import Problem
+from pymc_gvi.inference.state import State
+from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.solvers.lbfgs import lbfgs
+
+#: The distance from the optimum, in standard errors, at which L-BFGS stops.
+TOLERANCE = 0.01
+#: If L-BFGS can go no further, as at a kink, this near is still good enough.
+STALL_TOLERANCE = 0.05
+MAX_STEPS = 1500
+#: The fixed draws suffice if fresh ones move no mean or log sd by more than this many sds.
+DRAWS_TOLERANCE = 0.06
+#: Elements computed per step that the first fixed draws may cost, and that any may.
+FIRST_BUDGET, LAST_BUDGET = 4e6, 2e8
+MAX_DRAWS = 8192
+
+
+def solve(
+    problem: Problem,
+    state: State,
+    starts: int | None,
+    rng: np.random.Generator,
+    guess: Gaussian | None = None,
+    weights_only: bool = False,
+) -> Iterator[float]:
+    """Update ``state`` step by step, and yield the objective after each.
+
+    A state that has been fitted is carried on from. Otherwise the search starts at ``guess``, or
+    at the model's initial point. With ``weights_only``, it ends once the weights have settled.
+    """
+    state.reset()
+    pilot, is_cold = Pilot(problem, starts, rng), not state.is_fitted
+    is_network = problem.structure.is_network
+    has_gradient = problem.likelihood.differentiable and state.target.prior.differentiable
+    has_weights = False
+    if is_cold and guess is not None and (is_network or problem.by_score):
+        state.params = problem.form.from_gaussian(guess)
+    elif is_cold and is_network:
+        state.params = stochastic.cold_start(problem, rng)
+    elif is_cold and has_gradient:
+        has_weights = yield from _search(problem, state, pilot, guess)
+    state.is_fitted = True
+    if problem.by_score or is_network:
+        yield from stochastic.solve(problem, state, rng)
+        return
+
+    if state.is_adaptive and not has_weights:
+        yield from _settle(problem, state, rng)
+    if not weights_only:
+        yield from _polish(problem, state, rng)
+
+
+def _settle(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
+    """Alternate short runs of L-BFGS with new weights, where the pilot has not settled them."""
+    noise = problem.form.noise.noise(rng, max(problem.form.noise.min_draws, 32))
+    state.unsettled, is_near = list(state.target.weights), False
+    for _ in range(20):
+        if state.refresh(problem, noise) < WEIGHT_TOLERANCE and is_near:
+            state.unsettled = []
+            return
+        is_near = (yield from _minimise(problem, state, noise, 25)) < 0.3
+
+
+def _minimise(
+    problem: Problem, state: State, noise: np.ndarray, steps: int
+) -> Generator[float, None, float]:
+    """Run L-BFGS, and return its last estimate of the distance to the optimum."""
+    evaluate = partial(problem.objective(state.target).whitened, noise=noise)
+    distance = np.inf
+    for params, value, error in islice(
+        lbfgs(evaluate, problem.family.move, state.params, TOLERANCE), steps
+    ):
+        state.params, distance = params, error
+        if np.isfinite(value):
+            yield value
+    return distance
+
+
+def _search(
+    problem: Problem, state: State, pilot: Pilot, guess: Gaussian | None
+) -> Generator[float, None, bool]:
+    """Run the pilot, and say whether it left the weights settled."""
+    search = pilot.search(guess)
+    while True:
+        try:
+            target, iterate = next(search)
+        except StopIteration as end:
+            optimum = end.value
+            break
+        state.set_gaussian(problem.form, iterate.q)
+        if target.data.losses == problem.data.losses:
+            state.target = replace(target, subset={}, powers=state.target.powers)
+        if np.isfinite(iterate.value):
+            yield iterate.value
+    state.set_gaussian(problem.form, optimum.q)
+    if not problem.by_score and optimum.target.data is not problem.likelihood:
+        state.target = optimum.target
+    if pilot.rival:
+        state.rival = optimum.q, pilot.rival.q
+    state.plain_mean = pilot.plain.q.mean if pilot.plain else None
+    return optimum.settled and not problem.by_score
+
+
+def _polish(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
+    """Minimise the true objective on fixed draws, and add draws until fresh ones agree."""
+    pattern = problem.form.noise
+    cost = state.target.cost + 10 * problem.form.size
+    wanted = max(256, 2 * pattern.min_draws)
+    draws = max(min(wanted, int(FIRST_BUDGET / cost) // 2 * 2), pattern.min_draws, 32)
+    most = max(min(MAX_DRAWS, int(LAST_BUDGET / cost)), 2 * draws)
+    noise, before = pattern.noise(rng, draws), None
+
+    while True:
+        was_done, state.is_done = state.is_done, False
+        error = yield from _minimise(problem, state, noise, MAX_STEPS)
+        if not np.isfinite(error):
+            # A far draw lies outside the support. The verdict measures how many do.
+            state.is_done, state.error = was_done, np.zeros(0)
+            return
+        state.is_done = error < STALL_TOLERANCE
+        fresh = pattern.noise(rng, len(noise))
+        if before is None:
+            # Two sets of draws differ by more than either does from the truth.
+            state.error = _next_shift(problem, state, fresh) / np.sqrt(2)
+        else:
+            state.error = _shift(problem, before, state.params, fresh) / 2
+        is_steady = state.is_done and state.error.max(initial=0) < DRAWS_TOLERANCE
+        is_hopeless = not state.is_done and (before is not None or error > 1)
+        if is_steady or is_hopeless or len(noise) >= most:
+            return
+        noise, before = pattern.noise(rng, min(4 * len(noise), most + most % 2)), state.params
+
+
+def distance_left(problem: Problem, state: State, rng: np.random.Generator) -> float:
+    """Estimate how many sds a fit is from the optimum, on fresh draws."""
+    pattern = problem.form.noise
+    noise = pattern.noise(rng, max(pattern.min_draws, 256))
+    return float(_next_shift(problem, state, noise).max(initial=0))
+
+
+def _next_shift(problem: Problem, state: State, noise: np.ndarray) -> np.ndarray:
+    """Return how far a natural-gradient step on this noise would move each coordinate."""
+    value, gradient = problem.objective(state.target).whitened(state.params, noise)
+    if not np.isfinite(value + gradient.sum()):
+        return np.full(problem.form.size, np.inf)
+    moved = problem.family.move(state.params, -np.clip(gradient, -1, 1))
+    return _shift(problem, state.params, moved, noise)
+
+
+def _shift(problem: Problem, params: Params, other: Params, noise: np.ndarray) -> np.ndarray:
+    """Return how far each coordinate's mean or log sd differs between two fits, in sds."""
+    a, b = problem.family.draw(params, noise), problem.family.draw(other, noise)
+    with np.errstate(all="ignore"):
+        sd = a.std(axis=0)
+        gap = np.maximum(np.abs((a - b).mean(axis=0)) / sd, np.abs(np.log(b.std(axis=0) / sd)))
+    # Among many coordinates, the worst few are expected to stray further.
+    return np.nan_to_num(gap, nan=np.inf) / np.sqrt(max(np.log(max(len(gap), 1)) / 3, 1))

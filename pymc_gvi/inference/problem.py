@@ -1,0 +1,176 @@
+"""A model with a loss, a divergence and a family: everything that is fixed before fitting."""
+
+import logging
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_gvi.divergences import KL
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.families import Family
+from pymc_gvi.families.base import Context, Form, Params
+from pymc_gvi.families.functions import FormFunctions
+from pymc_gvi.graph.backend import check_backend
+from pymc_gvi.graph.discrete import joint_states
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.structure import find_structure
+from pymc_gvi.graph.term import Term
+from pymc_gvi.inference import choices
+from pymc_gvi.inference.choices import DivergenceChoice, Labels, LossChoice
+from pymc_gvi.inference.data import Data, LocalData
+from pymc_gvi.inference.objective import Objective
+from pymc_gvi.inference.target import Target
+from pymc_gvi.losses import LogLoss
+from pymc_gvi.solvers.gaussian import Gaussian
+
+# A child of PyMC's logger, so that it prints where pm.sample does.
+log = logging.getLogger("pymc.gvi")
+
+GRADIENTS = ("auto", "reparameterization", "score")
+
+
+class Problem:
+    """Checks every choice against the model, and refuses before any fitting starts."""
+
+    def __init__(
+        self,
+        graph: ModelGraph,
+        loss: LossChoice,
+        divergence: DivergenceChoice,
+        family: str | Family | Form,
+        gradient: str = "auto",
+        potentials: Labels | None = None,
+        backend: str = "auto",
+    ) -> None:
+        choices.check_kinds(loss, divergence)
+        check_backend(backend)
+        if gradient not in GRADIENTS:
+            raise GVIError(f"gradient must be one of {quoted(GRADIENTS)}, got {gradient!r}.")
+        self.graph, self.backend, self._gradient = graph, backend, gradient
+        self.loss, self.divergence, self.potentials = loss, divergence, potentials
+        self.labels = choices.label_potentials(graph, potentials, loss, divergence)
+        losses = choices.losses_by_name(graph, loss, self.labels)
+        self.states = joint_states(graph)
+        self._prior_names = [*graph.free, *(n for n, x in self.labels.items() if x == "prior")]
+        self._prior = prior_term(graph, self._prior_names, backend)
+        #: The data under the log loss, which every fit starts from.
+        self.likelihood: Data = LocalData(graph, dict.fromkeys(losses, LogLoss()), backend)
+        self._check_start()
+        self.data = self.likelihood.rebuilt(losses)
+        self.structure = find_structure(graph)
+        self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
+        self.form = family if isinstance(family, Form) else self._bind(family)
+        self.family = FormFunctions(self.form, [block.index for block in self.blocks])
+        self.by_score = self._needs_score()
+
+    def changed(self, loss: LossChoice, divergence: DivergenceChoice) -> "Problem":
+        """Return the problem under other choices, keeping every graph that still serves."""
+        choices.check_kinds(loss, divergence)
+        choices.label_potentials(self.graph, self.potentials, loss, divergence)
+        other = copy(self)
+        other.loss, other.divergence = loss, divergence
+        other.data = self.data.rebuilt(choices.losses_by_name(self.graph, loss, self.labels))
+        other.by_score = other._needs_score()
+        if divergence != self.divergence:
+            other.blocks = choices.divergence_blocks(
+                self.graph, self.structure, divergence, self.labels
+            )
+            if [x.names for x in other.blocks] != [x.names for x in self.blocks]:
+                other.__dict__.pop("_outside_blocks", None)
+                other.form = other._bind(self.form.options(self.graph.layout))
+                other.family = FormFunctions(other.form, [block.index for block in other.blocks])
+        return other
+
+    @property
+    def temperature(self) -> float:
+        return self.divergence.weight if isinstance(self.divergence, KL) else 1.0
+
+    def target(self, data: Data | None = None) -> Target:
+        """Return the Gibbs posterior's energy: under KL, whatever the divergence."""
+        return Target.of(self._prior, data or self.data, self.states, self.temperature)
+
+    def objective(self, target: Target) -> Objective:
+        target = replace(target, prior=self._outside_blocks) if self.blocks else target
+        return Objective(target, self.blocks, self.family, self.by_score)
+
+    def initial_params(self) -> Params:
+        mean = self.graph.start[: self.form.size]
+        return self.form.from_gaussian(Gaussian.independent(self.form.pilot, mean, 0.1))
+
+    def describe(self) -> None:
+        """Log which variable got what, as ``pm.sample`` lists its step methods."""
+        layout = self.graph.layout
+        gradient = ", score gradient" if self.by_score else ""
+        log.info(f"GVI: {self.form.name} family, {layout.size} parameters{gradient}")
+        lines = [(repr(loss), [name]) for name, loss in self.data.losses.items()]
+        lines += [(repr(block.divergence), block.names) for block in self.blocks]
+        taken = {name for block in self.blocks for name in block.names}
+        lines += [(repr(KL(self.temperature)), [x.name for x in layout if x.name not in taken])]
+        lines += [("Summed out", [slot.name for slot in layout if slot.discrete])]
+        for label, names in lines:
+            if names:
+                log.info(f"{label}: [{', '.join(names)}]")
+
+    @cached_property
+    def _outside_blocks(self) -> Term:
+        taken = {n for x in self.blocks for n in (*x.names, *x.prior.joint.potentials)}
+        return prior_term(
+            self.graph, [n for n in self._prior_names if n not in taken], self.backend
+        )
+
+    @cached_property
+    def _nearby(self) -> np.ndarray:
+        """A few draws near the start, where no gradient is zero by symmetry."""
+        jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (4, self.graph.layout.size))
+        return self.graph.start[: self.graph.layout.size] + jitter
+
+    def _bind(self, family: str | Family) -> Form:
+        plain = self.target(self.likelihood)
+        has_gradient = self.likelihood.differentiable
+        context = Context(
+            self.graph.layout,
+            self.structure,
+            tuple(name for block in self.blocks for name in block.names),
+            lambda thetas: plain.energy(thetas, has_gradient)[1],
+            self._nearby[0],
+        )
+        return choices.bind_family(family, context, self.blocks)
+
+    def _needs_score(self) -> bool:
+        if self._gradient == "score" or not self.form.size:
+            return bool(self.form.size)
+        assert isinstance(self.data, LocalData)
+        lacking = [name for name, term in self.data.terms.items() if not term.differentiable]
+        lacking += [] if self._prior.differentiable else ["the prior"]
+        if lacking and self._gradient == "reparameterization":
+            raise GVIError(
+                f"There is no gradient for {quoted(lacking)}, which "
+                "gradient='reparameterization' needs. Use gradient='score' or 'auto'."
+            )
+        return bool(lacking)
+
+    def _check_start(self) -> None:
+        graph, plain = self.graph, self.target(self.likelihood)
+        start = graph.start[None, : graph.layout.size]
+        if np.isfinite(plain.energy(start, gradient=False)[0]).all() and np.isfinite(start).all():
+            return
+        broken = [x.name for x in graph.layout if not np.isfinite(graph.start[x.columns]).all()]
+        raise GVIError(
+            f"The log density of {quoted(broken or self.culprits(plain, graph.start[None]))} is "
+            "not finite at the start. Look for NaN or infinity in the predictors and for data "
+            "outside the likelihood's support, or pass a valid start= or initval."
+        )
+
+    def culprits(self, target: Target, thetas: np.ndarray) -> list[str]:
+        """Name the variables whose prior or loss is not finite at some of these full draws."""
+        with np.errstate(all="ignore"):
+            totals = {
+                name: prior_term(self.graph, [name], "numpy").total(thetas, gradient=False)[0]
+                for name in self._prior_names
+            }
+            for name in target.weights:
+                totals[name] = target.data.total(thetas, {name: 1.0}, target.powers, {}, False)[0]
+        return [name for name, total in totals.items() if not np.isfinite(total).all()]

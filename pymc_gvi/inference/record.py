@@ -1,0 +1,153 @@
+"""The saved form of a fit: strings and numbers that netCDF can hold, and no pickle.
+
+Format 1 has, in the ``variational`` group, the vectors ``parameters``, ``pattern`` and
+``history``, and the attributes ``format_version`` and ``settings``. The last is JSON.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_gvi import divergences, losses
+from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.errors import GVIError
+from pymc_gvi.families.base import Form
+from pymc_gvi.families.functions import flatten
+from pymc_gvi.inference.problem import Problem
+from pymc_gvi.inference.state import State
+from pymc_gvi.inference.verdict import Verdict
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """A saved fit. ``settings`` is the decoded JSON."""
+
+    settings: dict[str, Any]
+    form: Form
+    parameters: np.ndarray
+    history: np.ndarray
+
+    @property
+    def verdict(self) -> Verdict:
+        pareto_k = self.settings["pareto_k"]
+        return Verdict(tuple(self.settings["warnings"]), np.nan if pareto_k is None else pareto_k)
+
+    def choice(self, name: str) -> Any:
+        """Rebuild the ``"loss"`` or the ``"divergence"``."""
+        return _decode(self.settings[name], losses if name == "loss" else divergences)
+
+
+def attributes(problem: Problem, state: State, verdict: Verdict) -> dict[str, str | int | float]:
+    """Return the summary that goes into ``idata.posterior.attrs``."""
+    return {
+        "inference_library": "pymc_gvi",
+        "inference_library_version": version("pymc-gvi"),
+        "loss": repr(problem.loss),
+        "divergence": repr(problem.divergence),
+        "family": problem.form.name,
+        "gradient": "score" if problem.by_score else "reparameterization",
+        "weights": json.dumps(dict(state.target.weights)),
+        "converged": int(verdict.converged),
+        "warnings": "\n".join(verdict.warnings),
+    } | ({} if np.isnan(verdict.pareto_k) else {"pareto_k": verdict.pareto_k})
+
+
+def fingerprint(problem: Problem, thetas: np.ndarray) -> dict[str, Any]:
+    """Describe a model by its variables, and by its log densities at a few draws."""
+    plain = problem.target(problem.likelihood)
+    full = np.hstack([thetas, np.tile(problem.graph.start[thetas.shape[1] :], (len(thetas), 1))])
+    totals = {"the prior": plain.prior.total(full, gradient=False)[0]}
+    for name in plain.weights:
+        totals[name] = plain.data.total(full, {name: 1.0}, plain.powers, {}, False)[0]
+    return {
+        "variables": [[slot.value_name, list(slot.shape)] for slot in problem.graph.layout],
+        "densities": {n: np.nan_to_num(x, posinf=0, neginf=0).tolist() for n, x in totals.items()},
+    }
+
+
+def probes(problem: Problem, state: State) -> np.ndarray:
+    """Return the draws that a fingerprint is taken at. They involve no random generator."""
+    width = len(problem.form.noise.order)
+    return problem.family.draw(state.params, np.cos(np.outer([1, 2], np.arange(1, width + 1))))
+
+
+def write(problem: Problem, state: State, verdict: Verdict, history: np.ndarray) -> xr.Dataset:
+    form = {x.name: np.asarray(getattr(problem.form, x.name)) for x in fields(problem.form)}
+    data = state.target.data
+    settings = {
+        "loss": _encode(problem.loss),
+        "divergence": _encode(problem.divergence),
+        "potentials": dict(problem.potentials or {}),
+        "weights": dict(state.target.weights),
+        "anchor": data.anchor.tolist() if data.anchored else None,
+        "is_kl": not problem.blocks,
+        "kl_weight": problem.temperature,
+        "family": problem.form.name,
+        "pattern": {name: list(x.shape) for name, x in form.items()},
+        "warnings": list(verdict.warnings),
+        "pareto_k": None if np.isnan(verdict.pareto_k) else verdict.pareto_k,
+        "model": fingerprint(problem, probes(problem, state)),
+    }
+    vectors = {
+        "parameters": flatten([state.params[name] for name in problem.family.shapes]),
+        "pattern": flatten(list(form.values())).astype("int64"),
+        "history": np.asarray(history, dtype=float),
+    }
+    return xr.Dataset(
+        {name: (f"{name}_index", x) for name, x in vectors.items()},
+        attrs={"format_version": FORMAT_VERSION, "settings": json.dumps(settings, default=float)},
+    )
+
+
+def read(idata: ArviZData) -> Record:
+    """Read the record of a fit, or refuse if there is none or it is too new."""
+    group = from_arviz(idata).get("variational")
+    if group is None or "format_version" not in group.attrs:
+        raise GVIError(
+            "This ArviZ data has no 'variational' group, so it did not come whole from gvi.sample. "
+            "Pass what gvi.sample returned, or what arviz.from_netcdf read back."
+        )
+    if (found := int(group.attrs["format_version"])) > FORMAT_VERSION:
+        raise GVIError(
+            f"This fit was saved in format {found}, and this pymc_gvi reads up to format "
+            f"{FORMAT_VERSION}. Upgrade pymc_gvi."
+        )
+    settings = json.loads(group.attrs["settings"])
+    numbers, arguments = group["pattern"].to_numpy(), {}
+    for name, shape in settings["pattern"].items():
+        part, numbers = np.split(numbers, [np.prod(shape, dtype=int)])
+        arguments[name] = part.reshape(shape) if shape else int(part[0])
+    forms = {form.name: form for form in Form.__subclasses__()}
+    form = forms[settings["family"]](**arguments)
+    return Record(settings, form, group["parameters"].to_numpy(), group["history"].to_numpy())
+
+
+def _encode(choice: Any) -> Any:
+    if isinstance(choice, Mapping):
+        return [[_key(key), _encode(value)] for key, value in choice.items()]
+    options = {x.name: getattr(choice, x.name) for x in fields(choice)}
+    is_plain = all(isinstance(x, str | int | float | np.number) for x in options.values())
+    return {"name": type(choice).__name__, "options": options if is_plain else None}
+
+
+def _key(key: Any) -> str | list:
+    return [_key(x) for x in key] if isinstance(key, tuple) else getattr(key, "name", key)
+
+
+def _decode(saved: Any, module: Any) -> Any:
+    if isinstance(saved, list):
+        return {k if isinstance(k, str) else tuple(k): _decode(x, module) for k, x in saved}
+    if saved["options"] is None or saved["name"] not in module.__all__:
+        argument = "loss" if module is losses else "divergence"
+        raise GVIError(
+            f"This fit used a {saved['name']}, which holds code and so was not saved. "
+            f"Pass it again: gvi.restore(idata, model, {argument}=...)."
+        )
+    return getattr(module, saved["name"])(**saved["options"])

@@ -1,0 +1,177 @@
+"""Decide whether a fit can be trusted, and if not, say what to try."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_gvi.compat import smooth_weights
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.inference.pilot import LOW_WEIGHT
+from pymc_gvi.inference.problem import Problem
+from pymc_gvi.inference.state import State
+
+#: Above this Pareto k, importance sampling from q cannot be relied on (Vehtari et al., 2024).
+MAX_PARETO_K = 0.7
+#: The error through the fixed draws, in sds, that earns a warning.
+MAX_ERROR = 0.2
+#: Elements computed to estimate the Pareto k.
+BUDGET = 2e7
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The reasons not to trust a fit, and the Pareto k, which is NaN unless the divergence is KL."""
+
+    warnings: tuple[str, ...]
+    pareto_k: float = np.nan
+
+    @property
+    def converged(self) -> bool:
+        return not self.warnings
+
+
+def importance_ratios(
+    problem: Problem, state: State, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return draws from q, and the log of the Gibbs posterior over q at each, up to a constant."""
+    noise = rng.standard_normal((count, len(problem.form.noise.order)))
+    thetas = problem.family.draw(state.params, noise)
+    energies, _ = state.target.energy(thetas, gradient=False)
+    return thetas, -energies - problem.family.logq(state.params, thetas)
+
+
+def judge(problem: Problem, state: State, rng: np.random.Generator, stopped: str | None) -> Verdict:
+    """``stopped`` says why the solver was cut short, if it was."""
+    if stopped:
+        return Verdict((stopped,))
+    count = int(np.clip(BUDGET / (state.target.cost + 10 * problem.form.size), 128, 4000))
+    thetas, log_ratios = importance_ratios(problem, state, count, rng)
+    finite = np.isfinite(log_ratios)
+    warnings = [*_robustness(problem, state, thetas), *_solver(problem, state)]
+    if not finite.all():
+        warnings += _support(problem, state, thetas, finite)
+    noise = np.zeros((1, len(problem.form.noise.order)))
+    for block, caution in problem.objective(state.target).cautions(state.params, noise):
+        warnings.append(f"{block.divergence!r} on {quoted(block.names)} {caution}")
+
+    pareto_k = np.nan
+    if not problem.blocks and finite.sum() > 100:
+        log_ratios = log_ratios[finite]
+        # If q is exact, the ratios are constant but for rounding, and have no tail at all.
+        pareto_k = float(smooth_weights(log_ratios)[1]) if log_ratios.std() > 1e-3 else 0.0
+        if not warnings and _is_poor(problem, pareto_k, log_ratios):
+            warnings.append(_poor_fit(problem, pareto_k))
+    return Verdict(tuple(warnings), pareto_k)
+
+
+def _solver(problem: Problem, state: State) -> Iterator[str]:
+    layout = problem.graph.layout
+    worst = (
+        f" {layout.name_at(int(state.error.argmax()))!r} is furthest off."
+        if state.error.size
+        else ""
+    )
+    if not state.is_done:
+        yield (
+            f"The fit did not converge.{worst} The posterior may be improper, or the loss may have "
+            "jumps. Try tighter priors, a start= nearer to the data, gradient='score' for a loss "
+            "with jumps, or pm.sample."
+        )
+    elif state.error.max(initial=0) > MAX_ERROR:
+        yield (
+            f"The fit still changes by {state.error.max():.1f} sd with the random draws.{worst} "
+            "The posterior is far from the family's shape. Try tighter priors, "
+            "family='conditional', or pm.sample."
+        )
+    if state.rival:
+        chosen, rival = state.rival
+        column = int(np.argmax(np.abs(chosen.mean - rival.mean) / np.maximum(chosen.sd, rival.sd)))
+        yield (
+            f"There is a rival optimum, nearly as good as the one returned: {layout.name_at(column)!r} "
+            f"is {rival.mean[column]:.3g} there and {chosen.mean[column]:.3g} here (unconstrained). "
+            "q covers one mode only. Rule one out with a prior or an ordered transform, choose one "
+            "with start= and starts=1, or use pm.sample_smc."
+        )
+
+
+def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[str]:
+    target, layout = state.target, problem.graph.layout
+    centre = target.complete(thetas.mean(axis=0)[None])
+    ignored = {
+        name: float(np.mean(weights < LOW_WEIGHT))
+        for name, weights in target.data.row_weights(centre, {}).items()
+    }
+    is_troubled = state.unsettled or not state.is_done or max(ignored.values(), default=0) > 0.5
+    if is_troubled and state.plain_mean is not None:
+        for name in sorted(problem.structure.scales):
+            if np.min((centre[0, : layout.size] - state.plain_mean)[layout[name].columns]) < -7:
+                yield (
+                    f"The scale {name!r} collapsed towards zero, around rows that the model fits "
+                    "exactly, such as tied or rounded values. Give it a prior that vanishes at zero "
+                    "(InverseGamma), use a beta nearer to 1, or model the ties."
+                )
+    for name, share in ignored.items():
+        if share > 0.5:
+            yield (
+                f"Most rows of {name!r} ({share:.0%}) were down-weighted, so the fit describes a "
+                "minority. Check the likelihood against the data, or use a milder loss."
+            )
+    if state.unsettled:
+        yield (
+            f"The automatic weight of {quoted(state.unsettled)} did not settle. Use a milder loss "
+            "or tighter priors, or give the loss a number as its weight."
+        )
+    for name, error in target.data.mass_errors(centre[0]).items():
+        if not error < 0.02:
+            yield (
+                f"The integral of the density of {name!r} is inaccurate at the fit, where it should "
+                "be 1, so the loss is wrong. Add a rule with gvi.losses.register_power_integral."
+            )
+
+
+def _support(problem: Problem, state: State, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
+    outside = thetas[~finite][:20]
+    states = np.tile(problem.graph.start[thetas.shape[1] :], (len(outside), 1))
+    names = problem.culprits(state.target, np.hstack([outside, states]))
+    if constraints := [name for name in names if name in problem.labels]:
+        raise GVIError(
+            f"The Potential {quoted(constraints)} is a hard constraint that the posterior presses "
+            "against, and q cannot stay inside it. Build it into the variable with a transform or "
+            "pm.Truncated, or use pm.sample."
+        )
+    if np.mean(~finite) < 0.002:
+        return []
+    return [
+        f"The log density or loss of {quoted(names) or 'the model'} is not finite at "
+        f"{np.mean(~finite):.1%} of the draws: q spills over a bound, or the integral in a robust "
+        "loss diverges. Give the variables a transform or priors that keep them in range, or use "
+        "pm.sample."
+    ]
+
+
+def _is_poor(problem: Problem, pareto_k: float, log_ratios: np.ndarray) -> bool:
+    """Say whether a high k matters.
+
+    Half the variance of the log ratios estimates KL(q || posterior). A heavy tail on ratios that
+    barely vary does no harm, and in many dimensions harmless errors add up to a high k. A network's
+    weights are never near Gaussian, so only its predictions can be judged.
+    """
+    gap = log_ratios.var() / 2
+    allowance = 0.25 + 0.01 * problem.form.size
+    return pareto_k > MAX_PARETO_K and gap > allowance and not problem.structure.is_network
+
+
+def _poor_fit(problem: Problem, pareto_k: float) -> str:
+    name = problem.form.name
+    if name == "conditional":
+        advice = "Try the other parameterisation (centred or not), tighter priors on the scales"
+    elif name == "fullrank" or problem.structure.effects:
+        advice = "Try family='conditional'"
+    else:
+        advice = "Try family='fullrank', or a higher rank in gvi.families.LowRank"
+    return (
+        f"The {name} family fits this posterior poorly (Pareto k {pareto_k:.2f}, above "
+        f"{MAX_PARETO_K}), so its spread is probably too narrow. {advice}, or pm.sample, with "
+        "gvi.gibbs_model for a robust loss."
+    )

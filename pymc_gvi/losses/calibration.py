@@ -1,0 +1,81 @@
+"""The automatic weight: the one under which q's spread matches the sampling spread of its mean.
+
+With g a row's gradient of the loss, H its Hessian and C the covariance of q, the weight is
+``tr(C sum H) / tr(C sum g g')``. Differences along draws from q stand in for the derivatives,
+so the rule also serves a loss that has none.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.term import Term
+from pymc_gvi.losses.base import Loss
+from pymc_gvi.losses.integrals import Replicates
+
+#: The rows that the two traces are taken over, at most.
+MAX_ROWS = 2000
+#: A step, in standard deviations of q, that is short enough to give a derivative.
+STEP = 0.01
+
+
+class Calibration:
+    """Computes the numerator and the denominator of the weight, which add up over rows."""
+
+    def __init__(self, loss: Loss, observation: Observation, term: Term) -> None:
+        self._expected, self._observation, self._term = loss.trusts_likelihood, observation, term
+        rows = np.random.default_rng(0).permutation(term.rows)[:MAX_ROWS]
+        self._rows = np.sort(rows) if term.rows > MAX_ROWS else slice(None)
+
+    def __call__(self, centre: np.ndarray, deviations: np.ndarray, power: float) -> np.ndarray:
+        layout, involved = self._observation.layout, self._term.variables
+        if not involved:
+            return np.ones(2)
+        if any(not layout[name].discrete for name in involved):
+            deviations = deviations * (np.arange(layout.width) < layout.size)
+        elif not self._expected:
+            raise GVIError(
+                f"{self._observation.name!r} depends on discrete variables only, so this loss has "
+                "no automatic weight. Give it a number as its weight."
+            )
+        traces = self._under_likelihood if self._expected else self._under_data
+        with np.errstate(invalid="ignore", over="ignore"):
+            numerator, denominator = traces(centre, deviations, power)
+            usable = np.isfinite(numerator + denominator)
+        share = self._term.rows / min(self._term.rows, MAX_ROWS)
+        return share * np.array([numerator[usable].sum(), denominator[usable].sum()])
+
+    @cached_property
+    def _replicates(self) -> Replicates:
+        return Replicates(self._observation)
+
+    def _under_likelihood(
+        self, centre: np.ndarray, deviations: np.ndarray, power: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Average over data from the fitted likelihood, under which E[H] is E[g s']."""
+        term = self._term
+        count = int(np.clip(20_000 // max(self._observation.data.size, 1), 1, 512))
+        values = self._replicates(centre, count)
+        values = values[:, self._rows] if term.rows > 1 else values
+        pairs = np.arange(max(count, len(deviations)))
+        values, steps = values[pairs % count], STEP * deviations[pairs % len(deviations)]
+        # A discrete variable has no short step, so it takes its whole one, on one side.
+        is_short = np.arange(len(centre)) < self._observation.layout.size
+        (loss_up, logp_up), (loss_down, logp_down) = (
+            term.pointwise(["loss", "logp"], centre + side * steps, power, self._rows, values)
+            for side in (np.where(is_short, 1, 1 / STEP), np.where(is_short, -1, 0))
+        )
+        slope, score = loss_up - loss_down, logp_down - logp_up
+        return slope * score, slope**2
+
+    def _under_data(
+        self, centre: np.ndarray, deviations: np.ndarray, power: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Use the observed rows, and steps as wide as q, which smooth over kinks in the loss."""
+        up, down, far_up, far_down = (
+            self._term.pointwise(["loss"], centre + step * deviations, power, self._rows)[0]
+            for step in (1, -1, np.sqrt(2), -np.sqrt(2))
+        )
+        return far_up + far_down - up - down, ((up - down) / 2) ** 2

@@ -1,0 +1,103 @@
+"""Facts about PyMC's distributions that the losses need."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.mixture import MixtureRV, _HurdleRV
+from pymc.distributions.truncated import TruncatedRV
+from pytensor.graph import Constant, Variable
+from pytensor.tensor import TensorType
+from pytensor.tensor.elemwise import DimShuffle
+
+MIXTURES = (MixtureRV, _HurdleRV)
+CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
+
+#: Families on the real line, with the places of the location and the scale in their parameters.
+_LOCATION_SCALE = {
+    pm.Normal.rv_type: (0, 1),
+    pm.StudentT.rv_type: (1, 2),
+    pm.Cauchy.rv_type: (0, 1),
+    pm.Laplace.rv_type: (0, 1),
+    pm.Logistic.rv_type: (0, 1),
+    pm.Gumbel.rv_type: (0, 1),
+    pm.Moyal.rv_type: (0, 1),
+    pm.SkewNormal.rv_type: (0, 1),
+}
+
+
+def kind(rv: Variable) -> str:
+    """Name the distribution, for a message."""
+    return type(rv.owner.op).__name__.removesuffix("RV").lstrip("_")
+
+
+def is_discrete(rv: Variable) -> bool:
+    return not rv.dtype.startswith("float")
+
+
+def is_a(rv: Variable, distribution: type) -> bool:
+    return isinstance(rv.owner.op, distribution.rv_type)  # type: ignore[attr-defined]
+
+
+def parameters(rv: Variable) -> tuple[Variable, ...]:
+    """Return the parameters in the Op's order, as floats."""
+    op = rv.owner.op
+    if isinstance(op, TruncatedRV):
+        inputs = [*parameters(base_of(rv)), *rv.owner.inputs[-2:]]
+    elif isinstance(op, MIXTURES):
+        inputs = [weights_of(rv), *(x for part in components(rv) for x in parameters(part))]
+    elif isinstance(op, CensoredRV):
+        inputs = [*parameters(base_of(rv)), *rv.owner.inputs[1:]]
+    else:
+        inputs = op.dist_params(rv.owner)
+    return tuple(pt.cast(x, "float64") for x in inputs if isinstance(x.type, TensorType))
+
+
+def location_and_scale(rv: Variable) -> tuple[Variable, Variable] | None:
+    places = _LOCATION_SCALE.get(type(rv.owner.op))
+    return places and (parameters(rv)[places[0]], parameters(rv)[places[1]])
+
+
+def weights_of(mixture: Variable) -> Variable:
+    return mixture.owner.inputs[1]
+
+
+def components(mixture: Variable) -> list[Variable]:
+    """Return a mixture's components. A single one carries them all on its last batch axis."""
+    return mixture.owner.inputs[2:]
+
+
+def base_of(rv: Variable) -> Variable:
+    """Return the distribution that was censored or truncated."""
+    op = rv.owner.op
+    if isinstance(op, CensoredRV):
+        return rv.owner.inputs[0]
+    if isinstance(op, TruncatedRV):
+        return op.base_rv_op.make_node(*rv.owner.inputs[:-2]).default_output()
+    return pm.Normal.dist(*parameters(rv)[:2])
+
+
+def limits(rv: Variable) -> tuple[Variable | None, Variable | None] | None:
+    """Return the bounds of a censored or truncated variable, with None for an absent one."""
+    if not isinstance(rv.owner.op, CensoredRV | TruncatedRV | pm.TruncatedNormal.rv_type):
+        return None
+    lower, upper = (
+        None if _is_infinite(x) else pt.cast(x, "float64") for x in rv.owner.inputs[-2:]
+    )
+    return lower, upper
+
+
+def atoms(rv: Variable) -> list[Variable]:
+    """Return the points that hold mass of their own, beside a density or the other counts."""
+    if isinstance(rv.owner.op, CensoredRV):
+        return [bound for bound in limits(rv) or () if bound is not None]
+    if isinstance(rv.owner.op, MIXTURES) and not is_discrete(rv):
+        return [parameters(part)[0] for part in components(rv) if is_a(part, pm.DiracDelta)]
+    return []
+
+
+def _is_infinite(bound: Variable) -> bool:
+    while bound.owner and isinstance(bound.owner.op, DimShuffle):
+        bound = bound.owner.inputs[0]
+    return isinstance(bound, Constant) and bool(np.isinf(bound.data).all())

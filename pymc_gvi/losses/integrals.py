@@ -1,0 +1,135 @@
+"""The integral of a power of any likelihood, and data drawn from it."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV
+from pytensor.graph import Variable
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rewrites import depends_on
+from pymc_gvi.losses.closed_forms import closed_form
+from pymc_gvi.losses.distributions import (
+    MIXTURES,
+    atoms,
+    components,
+    is_a,
+    is_discrete,
+    kind,
+    parameters,
+    weights_of,
+)
+from pymc_gvi.losses.quadrature import Quadrature, atom_masses
+
+#: A Binomial with at most this many trials is summed term by term.
+MAX_TRIALS = 40
+
+
+def density_and_integral(
+    observation: Observation, power: Variable, unit_free: bool
+) -> tuple[Variable, Variable]:
+    """Return each row's log density, and the log of the integral of that density's power.
+
+    A censored or hurdle likelihood adds powers of masses to powers of a density, and only the
+    density has units. To be ``unit_free``, it is taken per robust standard deviation of the data.
+    """
+    rv, logp, log_unit = observation.rv, observation.logp, 0.0
+    if unit_free and atoms(rv) and not is_discrete(rv):
+        on_atom = pt.constant(np.array(False))
+        for atom in atoms(rv):
+            on_atom |= pt.eq(observation.value, atom)
+        free = observation.data[~observation.evaluate([on_atom])[0][0]]
+        spread = 1.4826 * np.median(np.abs(free - np.median(free))) if free.size else 0.0
+        log_unit = np.log(spread or 1.0)
+        logp = logp + pt.switch(on_atom, 0.0, log_unit)
+    return logp, _log_integral(observation, rv, power, log_unit)
+
+
+def _log_integral(
+    observation: Observation, rv: Variable, power: Variable, log_unit: float = 0.0
+) -> Variable:
+    op = rv.owner.op
+    if (known := closed_form(op, rv, power)) is not None:
+        return known
+    if observation.logp.ndim != observation.value.ndim:
+        return _by_fixed_draws(observation, power)
+    if is_a(rv, pm.Binomial) or is_a(rv, pm.BetaBinomial):
+        trials = parameters(rv)[0]
+        is_fixed = not depends_on([trials], [slot.input for slot in observation.layout])
+        if is_fixed and (most := observation.evaluate([trials])[0].max()) <= MAX_TRIALS:
+            counts = np.arange(int(most) + 1).reshape(-1, *[1] * observation.value.ndim)
+            return pt.log(pt.exp(power * pm.logp(rv, counts)).sum(axis=0))
+
+    zero = pt.zeros((1,) * observation.value.ndim, dtype=rv.dtype)
+    if isinstance(op, MIXTURES) and _is_zero_inflated(observation, rv):
+        base = components(rv)[1]
+        rest = pt.exp(_log_integral(observation, base, power) + (power - 1) * log_unit)
+        if is_discrete(rv):
+            rest -= pt.exp(power * pm.logp(base, zero))
+        share = weights_of(rv)[..., 1]
+        return pt.log(pt.exp(power * pm.logp(rv, zero)) + share**power * rest)
+
+    total = Quadrature(observation, rv).nodes.log_integral(power) + (power - 1) * log_unit
+    masses = [pt.exp(power * log_mass) for _, log_mass in atom_masses(rv)]
+    return pt.log(pt.add(pt.exp(total), *masses)) if masses else total
+
+
+def _is_zero_inflated(observation: Observation, rv: Variable) -> bool:
+    parts = components(rv)
+    if len(parts) != 2 or not is_a(parts[0], pm.DiracDelta):
+        return False
+    return not observation.evaluate(parameters(parts[0]))[0].any()
+
+
+def _by_fixed_draws(observation: Observation, power: Variable) -> Variable:
+    """Importance sampling from the likelihood at the anchor, for vector-valued rows."""
+    rv = observation.rv
+    rows = int(np.prod(observation.evaluate([observation.logp])[0].shape))
+    points = _draw(observation, int(np.clip(20_000 // rows, 64, 2000)))
+    logp = pm.logp(rv, pt.constant(points))
+    (proposal,) = observation.freeze([logp])[0]
+    ratio = logp - proposal
+    return pt.logsumexp(ratio + (power - 1) * logp, axis=0) - pt.logsumexp(ratio, axis=0)
+
+
+def _draw(observation: Observation, count: int) -> np.ndarray:
+    try:
+        return observation.evaluate([observation.rv], count)[0].astype(observation.data.dtype)
+    except NotImplementedError as error:
+        raise GVIError(
+            f"{observation.name!r} ({kind(observation.rv)}) has vector-valued rows and cannot be "
+            "drawn from, which this loss needs. Give its CustomDist a random function."
+        ) from error
+
+
+class Replicates:
+    """Draws whole data sets from an observation's likelihood, with the same noise every time."""
+
+    def __init__(self, observation: Observation) -> None:
+        self._observation = observation
+        op = observation.rv.owner.op
+        is_plain = isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV)
+        self._grid: list[Variable] = []
+        if not is_plain and observation.logp.ndim == observation.value.ndim:
+            nodes = Quadrature(observation).nodes
+            cells = [(nodes.points, nodes.measure * pt.exp(nodes.logp))]
+            cells += [(atom, pt.exp(log_mass)) for atom, log_mass in atom_masses(observation.rv)]
+            self._grid = [part for cell in cells for part in cell]
+
+    def __call__(self, theta: np.ndarray, count: int) -> np.ndarray:
+        observation = self._observation.anchored_at(theta)
+        if not self._grid:
+            return _draw(observation, count)
+        shape = observation.data.shape
+        parts = [x[0] for x in observation.evaluate(self._grid)]
+        parts = [np.broadcast_to(x, (len(x) if x.ndim > len(shape) else 1, *shape)) for x in parts]
+        points, mass = np.concatenate(parts[::2]), np.nan_to_num(np.concatenate(parts[1::2]))
+        cumulative = np.cumsum(mass, axis=0)
+        uniforms = np.random.default_rng(0).random((count, *shape)) * cumulative[-1]
+        chosen = np.stack([(cumulative < u).sum(axis=0) for u in uniforms])
+        values = np.take_along_axis(points, chosen, axis=0)
+        return (values.round() if is_discrete(observation.rv) else values).astype(
+            observation.data.dtype
+        )

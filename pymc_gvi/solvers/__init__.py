@@ -1,0 +1,1 @@
+"""Minimisers that yield their iterates. They know nothing of PyMC, or of the rest of the package."""

@@ -1,0 +1,83 @@
+"""L-BFGS on a curved set of parameters, in coordinates that are whitened afresh at every step."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+Point = TypeVar("Point")
+
+MEMORY = 30
+#: The most that a step moves any whitened coordinate, until such steps have proved safe.
+FIRST_RADIUS = 1.0
+
+
+def lbfgs(
+    evaluate: Callable[[Point], tuple[float, np.ndarray]],
+    move: Callable[[Point, np.ndarray], Point],
+    point: Point,
+    tolerance: float,
+) -> Iterator[tuple[Point, float, float]]:
+    """Yield each point, with its value and an estimate of its distance from the optimum.
+
+    ``evaluate`` gives the gradient with respect to the step of ``move``, at a step of zero.
+    Iteration ends once that distance is within ``tolerance``, or when no step helps.
+    """
+    value, gradient = evaluate(point)
+    if not np.isfinite(value):
+        yield point, np.inf, np.inf
+        return
+    pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(
+        maxlen=int(np.clip(2e7 // max(gradient.size, 1), 5, MEMORY))
+    )
+    radius = FIRST_RADIUS
+    while True:
+        direction = _direction(gradient, pairs)
+        reach = float(np.abs(direction).max(initial=0))
+        # A steep gradient with a short step is a stiff direction or a kink, not a long way to go.
+        error = max(reach, float(np.abs(gradient).max(initial=0)) / 3)
+        yield point, value, error
+        if error < tolerance:
+            return
+        length = min(1.0, radius / reach)
+        for attempt in range(12):
+            step = length * direction
+            trial = move(point, step)
+            trial_value, trial_gradient = evaluate(trial)
+            slope = gradient @ step
+            if _is_acceptable(value, trial_value, slope, trial_gradient @ step):
+                radius = max(radius, 3 * length * reach) if attempt == 0 else FIRST_RADIUS
+                break
+            excess = trial_value - value - slope
+            length *= np.clip(-slope / (2 * excess), 0.05, 0.5) if 0 < excess < np.inf else 0.2
+        else:
+            if not pairs:
+                return
+            pairs.clear()
+            continue
+        change = trial_gradient - gradient
+        if step @ change > 1e-10 * (change @ change):
+            pairs.append((step, change))
+        point, value, gradient = trial, trial_value, trial_gradient
+
+
+def _is_acceptable(value: float, new_value: float, slope: float, new_slope: float) -> bool:
+    if not np.isfinite(new_value + new_slope):
+        return False
+    # Quadrature leaves a little error in values, so near the optimum the slopes decide.
+    is_level = new_value < value + 1e-2 + 1e-12 * abs(value) and abs(new_slope) < -0.8 * slope
+    return new_value < value + 1e-4 * slope or is_level
+
+
+def _direction(gradient: np.ndarray, pairs: deque[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    direction, shares = -gradient, []
+    for step, change in reversed(pairs):
+        shares.append(step @ direction / (step @ change))
+        direction -= shares[-1] * change
+    if pairs:
+        step, change = pairs[-1]
+        direction *= step @ change / (change @ change)
+    for (step, change), share in zip(pairs, reversed(shares), strict=True):
+        direction += (share - change @ direction / (step @ change)) * step
+    return direction
