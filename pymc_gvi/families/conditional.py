@@ -240,6 +240,8 @@ class ConditionalForm(Form):
         return (self._log_diagonal(params) * real).sum() + varying
 
     def _in_blocks(self, function: Callable[[Variable], Variable], x: Variable) -> Variable:
+        if not self.blocks.size:
+            return x
         draws = x.shape[0]
         result = function(x.T.reshape((*self.blocks.shape, draws)))
         return result.reshape((self.blocks.size, draws)).T

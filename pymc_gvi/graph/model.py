@@ -102,6 +102,10 @@ class ModelGraph:
         graphs, _ = split_checks(self.express([self.model[name] for name in names]))
         return dict(zip(names, simulate(graphs, self.layout.read(thetas), rng), strict=True))
 
+    def with_start_state(self, thetas: np.ndarray) -> np.ndarray:
+        """Complete continuous draws with the discrete variables' starting values."""
+        return np.hstack([thetas, np.tile(self.start[self.layout.size :], (len(thetas), 1))])
+
     def observe(self, graphs: Sequence[Variable]) -> list[np.ndarray]:
         """Evaluate expressed graphs at the start."""
         given = self.layout.read(self.start[None])

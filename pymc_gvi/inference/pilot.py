@@ -158,9 +158,7 @@ class Pilot:
 
     def _refuse(self, optimum: Optimum) -> None:
         draws = optimum.q.mean + optimum.q.scale(self._noise)
-        full = np.hstack(
-            [draws, np.tile(self._problem.graph.start[draws.shape[1] :], (len(draws), 1))]
-        )
+        full = self._problem.graph.with_start_state(draws)
         names = quoted(self._problem.culprits(optimum.target, full))
         if optimum.target.data is self._problem.likelihood:
             raise GVIError(

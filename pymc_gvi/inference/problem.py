@@ -23,7 +23,7 @@ from pymc_gvi.inference.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.inference.data import Data, LocalData
 from pymc_gvi.inference.objective import Objective
 from pymc_gvi.inference.target import Target
-from pymc_gvi.losses import LogLoss
+from pymc_gvi.losses import CustomLoss, LogLoss
 from pymc_gvi.solvers.gaussian import Gaussian
 
 # A child of PyMC's logger, so that it prints where pm.sample does.
@@ -144,6 +144,9 @@ class Problem:
             return bool(self.form.size)
         assert isinstance(self.data, LocalData)
         lacking = [name for name, term in self.data.terms.items() if not term.differentiable]
+        lacking += [
+            name for name in self.data.terms if name not in lacking and self._is_steps(name)
+        ]
         lacking += [] if self._prior.differentiable else ["the prior"]
         if lacking and self._gradient == "reparameterization":
             raise GVIError(
@@ -151,6 +154,15 @@ class Problem:
                 "gradient='reparameterization' needs. Use gradient='score' or 'auto'."
             )
         return bool(lacking)
+
+    def _is_steps(self, name: str) -> bool:
+        """Say whether a user's loss is made of steps, such as a 0-1 loss, and has no slope."""
+        if not isinstance(self.data.losses[name], CustomLoss):
+            return False
+        slopes = self.data.total(
+            self.graph.with_start_state(self._nearby), {name: 1}, {name: 1}, {}, True
+        )[1]
+        return not slopes.any()
 
     def _check_start(self) -> None:
         graph, plain = self.graph, self.target(self.likelihood)

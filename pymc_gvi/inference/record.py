@@ -62,7 +62,7 @@ def attributes(problem: Problem, state: State, verdict: Verdict) -> dict[str, st
 def fingerprint(problem: Problem, thetas: np.ndarray) -> dict[str, Any]:
     """Describe a model by its variables, and by its log densities at a few draws."""
     plain = problem.target(problem.likelihood)
-    full = np.hstack([thetas, np.tile(problem.graph.start[thetas.shape[1] :], (len(thetas), 1))])
+    full = problem.graph.with_start_state(thetas)
     totals = {"the prior": plain.prior.total(full, gradient=False)[0]}
     for name in plain.weights:
         totals[name] = plain.data.total(full, {name: 1.0}, plain.powers, {}, False)[0]

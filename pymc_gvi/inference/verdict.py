@@ -131,9 +131,7 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
 
 
 def _support(problem: Problem, state: State, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
-    outside = thetas[~finite][:20]
-    states = np.tile(problem.graph.start[thetas.shape[1] :], (len(outside), 1))
-    names = problem.culprits(state.target, np.hstack([outside, states]))
+    names = problem.culprits(state.target, problem.graph.with_start_state(thetas[~finite][:20]))
     if constraints := [name for name in names if name in problem.labels]:
         raise GVIError(
             f"The Potential {quoted(constraints)} is a hard constraint that the posterior presses "
