@@ -3,10 +3,10 @@
 from pymc_gvi import conjugate, divergences, families, features, losses, models
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import ConvergenceWarning, GVIError
-from pymc_gvi.inference.approximation import restore
 from pymc_gvi.inference.entry import fit, sample
 from pymc_gvi.inference.gibbs import gibbs_model
 from pymc_gvi.inference.gvi import GVI
+from pymc_gvi.inference.restore import restore
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 
 __version__ = "0.1.0"

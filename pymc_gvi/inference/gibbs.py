@@ -11,10 +11,11 @@ from pytensor.graph import Variable
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.rewrites import substitute
-from pymc_gvi.inference.approximation import GVIApproximation, restore
+from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.choices import Labels, LossChoice, losses_by_name
 from pymc_gvi.inference.data import LocalData
 from pymc_gvi.inference.gvi import GVI
+from pymc_gvi.inference.restore import restore
 from pymc_gvi.losses import LogLoss
 
 
