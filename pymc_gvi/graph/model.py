@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.initial_point import convert_str_to_rv_dict, make_initial_point_expression
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.compile import SharedVariable
-from pytensor.graph import Variable, ancestors, rewrite_graph
+from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.op import RandomVariable
@@ -24,7 +23,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import evaluate, simulate
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import split_checks, substitute
+from pymc_gvi.graph.rewrites import rewrite, split_checks, substitute
 
 
 class ModelGraph:
@@ -146,8 +145,7 @@ class ModelGraph:
         if not any(hasattr(x.type, "dims") for x in ancestors(graphs)):
             return graphs
         tensors = [x.values if hasattr(x.type, "dims") else x for x in graphs]
-        with pytensor.config.change_flags(cxx=""):
-            return list(rewrite_graph(tensors, include=("lower_xtensor",), clone=True))
+        return rewrite(tensors, "lower_xtensor")
 
     def _is_missing_response(self, rv: Variable) -> bool:
         model = self.model

@@ -9,7 +9,8 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph import Constant, Variable, ancestors, rewrite_graph
-from pytensor.graph.traversal import toposort
+from pytensor.graph.basic import clone_get_equiv
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
@@ -81,10 +82,22 @@ def _equals(variable: Variable, number: float) -> bool:
     return isinstance(variable, Constant) and bool(np.all(variable.data == number))
 
 
+def _copy(outputs: Sequence[Variable]) -> list[Variable]:
+    """Copy graphs but not their inputs, since rewrites work in place."""
+    copies = clone_get_equiv(list(graph_inputs(outputs)), outputs, False, False)
+    return [copies[output] for output in outputs]
+
+
+def rewrite(outputs: Sequence[Variable], group: str) -> list[Variable]:
+    """Apply one group of PyTensor's rewrites, to a copy of the graphs."""
+    with pytensor.config.change_flags(cxx=""):  # so that folding constants compiles nothing
+        return list(rewrite_graph(_copy(outputs), include=(group,)))
+
+
 def stabilise(outputs: Sequence[Variable]) -> list[Variable]:
     """Apply PyMC's rewrites for numerical stability, to a copy of the graphs."""
     with pytensor.config.change_flags(cxx=""):
-        return list(rewrite_pregrad(pytensor.graph.replace.clone_replace(list(outputs))))
+        return list(rewrite_pregrad(_copy(outputs)))
 
 
 def with_gradient(
@@ -97,7 +110,4 @@ def with_gradient(
     """
     gradient = pt.grad(total, list(inputs), disconnected_inputs="ignore")
     outputs = [total, *extras, *gradient]
-    if not tidy:
-        return outputs
-    with pytensor.config.change_flags(cxx=""):
-        return list(rewrite_graph(outputs, include=("canonicalize",), clone=True))
+    return rewrite(outputs, "canonicalize") if tidy else outputs

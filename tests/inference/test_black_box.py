@@ -3,7 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import pymc_gvi as gvi
 from pymc_gvi.families.functions import flatten
@@ -75,11 +75,15 @@ def test_step_loss_takes_the_score_gradient():
     with pm.Model():
         pm.Normal("y", pm.Normal("mu", 0, 10), 1, observed=y)
         draws = gvi.sample(loss=miss, random_seed=0).posterior["mu"]
-    grid = np.linspace(1, 5, 2001)
-    mass = special.softmax(-0.3 * (abs(y - grid[:, None]) > 1).sum(axis=1) - grid**2 / 200)
-    sd = np.sqrt(np.cov(grid, aweights=mass, ddof=0))
-    assert abs(draws.mean() - mass @ grid) < 0.2 * sd
-    assert draws.std() == pytest.approx(sd, rel=0.2)
+
+    def objective(x):
+        q = stats.norm(x[0], np.exp(x[1]))
+        misses = 1 - q.cdf(y + 1) + q.cdf(y - 1)
+        return 0.3 * misses.sum() + q.moment(2) / 200 - q.entropy()
+
+    mean, log_sd = optimize.minimize(objective, [3, -1], method="Nelder-Mead").x
+    assert abs(draws.mean() - mean) < 0.1 * np.exp(log_sd)
+    assert draws.std() == pytest.approx(np.exp(log_sd), rel=0.1)
 
 
 def test_changepoint_matches_enumeration():
