@@ -30,6 +30,9 @@ from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 MAX_GLOBAL = 1000
 #: The most coordinates that the others' spread depends on, unless a divergence needs more.
 MAX_DRIVERS = 40
+#: Local locations are quadratic in this many global coordinates, at most. With more local ones
+#: than the second number, the global ones are pinned down, and a line is enough.
+MAX_CURVED, MAX_CURVED_LOCALS = 8, 600
 #: The mean of sqrt(1 + e^2) for a standard Normal e.
 MEAN_HYPOT = 1.3545
 
@@ -41,11 +44,11 @@ class Conditional(Family):
     With :math:`h` the standardised scales and hyperparameters, which may be skewed, every other
     coordinate is
 
-    .. math:: z = c + A h + u\,(e^{Bh} - 1 - Bh) + e^{Bh}\,L\varepsilon,
+    .. math:: z = c + A h + u\,(e^{Bh} - 1 - Bh) + e^{Bh}\,(L\varepsilon + Q),
 
     which spans the centred and non-centred forms of a hierarchy. :math:`L` correlates the effects
     of one group with each other and with the global variables, so cost grows linearly with the
-    number of groups.
+    number of groups. With few groups, :math:`Q` is quadratic in the global variables.
 
     Parameters
     ----------
@@ -92,7 +95,10 @@ class Conditional(Family):
         core = layout.indices([*drivers, *(x for x in shared if x not in drivers), *dense])
         pattern, leading = Pattern.of(core, blocks), len(layout.indices(drivers))
         skewed, firsts = int(not context.gaussian), np.array([layout[x].start for x in local], int)
-        return ConditionalForm(layout.size, pattern.core, pattern.blocks, leading, skewed, firsts)
+        curved = min(len(core), MAX_CURVED) * (pattern.blocks.size <= MAX_CURVED_LOCALS)
+        return ConditionalForm(
+            layout.size, pattern.core, pattern.blocks, leading, skewed, curved, firsts
+        )
 
     def local_names(self, context: Context) -> list[str]:
         if self.local is not None:
@@ -109,7 +115,10 @@ class ConditionalForm(Form):
     core: np.ndarray
     blocks: np.ndarray
     drivers: int
+    #: 0 keeps the drivers Gaussian.
     skewed: int
+    #: The number of leading coordinates that Q is quadratic in.
+    curved: int
     #: The first coordinate of each local variable.
     local: np.ndarray
 
@@ -136,13 +145,15 @@ class ConditionalForm(Form):
             "tilt": np.zeros((rest, self.drivers)),
             "bend": np.zeros(rest),
             "skew": np.zeros(self.drivers),
+            "flare": np.zeros((self.drivers, self.drivers)),
+            "curve": np.zeros((self.blocks.size, self.curved * (self.curved + 1) // 2)),
         }
 
     def draw(self, params: Symbols, noise: Variable) -> Variable:
         g, r = self.drivers, len(self.core)
         columns, blocks = self._factors(params)
         h = self._warp(params, noise[:, :g])
-        leaves = self._in_blocks(lambda x: blocks @ x, noise[:, r:])
+        leaves = self._in_blocks(lambda x: blocks @ x, noise[:, r:]) + self._curve(params, noise)
         spread = pt.dot(noise[:, g:r], columns[g:, g:].T) + _pad_left(leaves, r - g)
         location, tilt = self._given(params, h)
         return (location + _pad_left(pt.exp(tilt) * spread, g))[:, self.noise.places]
@@ -150,15 +161,15 @@ class ConditionalForm(Form):
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         g, r, real = self.drivers, len(self.core), self.noise.order >= 0
         columns, blocks = self._factors(params)
-        x, skew = thetas[:, self.noise.order], self._skew(params)
+        x = thetas[:, self.noise.order]
         h = solve_lower(columns[:g, :g], (x - params["mean"])[:, :g].T).T
         location, tilt = self._given(params, h)
         spread = (x - location)[:, g:] * pt.exp(-tilt) * real[g:]
         core = solve_lower(columns[g:r, g:], spread[:, : r - g].T).T
         leaves = spread[:, r - g :] - pt.dot(core, columns[r:, g:].T)
-        leaves = self._in_blocks(lambda x: solve_lower(blocks, x), leaves)
-        drivers = pt.sinh(pt.arcsinh(h + MEAN_HYPOT * pt.sinh(skew)) - skew)
-        noise = pt.concatenate([drivers, core, leaves], axis=1)
+        core = pt.concatenate([self._unwarp(params, h), core], axis=1)
+        leaves = self._in_blocks(lambda x: solve_lower(blocks, x), leaves - self._curve(params, core))
+        noise = pt.concatenate([core, leaves], axis=1)
         return -(real * (noise**2 + LOG_2PI)).sum(axis=1) / 2 - self._log_volume(params, noise)
 
     def entropy(self, params: Symbols, noise: Variable) -> Variable:
@@ -182,18 +193,23 @@ class ConditionalForm(Form):
         own = pt.exp(self._log_diagonal(params)[g:])
         in_blocks = pt.concatenate([np.zeros(r - g), (blocks**2).sum(axis=-1).ravel()])
         whole = pt.sqrt((columns[g:, g:] ** 2).sum(axis=1) + in_blocks)
-        leaf_shift = (blocks @ step["mean"][r:].reshape((count, k, 1))).ravel()
         mean += pt.dot(columns[:, g:], step["mean"][g:r])
-        border = (blocks @ step["border"].reshape((count, k, r))).reshape((count * k, r))
+
+        def through_blocks(x: Variable) -> Variable:
+            width = x.type.shape[1]
+            return (blocks @ x.reshape((count, k, width))).reshape((count * k, width))
+
         return {
-            "mean": mean + pt.concatenate([np.zeros(r), leaf_shift]),
+            "mean": mean + pt.concatenate([np.zeros(r), through_blocks(step["mean"][r:, None])[:, 0]]),
             "core": raw_triangle(pt.dot(columns[:r], to_core), r),
-            "border": pt.dot(columns[r:], to_core) + border,
+            "border": pt.dot(columns[r:], to_core) + through_blocks(step["border"]),
             "blocks": raw_triangle(blocks @ step_triangle(step["blocks"], k), k),
             "tilt": pt.dot(tilt, to_core[:g, :g])
             + step["tilt"] * (own / whole / np.sqrt(2))[:, None],
             "bend": bend * growth + step["bend"] * own / ((tilt**2).sum(axis=1) + 0.05),
             "skew": params["skew"] + step["skew"],
+            "flare": params["flare"] + step["flare"] / np.sqrt(2),
+            "curve": params["curve"] * growth[r - g :, None] + through_blocks(step["curve"]),
         }
 
     def marginal(self, params: Symbols, index: np.ndarray) -> tuple[Variable, Variable]:
@@ -221,10 +237,31 @@ class ConditionalForm(Form):
     def _skew(self, params: Symbols) -> Variable:
         return params["skew"] * self.skewed
 
+    def _flare(self, params: Symbols, noise: Variable) -> Variable:
+        """Return the log of each driver's spread, which follows the noise of the earlier ones."""
+        earlier = np.tri(self.drivers, k=-1) * self.skewed
+        # Bounded, or a scale that is the exponential of a driver would have no mean.
+        return pt.dot(3 * pt.tanh(noise / 3), (params["flare"] * earlier).T)
+
     def _warp(self, params: Symbols, noise: Variable) -> Variable:
-        """The sinh-arcsinh skew of Jones and Pewsey (2009), recentred."""
+        """Make h: the sinh-arcsinh skew of Jones and Pewsey (2009), recentred and flared."""
         skew = self._skew(params)
-        return pt.sinh(pt.arcsinh(noise) + skew) - MEAN_HYPOT * pt.sinh(skew)
+        skewed = pt.sinh(pt.arcsinh(noise) + skew) - MEAN_HYPOT * pt.sinh(skew)
+        return skewed * pt.exp(self._flare(params, noise))
+
+    def _unwarp(self, params: Symbols, h: Variable) -> Variable:
+        skew, noise = self._skew(params), h
+        # Each pass makes one more driver exact.
+        for _ in range(self.drivers * self.skewed):
+            skewed = h * pt.exp(-self._flare(params, noise))
+            noise = pt.sinh(pt.arcsinh(skewed + MEAN_HYPOT * pt.sinh(skew)) - skew)
+        return noise
+
+    def _curve(self, params: Symbols, noise: Variable) -> Variable:
+        """Return Q, from the orthonormal quadratics of the leading noise."""
+        i, j = np.tril_indices(self.curved)
+        quadratics = (noise[:, i] * noise[:, j] - (i == j)) / np.sqrt(1.0 + (i == j))
+        return pt.dot(quadratics, params["curve"].T)
 
     def _log_diagonal(self, params: Symbols) -> Variable:
         r, k = len(self.core), self.blocks.shape[1]
@@ -236,7 +273,7 @@ class ConditionalForm(Form):
         real, skew, e = self.noise.order >= 0, self._skew(params), noise[:, : self.drivers]
         stretch = pt.log(pt.cosh(skew) + pt.sinh(skew) * e / pt.sqrt(1 + e**2))
         tilts = (params["tilt"] * real[self.drivers :, None]).sum(axis=0)
-        varying = (stretch + self._warp(params, e) * tilts).sum(axis=1)
+        varying = (stretch + self._flare(params, e) + self._warp(params, e) * tilts).sum(axis=1)
         return (self._log_diagonal(params) * real).sum() + varying
 
     def _in_blocks(self, function: Callable[[Variable], Variable], x: Variable) -> Variable:

@@ -6,6 +6,7 @@ function of arrays, or None to have the interpreter call the Op once per draw.
 
 from collections.abc import Sequence
 from functools import singledispatch
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, Op
 from pytensor.tensor.basic import (
     Alloc,
+    AllocDiag,
     ExtractDiag,
     Join,
     MakeVector,
     ScalarFromTensor,
+    Split,
     TensorFromScalar,
 )
 from pytensor.tensor.blockwise import Blockwise
@@ -168,6 +171,15 @@ def _join(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     )
 
 
+@kernel.register(Split)
+def _split(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if any(batched[1:]) or len(node.outputs) == 1:
+        return None
+    return lambda x, *rest: np.split(
+        x, np.cumsum(rest[-1])[:-1], _from_end(int(rest[0]) if rest[1:] else op.axis, node)
+    )
+
+
 @kernel.register(ExtractDiag)
 def _diagonal(op: Op, node: Apply, batched: Flags) -> Kernel:
     axes = _from_end(op.axis1, node), _from_end(op.axis2, node)
@@ -198,30 +210,53 @@ def _update_slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     return run
 
 
-def _positions(op: Op, x: np.ndarray, indices: Sequence[Any]) -> np.ndarray:
-    """Return where in one flattened draw of ``x`` an advanced index points."""
-    return np.arange(x[0].size).reshape(x.shape[1:])[compat.index_of(op, indices)]
+def _positions(op: Op, shape: tuple[int, ...], indices: Sequence[Any], batched: Flags) -> np.ndarray:
+    """Return where in one flattened draw an advanced index points, behind an axis of draws."""
+    grid = np.arange(prod(shape)).reshape(shape)
+    if not any(batched):
+        return grid[compat.index_of(op, indices)][None]
+    ndim = 1 + max(x.ndim - flag for x, flag in zip(indices, batched, strict=True))
+    return grid[tuple(_align(x, flag, ndim) for x, flag in zip(indices, batched, strict=True))]
+
+
+def _can_index(op: Op, indices: Sequence[Any], batched: Flags) -> bool:
+    """An index that varies by draw must be integer arrays on the leading axes."""
+    return not any(batched) or all(
+        getattr(x, "dtype", "").startswith(("int", "uint")) for x in compat.index_of(op, indices)
+    )
+
+
+def _offset(positions: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Turn positions in one draw of ``x`` into positions in all of it."""
+    return positions + _align(np.arange(len(x)) * x[0].size, True, positions.ndim)
 
 
 def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if any(batched[1:]) or not batched[0]:
+    if not any(batched) or not _can_index(op, node.inputs[1:], batched[1:]):
         return None
-    return lambda x, *indices: x.reshape(len(x), -1).take(_positions(op, x, indices), axis=1)
+
+    def run(x: np.ndarray, *indices: Any) -> np.ndarray:
+        positions = _positions(op, x.shape[batched[0] :], indices, batched[1:])
+        if not any(batched[1:]):
+            return x.reshape(len(x), -1).take(positions[0], axis=1)
+        return x.take(_offset(positions, x) if batched[0] else positions)
+
+    return run
 
 
 def _scatter(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if any(batched[2:]) or not any(batched):
+    if not any(batched) or not _can_index(op, node.inputs[2:], batched[2:]):
         return None
 
-    def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
-        x, y = _all_batched([x, y], batched[:2])
-        positions = _positions(op, x, indices)
-        y = np.broadcast_to(_align(y, True, positions.ndim + 1), (len(x), *positions.shape))
+    def run(*values: Any) -> np.ndarray:
+        draws = len(values[batched.index(True)])
+        x = np.broadcast_to(values[0], (draws, *values[0].shape[batched[0] :]))
+        targets = _offset(_positions(op, x.shape[1:], values[2:], batched[2:]), x)
+        y = np.broadcast_to(_align(values[1], batched[1], targets.ndim), targets.shape)
         if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
-            out = x.reshape(len(x), -1).copy()
-            out[:, positions] = y if op.set_instead_of_inc else out[:, positions] + y
+            out = x.flatten()
+            out[targets] = y if op.set_instead_of_inc else out[targets] + y
             return out.reshape(x.shape)
-        targets = np.add.outer(np.arange(len(x)) * x[0].size, positions)
         sums = np.bincount(targets.ravel(), y.ravel(), x.size)
         return x + sums.reshape(x.shape).astype(x.dtype, copy=False)
 
@@ -265,6 +300,13 @@ def _factor_each(routine: Kernel, matrices: np.ndarray, lower: bool) -> np.ndarr
 def _stacked(op: Op) -> Kernel | None:
     """Return a function for a matrix Op that broadcasts over any leading axes."""
     return None
+
+
+@_stacked.register(AllocDiag)
+def _diagonal_matrix(op: Op) -> Kernel | None:
+    if op.offset or op.inner_inputs[0].ndim > 1:
+        return None
+    return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0)
 
 
 @_stacked.register(Dot)
