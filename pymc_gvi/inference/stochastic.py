@@ -16,9 +16,12 @@ from pymc_gvi.solvers.gaussian import Gaussian
 #: Steps are in standard errors, so one schedule serves any units.
 WHITENED = Schedule(rate=0.2, final_rate=0.01, epoch=50, gain=0.05, accelerates=True)
 #: Steps are in the units of the weights. In standard errors they would stall at a cold start.
-NETWORK = Schedule(rate=0.01, final_rate=5e-4, epoch=1000, gain=1.0)
+NETWORK = Schedule(rate=0.01, final_rate=1e-3, epoch=500, gain=1.0)
 BATCH_SIZE = 64
-NETWORK_DRAWS = 4
+#: A network's objective creeps on for ever as units are pruned, with no gain in its predictions.
+#: An epoch has to gain this much for each coordinate.
+NETWORK_GAIN = 0.02
+COLD_SD = 1e-4
 MAX_EPOCHS = 400
 
 
@@ -26,7 +29,7 @@ def cold_start(problem: Problem, rng: np.random.Generator) -> Params:
     """Break the symmetry of the hidden units, with q so narrow that the data prune none at first."""
     form = problem.form
     mean = problem.graph.start[: form.size] + rng.normal(0, 0.1, form.size)
-    return form.from_gaussian(Gaussian.independent(form.pilot, mean, np.exp(-5)))
+    return form.from_gaussian(Gaussian.independent(form.pilot, mean, COLD_SD))
 
 
 def minibatches(rows: dict[str, int], size: int, rng: np.random.Generator) -> Iterator[Subset]:
@@ -45,6 +48,7 @@ def solve(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[
     """Update ``state`` and yield the objective, once for each epoch."""
     family, pattern, is_network = problem.family, problem.form.noise, problem.structure.is_network
     fixed = pattern.noise(rng, max(pattern.min_draws, 32 if is_network else 256))
+    origin = problem.graph.start[: problem.form.size]
     size = problem.graph.batch_size or BATCH_SIZE
     batches = minibatches(problem.data.rows if is_network else {}, size, rng)
 
@@ -53,24 +57,25 @@ def solve(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[
         if problem.by_score:
             noise = pattern.noise(rng, max(2 * pattern.min_draws, 128))
         else:
-            half = rng.standard_normal((NETWORK_DRAWS // 2, len(pattern.order)))
-            noise = np.vstack([half, -half])
+            noise = rng.standard_normal(len(pattern.order)) * np.array([[1], [-1]])
         if not is_network:
             return objective.whitened(params, noise)
         value, gradient = objective.evaluate(params, noise)
         return value, flatten(gradient)
 
     def add(params: Params, step: np.ndarray) -> Params:
-        return {
-            name: params[name] + x
-            for name, x in zip(family.shapes, family.unflatten(step), strict=True)
-        }
+        steps = dict(zip(family.shapes, family.unflatten(step), strict=True))
+        if "mean" in steps:
+            # Far from the start, steps are relative, so that a bias in large units still arrives.
+            steps["mean"] = steps["mean"] * np.maximum(np.abs(params["mean"] - origin) / 3, 1)
+        return {name: params[name] + x for name, x in steps.items()}
 
     def measure(params: Params) -> float:
         return problem.objective(state.target).value(params, fixed)
 
     state.refresh(problem, fixed)
-    move, schedule = (add, NETWORK) if is_network else (family.move, WHITENED)
+    network = replace(NETWORK, gain=max(NETWORK.gain, NETWORK_GAIN * len(origin)))
+    move, schedule = (add, network) if is_network else (family.move, WHITENED)
     epochs = adam(estimate, move, measure, state.params, schedule)
     change = 0.0
     for _, (state.params, value, state.is_done) in zip(range(MAX_EPOCHS), epochs, strict=False):

@@ -10,8 +10,9 @@ Params = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Schedule:
-    """The step size halves after each epoch that gains less than ``gain``, down to ``final_rate``.
+    """The step size halves after each epoch that gains less than ``gain``.
 
+    The solver stops once it is under ``final_rate``, and the last halving has gained nothing.
     If ``accelerates``, it triples after an epoch in which a coordinate kept going one way.
     """
 
@@ -36,7 +37,7 @@ def adam(
     """
     rate, previous, safe = schedule.rate, params, params
     first = second = np.zeros(())
-    count = 0
+    count = idle = 0
     while True:
         total = {name: np.zeros_like(x) for name, x in params.items()}
         travel, failures = np.zeros(()), 0
@@ -61,7 +62,8 @@ def adam(
             rate *= 3
         elif not has_gained:
             rate /= 2
-        is_over = rate < schedule.final_rate
+        idle = 0 if has_gained else idle + 1
+        is_over = rate < schedule.final_rate and idle > 1
         yield average, value, bool(is_over and np.isfinite(value) and failures < schedule.epoch / 2)
         if is_over:
             return
