@@ -118,8 +118,9 @@ class RowSlicer:
             return None if crosses else rebuild({0: axis})
         if isinstance(op, Dot):
             return rebuild({axis: axis})
-        if isinstance(op, compat.SolveTriangular | compat.CholeskySolve) and axis == 1:
-            return rebuild({1: 1})
+        core = getattr(op, "core_op", op)
+        if isinstance(core, compat.SolveTriangular | compat.CholeskySolve) and core.b_ndim == 2:
+            return rebuild({1: axis}) if axis == out.ndim - 1 else None
         if isinstance(op, Join):
             parts = {i: axis for i, x in enumerate(inputs) if x.ndim}
             is_whole = all(self.shapes[inputs[i]][axis] == self.rows for i in parts)
