@@ -143,6 +143,7 @@ class ConditionalForm(Form):
             "border": q.border,
             "blocks": log_diagonal(q.blocks),
             "tilt": np.zeros((rest, self.drivers)),
+            "kink": np.zeros((rest, self.drivers)),
             "bend": np.zeros(rest),
             "skew": np.zeros(self.drivers),
             "flare": np.zeros((self.drivers, self.drivers)),
@@ -206,6 +207,7 @@ class ConditionalForm(Form):
             "blocks": raw_triangle(blocks @ step_triangle(step["blocks"], k), k),
             "tilt": pt.dot(tilt, to_core[:g, :g])
             + step["tilt"] * (own / whole / np.sqrt(2))[:, None],
+            "kink": params["kink"] + step["kink"] * (1.7 * own / whole)[:, None],
             "bend": bend * growth + step["bend"] * own / ((tilt**2).sum(axis=1) + 0.05),
             "skew": params["skew"] + step["skew"],
             "flare": params["flare"] + step["flare"] / np.sqrt(2),
@@ -232,7 +234,8 @@ class ConditionalForm(Form):
         """Return every coordinate's location given h, and the log of the others' spread."""
         tilt = pt.dot(h, params["tilt"].T)
         linear = params["mean"] + pt.dot(h, self._factors(params)[0][:, : self.drivers].T)
-        return linear + _pad_left(params["bend"] * (pt.expm1(tilt) - tilt), self.drivers), tilt
+        location = linear + _pad_left(params["bend"] * (pt.expm1(tilt) - tilt), self.drivers)
+        return location, tilt + pt.dot(_kinked(h), params["kink"].T)
 
     def _skew(self, params: Symbols) -> Variable:
         return params["skew"] * self.skewed
@@ -272,8 +275,9 @@ class ConditionalForm(Form):
         """Return the log Jacobian of :meth:`draw` at each row of noise."""
         real, skew, e = self.noise.order >= 0, self._skew(params), noise[:, : self.drivers]
         stretch = pt.log(pt.cosh(skew) + pt.sinh(skew) * e / pt.sqrt(1 + e**2))
-        tilts = (params["tilt"] * real[self.drivers :, None]).sum(axis=0)
-        varying = (stretch + self._flare(params, e) + self._warp(params, e) * tilts).sum(axis=1)
+        tilts, kinks = (pt.dot(1.0 * real[self.drivers :], params[x]) for x in ("tilt", "kink"))
+        h = self._warp(params, e)
+        varying = (stretch + self._flare(params, e) + h * tilts + _kinked(h) * kinks).sum(axis=1)
         return (self._log_diagonal(params) * real).sum() + varying
 
     def _in_blocks(self, function: Callable[[Variable], Variable], x: Variable) -> Variable:
@@ -282,6 +286,11 @@ class ConditionalForm(Form):
         draws = x.shape[0]
         result = function(x.T.reshape((*self.blocks.shape, draws)))
         return result.reshape((self.blocks.size, draws)).T
+
+
+def _kinked(h: Variable) -> Variable:
+    """Lets a log spread change slope, as it does where the data take over from the prior."""
+    return pt.sqrt(1 + h**2) - MEAN_HYPOT
 
 
 def _pad_left(x: Variable, width: int) -> Variable:

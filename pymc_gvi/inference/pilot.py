@@ -218,19 +218,27 @@ class Pilot:
         layout, origin = problem.graph.layout, problem.graph.start[: len(q.mean)]
         free = np.ones(len(origin), dtype=bool)
         free[layout.indices(problem.structure.scales)] = False
-        yield main.target, q.at(np.where(free, 2 * origin - q.mean, q.mean))
+        points = [np.where(free, 2 * origin - q.mean, q.mean)]
 
         free[layout.indices(problem.structure.effects)] = False
-        probes = np.tile(problem.graph.start, (2, 1))
-        probes[1, : len(origin)] += 0.01 * free
+        probes = problem.graph.with_start_state(np.vstack([origin, origin + 0.01 * free]))
         curvature = np.diff(main.target.prior.total(probes)[1], axis=0)[0] / 0.01
         spread = np.abs(q.mean - origin) + 10 * q.sd
         spread[curvature > 0] = curvature[curvature > 0] ** -0.5
-        while True:
+        for _ in range(max(3, (self._starts or 0) // 2)):
             offset = spread * self._rng.uniform(0.7, 1.5, len(origin))
             offset *= self._rng.choice([-1, 1], len(origin))
-            for side in (offset, -offset):
-                yield main.target, q.at(np.where(free, origin + side, q.mean))
+            points += [np.where(free, origin + side, q.mean) for side in (offset, -offset)]
+        for point in points:
+            if self._starts or not self._slopes_down(main, point):
+                yield main.target, q.at(point)
+
+    def _slopes_down(self, optimum: Optimum, point: np.ndarray) -> bool:
+        """Say whether the energy falls all along the line to the optimum, so no mode lies on it."""
+        shares = np.concatenate([np.linspace(1, 0.2, 9), 0.2 * 0.6 ** np.arange(1, 8)])[:, None]
+        line = optimum.q.mean + shares * (point - optimum.q.mean)
+        energies = np.minimum(optimum.target.energy(line, gradient=False)[0], 1e300)
+        return bool(np.all(energies <= np.minimum.accumulate(energies) + 0.5))
 
     def _robust_starts(self, target: Target, plain: Optimum) -> Iterator[tuple[Target, Gaussian]]:
         """Yield fits that outliers are less likely to have moved than the log-loss fit."""

@@ -56,7 +56,9 @@ class Calibration:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Average over data from the fitted likelihood, under which E[H] is E[g s']."""
         term = self._term
-        count = int(np.clip(20_000 // max(self._observation.data.size, 1), 1, 512))
+        # The weight's relative error is about 2 / sqrt(rows drawn).
+        wanted = np.clip(1e7 * term.rows / term.cost(), 4000, 20_000)
+        count = int(np.clip(wanted // max(self._observation.data.size, 1), 1, 1024))
         values = self._replicates(centre, count)
         values = values[:, self._rows] if term.rows > 1 else values
         pairs = np.arange(max(count, len(deviations)))

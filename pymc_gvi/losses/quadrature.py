@@ -12,6 +12,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import support_point
+from pymc.distributions.shape_utils import change_dist_size
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Variable
 
@@ -58,6 +59,12 @@ class Quadrature:
     def __init__(self, observation: Observation, rv: Variable | None = None) -> None:
         self._observation = observation
         self._rv = observation.rv if rv is None else rv
+        lengths = set(observation.data.shape) - {1}
+        values = observation.evaluate(parameters(self._rv))
+        is_custom = isinstance(self._rv.owner.op, CUSTOM)
+        if not is_custom and not any(lengths & set(value.shape[1:]) for value in values):
+            # Every row has the same parameters, so one row's nodes serve all.
+            self._rv = change_dist_size(self._rv, (1,) * self._rv.ndim)
 
     @cached_property
     def nodes(self) -> Nodes:
