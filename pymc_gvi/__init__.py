@@ -1,13 +1,15 @@
 """Generalized Variational Inference for PyMC."""
 
-from pymc_gvi import conjugate, divergences, families, features, losses, models
+from pymc_gvi import conjugate, divergences, families, features, losses, models, plots
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.inference.entry import fit, sample
 from pymc_gvi.inference.gibbs import gibbs_model
 from pymc_gvi.inference.gvi import GVI
+from pymc_gvi.inference.partitioned import Partitioned
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
+from pymc_gvi.workflow import compare, influence, loo, observation_weights, predict, sweep, tune
 
 __version__ = "0.1.0"
 
@@ -19,15 +21,24 @@ __all__ = [
     "GVIError",
     "GammaLoss",
     "LogLoss",
+    "Partitioned",
     "Renyi",
+    "compare",
     "conjugate",
     "divergences",
     "families",
     "features",
     "fit",
     "gibbs_model",
+    "influence",
+    "loo",
     "losses",
     "models",
+    "observation_weights",
+    "plots",
+    "predict",
     "restore",
     "sample",
+    "sweep",
+    "tune",
 ]

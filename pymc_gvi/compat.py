@@ -10,6 +10,8 @@ import xarray as xr
 from pytensor.graph import Op
 from pytensor.tensor import subtensor
 
+from pymc_gvi.errors import GVIError
+
 ARVIZ_1 = not az.__version__.startswith("0.")
 PYMC_6 = not pm.__version__.startswith("5.")
 
@@ -25,6 +27,15 @@ else:
 
     GATHER_OPS = (subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
     SCATTER_OPS = (subtensor.AdvancedIncSubtensor, subtensor.AdvancedIncSubtensor1)
+
+if ARVIZ_1:
+    from arviz_stats import utils
+
+    # Early releases of 1.x have one class for every estimator, and take its kind as an argument.
+    _ELPDData: Any = getattr(utils, "ELPDDataLOO", utils.ELPDData)
+    _KIND = {"kind": "loo"} if _ELPDData is utils.ELPDData else {}
+else:
+    _ELPDData = az.ELPDData
 
 __all__ = ["Cholesky", "CholeskySolve", "SolveTriangular"]
 
@@ -44,6 +55,11 @@ def from_arviz(idata: ArviZData) -> dict[str, xr.Dataset]:
     """Return the groups of either kind of ArviZ data, by name."""
     if isinstance(idata, xr.DataTree):
         return {name: node.to_dataset() for name, node in idata.children.items()}
+    if ARVIZ_1 or not isinstance(idata, az.InferenceData):
+        raise GVIError(
+            f"Expected ArviZ data, got {type(idata).__name__}. Pass what gvi.sample, pm.sample, "
+            "approx.sample() or arviz.from_netcdf returned."
+        )
     return {name: idata[name] for name in idata.groups()}
 
 
@@ -64,3 +80,23 @@ def smooth_weights(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
             return array_stats.psislw(-log_ratios, axis=-1)
         return az.psislw(log_ratios)
+
+
+class Scores(_ELPDData):
+    """ArviZ's ``ELPDData``, with a robust score, and the same names under every ArviZ."""
+
+    def __str__(self) -> str:
+        robust = f"Robust score: {self.robust_elpd:.2f} (SE {self.robust_se:.2f})"
+        return f"{super().__str__().rstrip()}\n\n{robust}\nMethod: {self.method}"
+
+
+def to_scores(fields: Mapping[str, Any], extras: Mapping[str, Any]) -> Scores:
+    """Build a result that ``az.compare`` accepts, from the fields of ArviZ 1.x and some more."""
+    if ARVIZ_1:
+        scores = Scores(**fields, **_KIND)
+        vars(scores).update(extras)
+        return scores
+    # ArviZ 0.x prints the first three by position.
+    first = {"elpd_loo": fields["elpd"], "se": fields["se"], "p_loo": fields["p"]}
+    entries = {**first, "loo_i": fields["elpd_i"], **fields, **extras}
+    return Scores(data=list(entries.values()), index=list(entries), dtype=object)

@@ -1,6 +1,6 @@
 """The saved form of a fit: strings and numbers that netCDF can hold, and no pickle.
 
-Format 1 has, in the ``variational`` group, the vectors ``parameters``, ``pattern`` and
+Format 1 has, in the ``variational`` group, the vectors ``parameters``, ``pattern``, ``start`` and
 ``history``, and the attributes ``format_version`` and ``settings``. The last is JSON.
 """
 
@@ -32,6 +32,7 @@ class Record:
     settings: dict[str, Any]
     form: Form
     parameters: np.ndarray
+    start: np.ndarray
     history: np.ndarray
 
     @property
@@ -39,9 +40,27 @@ class Record:
         pareto_k = self.settings["pareto_k"]
         return Verdict(tuple(self.settings["warnings"]), np.nan if pareto_k is None else pareto_k)
 
-    def choice(self, name: str) -> Any:
-        """Rebuild the ``"loss"`` or the ``"divergence"``."""
-        return _decode(self.settings[name], losses if name == "loss" else divergences)
+    @property
+    def is_log_loss(self) -> bool:
+        """Whether every observed variable had the log loss, under any weight."""
+        saved = self.settings["loss"]
+        parts = [part for _, part in saved] if isinstance(saved, list) else [saved]
+        return all(part["name"] == "LogLoss" for part in parts)
+
+    def choice(self, name: str, given: Any = None) -> Any:
+        """Rebuild the ``"loss"`` or the ``"divergence"``, or check the one that is given."""
+        saved = self.settings[name]
+        if given is None:
+            return _decode(saved, losses if name == "loss" else divergences)
+        found = _encode(given)
+        if isinstance(found, list) and isinstance(saved, list):
+            found, saved = (sorted(x, key=lambda pair: str(pair[0])) for x in (found, saved))
+        if found != saved:
+            raise GVIError(
+                f"The {name} {given!r} is not the one that was fitted, which was saved as {saved}. "
+                "Pass that one. To change it, restore the fit and pass it as family= to a new one."
+            )
+        return given
 
 
 def attributes(problem: Problem, state: State, verdict: Verdict) -> dict[str, str | int | float]:
@@ -98,6 +117,7 @@ def write(problem: Problem, state: State, verdict: Verdict, history: np.ndarray)
     vectors = {
         "parameters": flatten([state.params[name] for name in problem.family.shapes]),
         "pattern": flatten(list(form.values())).astype("int64"),
+        "start": problem.graph.start,
         "history": np.asarray(history, dtype=float),
     }
     return xr.Dataset(
@@ -126,7 +146,9 @@ def read(idata: ArviZData) -> Record:
         arguments[name] = part.reshape(shape) if shape else int(part[0])
     forms = {form.name: form for form in Form.__subclasses__()}
     form = forms[settings["family"]](**arguments)
-    return Record(settings, form, group["parameters"].to_numpy(), group["history"].to_numpy())
+    return Record(
+        settings, form, *(group[x].to_numpy() for x in ("parameters", "start", "history"))
+    )
 
 
 def _encode(choice: Any) -> Any:

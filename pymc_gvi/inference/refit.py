@@ -1,14 +1,46 @@
 """Fit again from an earlier fit, on the graphs that it already built."""
 
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 from pymc.util import RandomState
 
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.term import Term
 from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.choices import DivergenceChoice, LossChoice
-from pymc_gvi.inference.data import LocalData
+from pymc_gvi.inference.data import LocalData, Numbers
 from pymc_gvi.inference.gvi import GVI
+from pymc_gvi.inference.verdict import judge
+from pymc_gvi.solvers.lbfgs import lbfgs
+
+#: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.
+FINE_TOLERANCE = 1e-4
+
+
+class QuietGVI(GVI):
+    """Keeps its verdict without warning, so that the caller can say which of many fits failed."""
+
+    def _conclude(self, stopped: str | None) -> GVIApproximation:
+        self.approx.hist = self.hist
+        self.approx._verdict = judge(self._problem, self._fit, self._rng, stopped)
+        return self.approx
+
+
+def local_data(approx: GVIApproximation) -> LocalData:
+    """Return the data of a fit, or refuse if its rows are not in memory."""
+    data = approx._state.target.data
+    if not isinstance(data, LocalData):
+        raise GVIError(
+            "This goes through the rows one by one, and those of a partitioned fit are not in "
+            "memory. Use a model of a subsample."
+        )
+    return data
 
 
 def refit(
@@ -19,7 +51,7 @@ def refit(
     rows: Mapping[str, np.ndarray] | None = None,
     random_seed: RandomState = None,
 ) -> GVIApproximation:
-    """Return a new fit that starts at ``approx``, which is left as it was.
+    """Return a new fit that starts at ``approx``, which is left as it was. It does not warn.
 
     ``rows`` keeps only those rows, on the first axis, of the observed variables that it names.
     """
@@ -29,7 +61,75 @@ def refit(
         before.divergence if divergence is None else divergence,
     )
     if rows is not None:
-        assert isinstance(problem.data, LocalData)
-        problem.data = problem.data.keeping(rows)
-    inference = GVI._continuing(problem, approx, random_seed)
+        problem.data = local_data(approx).rebuilt(problem.data.losses).keeping(rows)
+    inference = QuietGVI._continuing(problem, approx, random_seed)
     return inference._run(None, progressbar=False, theme=None)
+
+
+@dataclass(frozen=True)
+class _OneMoreRow:
+    """Some data, with the loss of one row of ``term`` counted ``times`` more."""
+
+    data: LocalData
+    name: str
+    term: Term
+    row: int
+    times: float
+
+    def total(
+        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Any, gradient: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, slopes = self.data.total(thetas, weights, powers, subset, gradient)
+        value, slope = self.term.total(thetas, powers[self.name], np.array([self.row]), gradient)
+        share = self.times * weights[self.name] / (self.term.rows * self.term.scale)
+        return values + share * value, slopes + share * slope
+
+
+class RowRefits:
+    """Refits with one row more or less.
+
+    All share their draws and the fit's weights, so that they differ by the row alone. Each method
+    returns the draws of a refit, which pair up with ``thetas``.
+    """
+
+    def __init__(self, approx: GVIApproximation) -> None:
+        self._problem, self._target = approx._problem, approx._state.target
+        if self._problem.by_score:
+            raise GVIError(
+                "This fit has no gradient, and the score gradient is too noisy to show what one "
+                "row does. Use a loss that has a gradient."
+            )
+        self._data, self._params = local_data(approx), approx._state.params
+        pattern = self._problem.form.noise
+        self._noise = pattern.noise(np.random.default_rng(0), max(2 * pattern.min_draws, 256))
+        #: Whether every refit so far has converged.
+        self.converged = True
+        self._params = self._solve(self._data)
+        self.thetas = self._problem.family.draw(self._params, self._noise)
+
+    def without(self, name: str, row: int) -> np.ndarray:
+        return self._draws(_OneMoreRow(self._data, name, self._data.terms[name], row, -1))
+
+    def adding(self, name: str, row: int, value: float) -> np.ndarray:
+        """Add a row that has the predictors of ``row`` and the response ``value``."""
+        term = copy(self._data.terms[name])
+        term.data = term.data.copy()
+        term.data[row if term.data.ndim else ()] = value
+        centre = self._target.complete(self.thetas.mean(axis=0)[None])
+        if not np.isfinite(term.pointwise(["logp"], centre, rows=np.array([row]))[0]).all():
+            raise GVIError(
+                f"{name!r} cannot take the value {value:g}, which has no density under its "
+                "likelihood. Keep values inside the support."
+            )
+        return self._draws(_OneMoreRow(self._data, name, term, row, 1))
+
+    def _draws(self, data: _OneMoreRow) -> np.ndarray:
+        return self._problem.family.draw(self._solve(data), self._noise)
+
+    def _solve(self, data: Any) -> dict[str, np.ndarray]:
+        objective = self._problem.objective(replace(self._target, data=data))
+        evaluate = partial(objective.whitened, noise=self._noise)
+        steps = lbfgs(evaluate, self._problem.family.move, self._params, FINE_TOLERANCE)
+        *_, (params, _, error) = islice(steps, 500)
+        self.converged &= bool(error < 100 * FINE_TOLERANCE)
+        return params

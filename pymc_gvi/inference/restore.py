@@ -10,7 +10,7 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference import record
 from pymc_gvi.inference.approximation import GVIApproximation
-from pymc_gvi.inference.choices import DivergenceChoice, LossChoice
+from pymc_gvi.inference.choices import DivergenceChoice, LossChoice, check_kinds
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.state import State
 
@@ -46,10 +46,13 @@ def restore(
             f"This is another model: the fit has the variables {settings['model']['variables']}, "
             f"and the model has {variables}. Pass the model that was fitted."
         )
+    check_kinds({} if loss is None else loss, {} if divergence is None else divergence)
+    # The fit may have had a start= because the model's own initial point is invalid.
+    graph.start = saved.start
     problem = Problem(
         graph,
-        saved.choice("loss") if loss is None else loss,
-        saved.choice("divergence") if divergence is None else divergence,
+        saved.choice("loss", loss),
+        saved.choice("divergence", divergence),
         saved.form,
         potentials=settings["potentials"],
     )

@@ -1,0 +1,137 @@
+"""Posteriors and predictions."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.plots.axes import Axes, axes_or_new, by_name, finish, interval, interval_title, plain
+from pymc_gvi.workflow.draws import (
+    Fits,
+    Names,
+    draw_tables,
+    posterior_of,
+    select_one,
+    stacked,
+    template,
+)
+
+#: The most entries that a forest plot can label legibly.
+MAX_ENTRIES = 200
+
+
+def posterior(fits: Fits | ArviZData, var_name: str, *, ax: "Axes | None" = None) -> Axes:
+    """Overlay the posterior densities of one quantity under several fits.
+
+    Parameters
+    ----------
+    fits
+        ArviZ data by name, or one fit.
+    var_name
+        A scalar variable, or an entry as :func:`~pymc_gvi.compare` labels it: ``"a[north]"``.
+    ax
+        The axes to draw on, by default new ones.
+    """
+    fits = by_name(fits, "posterior")
+    known = [str(name) for idata in fits.values() for name in posterior_of(idata).data_vars]
+    owners = [name for name in known if var_name == name or var_name.startswith(f"{name}[")]
+    tables = draw_tables(fits, max(owners, key=len, default=var_name))
+    for table in tables.values():
+        if var_name not in table:
+            raise GVIError(f"var_name must be one entry, such as {quoted(table.columns[:3])}.")
+    ax = axes_or_new(ax)
+    for key, table in tables.items():
+        draws = table[var_name].to_numpy()
+        if (draws == draws.round()).all() or np.ptp(draws) == 0:
+            values, counts = np.unique(draws, return_counts=True)
+            ax.plot(values, counts / len(draws), "o:", label=plain(key))
+            continue
+        grid = np.linspace(*np.quantile(draws, [0.0005, 0.9995]), 200)
+        density = stats.gaussian_kde(draws)(grid)
+        (line,) = ax.plot(grid, density, label=plain(key))
+        ax.fill_between(grid, density, color=line.get_color(), alpha=0.15)
+    ax.set_ylim(bottom=0)
+    return finish(ax, var_name, "posterior density", getattr(fits, "parameter", None))
+
+
+def forest(
+    fits: Fits | ArviZData, var_names: Names = None, *, prob: float = 0.9, ax: "Axes | None" = None
+) -> Axes:
+    """Draw the median and a central interval of each entry, under several fits.
+
+    Parameters
+    ----------
+    fits
+        ArviZ data by name, with any numbers of chains and draws, or one fit.
+    var_names
+        The posterior variables to show, all by default.
+    prob
+        The probability in each interval.
+    ax
+        The axes to draw on, by default new ones.
+    """
+    tables = draw_tables(by_name(fits, "posterior"), var_names)
+    labels = dict.fromkeys(label for table in tables.values() for label in table.columns)
+    if len(labels) > MAX_ENTRIES:
+        raise GVIError(
+            f"There are {len(labels)} entries, and a forest plot holds {MAX_ENTRIES}. Choose some "
+            "with var_names."
+        )
+    place = {label: i for i, label in enumerate(labels)}
+    ax = axes_or_new(ax, max(2.5, 1 + len(labels) * (0.15 + 0.08 * len(tables))))
+    offsets = 0.7 * ((np.arange(len(tables)) + 0.5) / len(tables) - 0.5)
+    for (key, table), offset in zip(tables.items(), offsets, strict=True):
+        low, median, high = interval(table, prob)
+        heights = offset + np.array([place[label] for label in table.columns])
+        (line,) = ax.plot(median, heights, "o", markersize=4, label=plain(key))
+        ax.hlines(heights, low, high, color=line.get_color())
+    ax.set_yticks(range(len(labels)), [plain(label) for label in labels])
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    return finish(ax, interval_title(prob), "variable", getattr(fits, "parameter", None))
+
+
+def predictive(
+    predictions: Fits | ArviZData,
+    x: ArrayLike,
+    var_name: str | None = None,
+    *,
+    prob: float = 0.9,
+    ax: "Axes | None" = None,
+) -> Axes:
+    """Draw the predictive median and a band against one predictor.
+
+    Parameters
+    ----------
+    predictions
+        What :func:`~pymc_gvi.predict` or ``pm.sample_posterior_predictive`` returned, or a dict of
+        those by name.
+    x
+        The predictor's value at each predicted row. The name of a Series labels the axis.
+    var_name
+        The predicted variable, if there are several.
+    prob
+        The probability in the band.
+    ax
+        The axes to draw on, by default new ones.
+    """
+    places, bands = as_matrix("x", x, Columns(1))[0].ravel(), {}
+    order = np.argsort(places)
+    for key, idata in by_name(predictions, "prediction").items():
+        groups = from_arviz(idata)
+        group = groups.get("predictions", groups.get("posterior_predictive"))
+        if group is None:
+            raise GVIError(f"{key!r} holds no predictions. Pass what gvi.predict returned.")
+        var_name = select_one(var_name, group.data_vars)
+        if (shape := template(group[var_name]).shape) != places.shape:
+            raise GVIError(
+                f"x has {len(places)} values, but {var_name!r} has shape {shape}. Pass one value "
+                "for each predicted row."
+            )
+        bands[key] = interval(stacked(group[var_name]), prob)[:, order]
+    ax = axes_or_new(ax)
+    for key, (low, median, high) in bands.items():
+        (line,) = ax.plot(places[order], median, label=plain(key))
+        ax.fill_between(places[order], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    return finish(ax, getattr(x, "name", None) or "x", var_name, interval_title(prob))

@@ -1,0 +1,134 @@
+"""Several fits in one table."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from pymc.util import RandomState
+
+from pymc_gvi.compat import Scores, from_arviz
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.workflow import importance
+from pymc_gvi.workflow.draws import Fits, Names, draw_tables, varying_sd
+from pymc_gvi.workflow.parallel import shared_seed
+from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
+
+
+def compare(
+    fits: Fits,
+    model: pm.Model | None = None,
+    *,
+    var_names: Names = None,
+    reference: Any = None,
+    trim: float = 0.1,
+    client: Any = None,
+    random_seed: RandomState = None,
+) -> pd.DataFrame:
+    """Set the estimates and the predictive scores of several fits side by side.
+
+    Parameters
+    ----------
+    fits
+        ArviZ data by name, from any method, with any numbers of chains and draws.
+    model
+        Lets :func:`loo` score fits that did not store their log likelihood, or that need folds.
+    var_names
+        The posterior variables to list and to take distances over, all by default.
+    reference
+        The name of the fit that distances are taken from, by default the first.
+    trim, client, random_seed
+        As in :func:`loo`.
+
+    Returns
+    -------
+    DataFrame
+        A column for each fit, and four sections of rows, which ``table.loc[section]`` selects.
+
+        ``"mean"``, ``"sd"``
+            A row for each entry of each variable.
+        ``"distance"``
+            ``mean_shift`` is the largest gap to a mean of the reference, in the reference's sds.
+            ``sd_ratio`` is the ratio of sds that lies furthest from 1.
+        ``"score"``
+            ``rank`` by the robust score, with 0 the best; ``robust_elpd``, ``robust_se``, ``elpd``,
+            ``se`` and ``p`` from :func:`loo`; ``robust_dse``, the standard error of the gap to the
+            best; and the largest ``pareto_k``. It is left out if there is no model and no fit
+            holds a log likelihood.
+
+    Warns
+    -----
+    UserWarning
+        If a fit cannot be scored, or its score is unreliable.
+    """
+    tables = draw_tables(fits, var_names)
+    reference = next(iter(fits)) if reference is None else reference
+    if reference not in tables:
+        raise GVIError(f"reference is {reference!r}, but the fits are {quoted(fits)}.")
+    means = pd.concat([x.mean(skipna=False) for x in tables.values()], axis=1, sort=False)
+    sds = pd.concat([x.std(skipna=False) for x in tables.values()], axis=1, sort=False)
+    distances = [_distance(x, tables[reference]) for x in tables.values()]
+    sections = {"mean": means, "sd": sds, "distance": pd.DataFrame(distances).T}
+
+    model = model or pm.Model.get_context(error_if_none=False)
+    if model is not None or any("log_likelihood" in from_arviz(x) for x in fits.values()):
+        scores, seed = {}, shared_seed(random_seed)
+        for key, idata in fits.items():
+            if reason := importance.obstacle(idata, model):
+                warnings.warn(f"The fit {key!r} has no score. {reason}", stacklevel=2)
+                continue
+            scores[key] = found = score(idata, model, None, trim, None, client, seed)
+            if found.warning:
+                reason = unreliable(found.pareto_k, found.good_k)
+                warnings.warn(f"The score of {key!r} is unreliable. {reason}", stacklevel=2)
+        sections["score"] = _score_table(fits, scores, trim)
+    table = pd.concat(sections, names=["section", "name"]).astype(float)
+    return table.set_axis(pd.Index(list(fits), tupleize_cols=False), axis=1)
+
+
+def _distance(draws: pd.DataFrame, reference: pd.DataFrame) -> dict[str, float]:
+    sd = pd.Series(varying_sd(reference.to_numpy()), reference.columns)
+    ratios = (draws.std(ddof=0) / sd).dropna()
+    furthest = np.nan if ratios.empty else ratios[np.maximum(ratios, 1 / ratios).idxmax()]
+    shift = ((draws.mean() - reference.mean()).abs() / sd).max()
+    return {"mean_shift": shift, "sd_ratio": furthest}
+
+
+def _score_table(fits: Fits, scores: dict[Any, Scores], trim: float) -> pd.DataFrame:
+    fields = ["robust_elpd", "robust_se", "elpd", "se", "p"]
+    rows = ["rank", *fields[:2], "robust_dse", *fields[2:], "pareto_k"]
+    table = pd.DataFrame(np.nan, rows, range(len(fits)))
+    scored = {place: scores[key] for place, key in enumerate(fits) if key in scores}
+    for place, found in scored.items():
+        table.loc[fields, place] = [getattr(found, field) for field in fields]
+        if getattr(found, "pareto_k", None) is not None:
+            table.loc["pareto_k", place] = float(found.pareto_k.max())
+    if others := _on_other_data(fits, scores):
+        warnings.warn(
+            f"The fits are not ranked, since {quoted(others)} scored other data than "
+            f"{next(iter(scores))!r}. Fit them all to the same rows, in the same order.",
+            stacklevel=3,
+        )
+    elif scored:
+        table.loc["rank"] = table.loc["robust_elpd"].rank(ascending=False, method="min") - 1
+        parts = {i: trimmed_total(x.elpd_i.to_numpy().ravel(), trim)[1] for i, x in scored.items()}
+        best = parts[table.loc["robust_elpd"].idxmax()]
+        table.loc["robust_dse", list(parts)] = [total_se(x - best) for x in parts.values()]
+    return table
+
+
+def _on_other_data(fits: Fits, scores: dict[Any, Scores]) -> list[Any]:
+    """Name the scored fits whose rows differ from those of the first, as far as can be told."""
+    data = {}
+    for key in scores:
+        observed = from_arviz(fits[key]).get("observed_data", {})
+        parts = [observed[name].to_numpy().ravel() for name in sorted(observed, key=str)]
+        data[key] = np.concatenate(parts) if parts else None
+    known = next((x for x in data.values() if x is not None), None)
+    sizes = [x.n_data_points for x in scores.values()]
+    return [
+        key
+        for (key, values), size in zip(data.items(), sizes, strict=True)
+        if size != sizes[0] or not (values is None or np.array_equal(values, known))
+    ]

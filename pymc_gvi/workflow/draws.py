@@ -1,0 +1,94 @@
+"""Read draws out of any ArviZ data, whatever its chains and draws."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.errors import GVIError, quoted
+
+Names: TypeAlias = str | Sequence[str] | None
+Fits: TypeAlias = Mapping[Any, ArviZData]
+
+SAMPLE_DIMS = ("chain", "draw")
+
+
+def posterior_of(idata: ArviZData) -> xr.Dataset:
+    posterior = from_arviz(idata).get("posterior")
+    if posterior is None or not set(SAMPLE_DIMS) <= set(posterior.dims):
+        raise GVIError(
+            "This ArviZ data has no 'posterior' group with the dimensions 'chain' and 'draw'. "
+            "Pass a fit, and select from it with lists, as in sel(chain=[0])."
+        )
+    return posterior
+
+
+def select(names: Names, available: Iterable[Any], argument: str = "var_names") -> list[str]:
+    """Return the names that were asked for, or by default all but the transformed variables."""
+    known = list(dict.fromkeys(available))
+    if names is None:
+        return [name for name in known if not name.endswith("__")]
+    wanted = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    if not wanted or not set(wanted) <= set(known):
+        unknown = quoted(name for name in wanted if name not in known) or "nothing"
+        raise GVIError(f"{argument} has {unknown}. Choose from {quoted(known)}.")
+    return wanted
+
+
+def select_one(name: str | None, available: Iterable[Any], argument: str = "var_name") -> str:
+    """Return the name that was asked for, which may be left out if there is only one."""
+    first, *others = select(name, available, argument)
+    if others:
+        raise GVIError(f"Pass {argument}, to choose one of {quoted([first, *others])}.")
+    return first
+
+
+def stacked(draws: xr.DataArray) -> np.ndarray:
+    """Return a variable with its chains joined on the first axis."""
+    values = draws.transpose(*SAMPLE_DIMS, ...).to_numpy()
+    return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+
+
+def template(draws: xr.DataArray) -> xr.DataArray:
+    """Return one draw of a variable, for its dimensions and coords."""
+    return draws.isel(chain=0, draw=0, drop=True)
+
+
+def entry_labels(variable: xr.DataArray) -> list[str]:
+    """Label each entry of a variable as ArviZ does: ``a``, or ``a[north, slope]``."""
+    axes = [map(str, variable[x].to_index()) for x in variable.dims if x not in SAMPLE_DIMS]
+    name = str(variable.name)
+    return [f"{name}[{', '.join(place)}]" for place in product(*axes)] if axes else [name]
+
+
+def draw_tables(fits: Fits, var_names: Names) -> dict[Any, pd.DataFrame]:
+    """Return each fit's draws, with a column for each entry of the variables that it has."""
+    if not isinstance(fits, Mapping) or isinstance(fits, xr.DataTree) or hasattr(fits, "groups"):
+        raise GVIError("fits must be a dict of ArviZ data by name, such as {'GVI': idata}.")
+    if not fits:
+        raise GVIError("fits is empty. Pass a dict of ArviZ data by name.")
+    posteriors = {key: posterior_of(idata) for key, idata in fits.items()}
+    names = select(var_names, (name for x in posteriors.values() for name in x.data_vars))
+    tables = {}
+    for key, posterior in posteriors.items():
+        variables = [posterior[name] for name in names if name in posterior.data_vars]
+        if not variables:
+            raise GVIError(f"The fit {key!r} has none of {quoted(names)}. Leave it out.")
+        columns = pd.Index([label for x in variables for label in entry_labels(x)])
+        if columns.has_duplicates:
+            # Coords may repeat, as a date does over the rows of a panel.
+            repeats = columns.to_series().groupby(level=0).cumcount()
+            columns = pd.Index([f"{x}.{n}" if n else x for x, n in repeats.items()])
+        parts = [x.reshape(len(x), -1) for x in map(stacked, variables)]
+        tables[key] = pd.DataFrame(np.hstack(parts, dtype=float), columns=columns)
+    return tables
+
+
+def varying_sd(draws: np.ndarray) -> np.ndarray:
+    """Return the sd of each column, or NaN for a constant one, such as a correlation's diagonal."""
+    sd = draws.std(axis=0)
+    return np.where(sd > 1e-12 * np.abs(draws.mean(axis=0)), sd, np.nan)

@@ -1,0 +1,128 @@
+"""Leave one row out by importance sampling, with the ratios of the loss that was used."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.util import RandomState
+from scipy import special
+
+from pymc_gvi.compat import ArviZData, from_arviz, smooth_weights
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.inference import record, results
+from pymc_gvi.inference.restore import restore
+from pymc_gvi.workflow.draws import posterior_of, stacked
+from pymc_gvi.workflow.forward import Forward
+from pymc_gvi.workflow.new_data import NewData
+
+MIN_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Draws, each row's log likelihood at them, and the log ratios that take the row out."""
+
+    posterior: xr.Dataset
+    log_likelihood: xr.Dataset
+    log_ratios: dict[str, xr.DataArray]
+
+    @property
+    def count(self) -> int:
+        return self.posterior.sizes["chain"] * self.posterior.sizes["draw"]
+
+    @property
+    def good_k(self) -> float:
+        """The Pareto k up to which this many draws suffice (Vehtari et al., 2024)."""
+        return min(1 - 1 / np.log10(self.count), 0.7)
+
+    def log_weights(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return smoothed, normalised log weights, as rows by draws, and each row's Pareto k."""
+        ratios = stacked(self.log_ratios[name]).reshape(self.count, -1).T
+        if not np.isfinite(ratios).all():
+            raise GVIError(
+                f"The log likelihood or loss of {name!r} is not finite at some draws. Give the "
+                "variables transforms or priors that keep them in range."
+            )
+        log_weights, pareto_k = special.log_softmax(ratios, axis=1), np.zeros(len(ratios))
+        # A row that the loss ignores has level ratios, with no tail to fit.
+        has_tail = ratios.max(axis=1) - np.quantile(ratios, 0.8, axis=1) > 0.02
+        if has_tail.any():
+            log_weights[has_tail], pareto_k[has_tail] = smooth_weights(ratios[has_tail])
+        return log_weights, pareto_k
+
+
+def saved_fit(idata: ArviZData) -> record.Record | None:
+    """Return the record of a fit by GVI, or None for a fit by any other method."""
+    is_ours = posterior_of(idata).attrs.get("inference_library") == "pymc_gvi"
+    return record.read(idata) if is_ours or "variational" in from_arviz(idata) else None
+
+
+def has_ratios(idata: ArviZData) -> bool:
+    """Say whether the fit is a posterior that factorises over the rows, as it does under KL."""
+    saved = saved_fit(idata)
+    return saved is None or saved.settings["is_kl"]
+
+
+def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
+    """Say why no row can be left out of this fit, if that is so."""
+    groups, saved = from_arviz(idata), saved_fit(idata)
+    if has_ratios(idata) and _is_stored(groups, saved):
+        return None
+    if model is None and not has_ratios(idata):
+        return (
+            "Importance ratios hold under KL only, and this fit used another divergence. Pass "
+            "model=, so that it can be fitted again without the rows."
+        )
+    if model is None:
+        how = "pm.compute_log_likelihood" if saved is None else "gvi.sample(log_likelihood=True)"
+        return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
+    graph, observed = ModelGraph(model), groups.get("observed_data", {})
+    for rv in model.observed_RVs:
+        data = np.atleast_1d(graph.data_of(model.rvs_to_values[rv]))
+        # Of a minibatch model, PyMC stores one batch.
+        is_batch = saved is None and graph.batch_size
+        if rv.name not in observed or not (is_batch or np.array_equal(observed[rv.name], data)):
+            return (
+                f"The observed_data of this fit differ from the model's {rv.name!r}. Pass the "
+                "model that was fitted, with its data."
+            )
+    return None
+
+
+def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState) -> Pointwise:
+    """Read the ratios from a fit under KL, computing from the model what was not stored."""
+    groups, saved, posterior = from_arviz(idata), saved_fit(idata), posterior_of(idata)
+    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
+    if chains * draws < MIN_DRAWS:
+        raise GVIError(
+            f"The fit has {chains * draws} draws, too few for importance sampling. Draw at least "
+            f"{MIN_DRAWS}, and preferably some thousands."
+        )
+    if not _is_stored(groups, saved):
+        if saved is None:
+            found = Forward(model, posterior, NewData(model, {}, {})).log_likelihood()
+            groups["log_likelihood"] = results.labelled(model, found, chains)
+        else:
+            derived = [x.name for x in pm.modelcontext(model).deterministics]
+            again = restore(idata, model).sample(
+                draws,
+                chains=chains,
+                var_names=[name for name in derived if name in posterior],
+                log_likelihood=True,
+                resample=bool(posterior.attrs.get("resampled")),
+                random_seed=random_seed,
+            )
+            groups = from_arviz(again)
+    logps = groups["log_likelihood"]
+    losses = groups["loss"] if saved and not saved.is_log_loss else -logps
+    weights = saved.settings["weights"] if saved else dict.fromkeys(logps, 1.0)
+    temperature = saved.settings["kl_weight"] if saved else 1.0
+    ratios = {str(name): losses[name] * (weights[name] / temperature) for name in logps}
+    return Pointwise(groups["posterior"], logps, ratios)
+
+
+def _is_stored(groups: dict[str, xr.Dataset], saved: record.Record | None) -> bool:
+    has_loss = saved is None or saved.is_log_loss or "loss" in groups
+    return has_loss and bool(groups.get("log_likelihood"))

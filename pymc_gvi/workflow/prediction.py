@@ -1,0 +1,130 @@
+"""Predictions for new data, from a copy of the model's graph."""
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.util import RandomState, get_random_generator
+from pytensor.graph import Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.subtensor import Subtensor
+
+from pymc_gvi import compat
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.interpreter import simulate
+from pymc_gvi.inference.results import labelled
+from pymc_gvi.workflow.draws import Names, posterior_of, select
+from pymc_gvi.workflow.forward import Forward, by_value
+from pymc_gvi.workflow.new_data import NewData
+
+
+def predict(
+    idata: ArviZData,
+    model: pm.Model | None = None,
+    data: Mapping[str, Any] | pd.DataFrame | None = None,
+    *,
+    coords: Mapping[str, Sequence] | None = None,
+    var_names: Names = None,
+    random_seed: RandomState = None,
+) -> ArviZData:
+    """Draw from the posterior predictive at new data. The model and the fit are left unchanged.
+
+    Parameters
+    ----------
+    idata
+        A fit by any method.
+    model
+        The model that was fitted. By default, the model in context.
+    data
+        New values by ``pm.Data`` name; containers that are left out keep theirs. The columns of a
+        data frame are matched by name. No values are needed for the observed variables. Without
+        ``data``, every fitted row is predicted, also after a minibatch fit.
+    coords
+        New labels by dimension. A group whose label was fitted keeps its posterior, and one with a
+        new label is drawn from the population. Indices in ``data`` refer to these labels, and one
+        that is negative or too large is refused.
+    var_names
+        The variables and Deterministics to return, by default the observed variables.
+    random_seed
+        The same seed gives the same draws.
+
+    Returns
+    -------
+    ArviZ data
+        ``predictions`` has one draw for each posterior draw, and ``predictions_constant_data``
+        has the new data.
+    """
+    posterior, model = posterior_of(idata), pm.modelcontext(model)
+    if not isinstance(data, Mapping | pd.DataFrame | None):
+        raise GVIError(
+            f"data must be a dict by pm.Data name, such as {{'X': new_rows}}, got "
+            f"{type(data).__name__}."
+        )
+    new = NewData(model, {} if data is None else dict(data.items()), coords or {})
+    if var_names is None and not model.observed_RVs:
+        raise GVIError("The model has no observed variable to predict. Pass var_names.")
+    default = [rv.name for rv in model.observed_RVs]
+    known = [x.name for x in (*model.basic_RVs, *model.deterministics)]
+    names = select(default if var_names is None else var_names, known)
+
+    forward = Forward(model, posterior, new)
+    try:
+        graphs = forward.build([model[name] for name in names])
+        _check_indices(graphs, forward.given, forward.constants)
+        rng = get_random_generator(random_seed, copy=False)
+        arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
+    except GVIError:
+        raise
+    except NotImplementedError as error:
+        raise GVIError(
+            f"One of {quoted(names)} cannot be drawn from ({error}). Give its CustomDist a random "
+            "function, or leave it out of var_names."
+        ) from error
+    except (ValueError, IndexError, TypeError, AssertionError) as error:
+        raise GVIError(
+            f"{quoted(names)} cannot be computed from the new data ({str(error).splitlines()[0]}). "
+            "Hold every input that has an entry per row in pm.Data, and pass new values for each."
+        ) from error
+
+    labels: Any = SimpleNamespace(
+        named_vars_to_dims=model.named_vars_to_dims, coords={**model.coords, **new.coords}
+    )
+    predictions = labelled(labels, arrays, posterior.sizes["chain"])
+    groups = {"predictions": predictions.assign_coords(chain=posterior.chain, draw=posterior.draw)}
+    if new.values:
+        groups["predictions_constant_data"] = labelled(labels, new.values)
+    return compat.to_arviz(groups)
+
+
+def _check_indices(
+    graphs: list[Variable], given: dict[Variable, np.ndarray], constants: dict[str, Variable]
+) -> None:
+    """Refuse an index from the new data that is out of range. NumPy would wrap a negative one."""
+    first = {variable: draws[:1] for variable, draws in given.items()}
+    for node in toposort(graphs):
+        if not isinstance(node.op, (Subtensor, *compat.GATHER_OPS)):
+            continue
+        axis = 0
+        for entry in compat.index_of(node.op, node.inputs[1:]):
+            dtype = str(getattr(getattr(entry, "type", None), "dtype", ""))
+            names = [n for n, x in constants.items() if "int" in dtype and x in by_value([entry])]
+            if names:
+                parts = [node.inputs[0], pt.as_tensor(entry)]
+                (source,), (index,) = simulate(parts, first, np.random.default_rng(0))
+                _check_range(names, np.asarray(index), source.shape[axis])
+            is_new_axis = entry is None or entry is pt.NoneConst
+            axis += entry.ndim if dtype == "bool" else not is_new_axis
+
+
+def _check_range(names: list[str], index: np.ndarray, size: int) -> None:
+    if unseen := np.unique(index[(index < 0) | (index >= size)]).tolist():
+        raise GVIError(
+            f"{quoted(names)} points to the unseen groups {unseen[:10]}, where the groups run from "
+            f"0 to {size - 1}. To draw a new group from the population, add its label with "
+            "coords={dimension: [*fitted_labels, new_label]}, and index it by its position."
+        )

@@ -1,0 +1,191 @@
+"""What each row does to a fit."""
+
+import warnings
+from collections.abc import Callable
+from numbers import Integral
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from numpy.typing import ArrayLike
+from pymc.util import RandomState
+from pytensor.graph import ancestors
+from pytensor.tensor.random.type import RandomType
+from threadpoolctl import threadpool_limits
+
+from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.errors import ConvergenceWarning, GVIError
+from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.graph.rewrites import split_checks
+from pymc_gvi.graph.term import Term
+from pymc_gvi.inference import results
+from pymc_gvi.inference.approximation import GVIApproximation
+from pymc_gvi.inference.refit import RowRefits, local_data
+from pymc_gvi.inference.restore import restore
+from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.workflow import importance
+from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked, template, varying_sd
+from pymc_gvi.workflow.scores import unreliable
+
+
+def observation_weights(idata: ArviZData) -> xr.Dataset:
+    """Return how fully each row counted in a fit.
+
+    Parameters
+    ----------
+    idata
+        What :func:`sample` returned. Nothing else is needed.
+
+    Returns
+    -------
+    Dataset
+        A variable for each observed variable, with the model's coords: near 1 for a row that
+        counts in full, and near 0 for one that is ignored. Under the log loss all are 1.
+    """
+    weights = from_arviz(idata).get("observation_weights")
+    if weights is None:
+        raise GVIError(
+            "This ArviZ data has no 'observation_weights' group. Pass what gvi.sample returned for "
+            "a model with observed data in memory. Under NUTS and ADVI, every row counts in full."
+        )
+    return weights.copy(deep=True)
+
+
+def influence(
+    idata: ArviZData,
+    model: pm.Model | None = None,
+    *,
+    values: ArrayLike | None = None,
+    row: int = 0,
+    observed: Names = None,
+    var_names: Names = None,
+    random_seed: RandomState = None,
+) -> xr.Dataset:
+    """Measure how far each row, or one added point, moves the posterior.
+
+    The measure is the largest shift of any posterior mean, in posterior standard deviations. Under
+    KL, rows are taken out by importance sampling. Under other divergences, and for an added point,
+    the model is fitted again each time, with the weights of the losses held fixed.
+
+    Parameters
+    ----------
+    idata
+        A fit by GVI. For the influence of each row, NUTS and ADVI serve too.
+    model
+        Needed to fit again, and if ``idata`` does not hold each row's log likelihood and loss.
+    values
+        Trace the influence curve of an added point whose response takes each of these values.
+    row
+        The position of the row whose predictors the added point shares.
+    observed
+        The observed variables to go through, all by default.
+    var_names
+        The posterior variables to watch, all by default.
+    random_seed
+        For new draws, if the losses were not stored.
+
+    Returns
+    -------
+    Dataset
+        A variable for each observed variable, over its rows or over the dimension ``value``.
+
+    Notes
+    -----
+    Under the beta loss a far outlier keeps a small, constant pull on a free scale. The curve
+    returns to zero for a location, and under the gamma loss for the scale too.
+    """
+    model = model or pm.Model.get_context(error_if_none=False)
+    names = select(var_names, posterior_of(idata).data_vars)
+    if values is None and (reason := importance.obstacle(idata, model)):
+        raise GVIError(reason)
+    if values is None and importance.has_ratios(idata):
+        return _reweighted(importance.pointwise(idata, model, random_seed), observed, names)
+    if model is None or importance.saved_fit(idata) is None:
+        raise GVIError(
+            "An influence curve fits the model again, so it needs a fit by gvi.sample and its "
+            "model=. For the ordinary posterior, use gvi.sample with the default loss."
+        )
+
+    approx = restore(idata, model)
+    terms = local_data(approx).terms
+    terms = {x: terms[x] for x in select(observed, approx._problem.graph.observations, "observed")}
+    with threadpool_limits(1):
+        refits = RowRefits(approx)
+        shift = _shift_from(approx, names, refits.thetas)
+        if values is None:
+            shifts = {
+                name: np.array([shift(refits.without(name, i)) for i in range(term.rows)])
+                for name, term in terms.items()
+            }
+            result = results.labelled(model, shifts)
+        else:
+            points = _points(terms, values, row)
+            curves = {
+                name: ("value", [shift(refits.adding(name, row, x)) for x in points])
+                for name in terms
+            }
+            result = xr.Dataset(curves, {"value": points})
+    if not refits.converged:
+        warnings.warn(
+            "Some refits did not converge, so the influence is inaccurate. Try less extreme "
+            "values, tighter priors or a milder loss.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def _reweighted(rows: importance.Pointwise, observed: Names, names: list[str]) -> xr.Dataset:
+    draws = np.hstack([stacked(rows.posterior[x]).reshape(rows.count, -1) for x in names])
+    standard = np.nan_to_num((draws - draws.mean(axis=0)) / varying_sd(draws))
+    shifts = {}
+    for name in select(observed, rows.log_likelihood, "observed"):
+        log_weights, pareto_k = rows.log_weights(name)
+        parts = np.split(log_weights, range(1000, len(log_weights), 1000))
+        largest = np.concatenate([np.abs(np.exp(x) @ standard).max(axis=1) for x in parts])
+        like = template(rows.log_likelihood[name])
+        shifts[name] = like.copy(data=largest.reshape(like.shape))
+        if not (pareto_k <= rows.good_k).all():
+            warnings.warn(f"In {name!r}: {unreliable(pareto_k, rows.good_k)}", stacklevel=3)
+    return xr.Dataset(shifts)
+
+
+def _shift_from(
+    approx: GVIApproximation, names: list[str], thetas: np.ndarray
+) -> Callable[[np.ndarray], float]:
+    """Return a function that measures how far other draws lie from ``thetas``."""
+    graph = approx._problem.graph
+    # An imputed response is drawn afresh each time, and its noise would drown the shift.
+    graphs = split_checks(graph.express([graph.model[name] for name in names]))[0]
+    graphs = [x for x in graphs if not any(isinstance(y.type, RandomType) for y in ancestors([x]))]
+    if not graphs:
+        raise GVIError("var_names has only imputed responses. Name a free variable.")
+    inputs = [slot.input for slot in graph.layout]
+    program = Program(inputs, graphs, inputs)
+
+    def watched(thetas: np.ndarray) -> np.ndarray:
+        full = approx._state.target.complete(thetas, np.random.default_rng(0))
+        parts = program(*graph.layout.read(full).values())
+        return np.hstack([x.reshape(len(thetas), -1) for x in parts])
+
+    before = watched(thetas)
+    mean, sd = before.mean(axis=0), varying_sd(before)
+    return lambda other: float(np.nan_to_num(np.abs(watched(other).mean(axis=0) - mean) / sd).max())
+
+
+def _points(terms: dict[str, Term], values: ArrayLike, row: int) -> np.ndarray:
+    points = as_matrix("values", values, Columns(1))[0].ravel()
+    for name, term in terms.items():
+        if term.data.ndim > 1 or term.shape != term.data.shape:
+            raise GVIError(
+                f"A row of {name!r} is not one number, so it has no influence curve. Choose "
+                "another variable with observed=, or leave out values."
+            )
+        if not isinstance(row, Integral) or not 0 <= row < term.rows:
+            raise GVIError(f"row must be a position from 0 to {term.rows - 1}, got {row!r}.")
+        if term.data.dtype.kind != "f" and (points != points.round()).any():
+            raise GVIError(
+                f"{name!r} is discrete. Pass whole numbers as values, or choose another variable "
+                "with observed=."
+            )
+    return points

@@ -1,0 +1,167 @@
+"""Predictive scores on rows that are left out."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.util import RandomState
+from scipy import special
+
+from pymc_gvi.compat import ArviZData, Scores, to_scores
+from pymc_gvi.errors import GVIError, check_count, check_number
+from pymc_gvi.inference.restore import restore
+from pymc_gvi.inference.verdict import MAX_PARETO_K
+from pymc_gvi.workflow import importance, kfold
+from pymc_gvi.workflow.draws import Names, entry_labels, select, stacked, template
+from pymc_gvi.workflow.parallel import check_client, shared_seed
+
+DEFAULT_FOLDS = 10
+
+
+def loo(
+    idata: ArviZData,
+    model: pm.Model | None = None,
+    *,
+    var_names: Names = None,
+    trim: float = 0.1,
+    folds: int | None = None,
+    client: Any = None,
+    random_seed: RandomState = None,
+) -> Scores:
+    """Estimate how well a fit predicts rows that it has not seen.
+
+    Under KL, a row is left out by Pareto-smoothed importance sampling, with the log ratios
+    ``w * loss``. ``az.loo`` takes them to be minus the log likelihood, which misjudges a robust
+    fit. Under any other divergence no such ratios exist, and the model is fitted again in folds.
+
+    Parameters
+    ----------
+    idata
+        A fit by GVI, or by any method that targets the ordinary posterior.
+    model
+        Needed for folds, and if ``idata`` does not hold each row's log likelihood and loss.
+    var_names
+        The observed variables to score, all by default. Their rows are pooled.
+    trim
+        The share of the rows, those predicted worst, that the robust score leaves out.
+    folds
+        Use this many folds, whatever the divergence. Where folds are needed, the default is 10.
+    client
+        A ``dask.distributed.Client`` to fit the folds on.
+    random_seed
+        For the folds, and for new draws if the losses were not stored.
+
+    Returns
+    -------
+    ELPDData
+        ``az.compare`` accepts it. Under every ArviZ it has ``elpd``, ``se``, ``p``, ``elpd_i`` and,
+        unless from folds, ``pareto_k``. ``robust_elpd`` is the trimmed mean of ``elpd_i`` times the
+        number of rows, ``robust_se`` its standard error, and ``method`` says how it was found.
+
+    Warns
+    -----
+    UserWarning
+        If importance sampling is unreliable for some rows.
+    """
+    model = model or pm.Model.get_context(error_if_none=False)
+    scores = score(idata, model, var_names, trim, folds, client, shared_seed(random_seed))
+    if scores.warning:
+        warnings.warn(unreliable(scores.pareto_k, scores.good_k), stacklevel=2)
+    return scores
+
+
+def score(
+    idata: ArviZData,
+    model: pm.Model | None,
+    var_names: Names,
+    trim: float,
+    folds: int | None,
+    client: Any,
+    seed: int,
+) -> Scores:
+    """Do the work of :func:`loo`, and leave the warning to the caller."""
+    check_number("trim", trim, below=0.5)
+    check_client(client)
+    if folds is not None:
+        check_count("folds", folds)
+        if folds < 2 or model is None or importance.saved_fit(idata) is None:
+            raise GVIError(
+                "To score by folds, pass a fit by gvi.sample, its model= and at least 2 folds."
+            )
+    elif reason := importance.obstacle(idata, model):
+        raise GVIError(reason)
+
+    if folds is None and importance.has_ratios(idata):
+        rows = importance.pointwise(idata, model, seed)
+        names = select(var_names, rows.log_likelihood)
+        held, seen, pareto_k = map(
+            _pooled, zip(*(_reweighted(rows, x) for x in names), strict=True)
+        )
+        method, count, good_k = "importance sampling", rows.count, rows.good_k
+        diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
+    else:
+        approx = restore(idata, model)
+        names = select(var_names, approx._problem.graph.observations)
+        folds = folds or max(min(DEFAULT_FOLDS, max(approx._problem.data.rows.values())), 2)
+        densities = kfold.cross_validate(approx, names, folds, client, seed)
+        held, seen = (_pooled([x[name] for name in names]) for x in densities)
+        method, count, good_k = f"{folds}-fold cross-validation", kfold.DRAWS, MAX_PARETO_K
+        diagnostics = {"warning": False}
+
+    values = held.to_numpy().ravel()
+    robust, contributions = trimmed_total(values, trim)
+    fields = {
+        "elpd": float(values.sum()),
+        "se": total_se(values),
+        "p": float(seen.sum() - values.sum()),
+        "n_samples": count,
+        "n_data_points": values.size,
+        "scale": "log",
+        "good_k": good_k,
+        "elpd_i": held,
+    }
+    extras = {"robust_elpd": robust, "robust_se": total_se(contributions), "method": method}
+    return to_scores(fields | diagnostics, extras)
+
+
+def trimmed_total(values: np.ndarray, trim: float) -> tuple[float, np.ndarray]:
+    """Return the count times the mean without the lowest values, and each one's part in it."""
+    kept = np.sort(values)[int(trim * len(values)) :]
+    # A trimmed mean varies as the mean of the winsorised values does, over the share kept.
+    return float(len(values) * kept.mean()), np.maximum(values, kept[0]) * len(values) / len(kept)
+
+
+def total_se(values: np.ndarray) -> float:
+    return float(np.sqrt(len(values) * values.var(ddof=1)))
+
+
+def unreliable(pareto_k: Any, good_k: float) -> str:
+    count = int((~(np.asarray(pareto_k) <= good_k)).sum())
+    return (
+        f"The Pareto k is above {good_k:.2f} for {count} of {np.size(pareto_k)} rows. They move "
+        "the posterior too far for importance sampling, which understates their effect. Use a "
+        "robust loss, or score a fit by GVI with folds=."
+    )
+
+
+def _reweighted(rows: importance.Pointwise, name: str) -> list[xr.DataArray]:
+    """Return each row's log predictive density without it and with it, and its Pareto k."""
+    logps = stacked(rows.log_likelihood[name]).reshape(rows.count, -1).T
+    log_weights, pareto_k = rows.log_weights(name)
+    held = special.logsumexp(logps + log_weights, axis=1)
+    seen = special.logsumexp(logps, axis=1, b=1 / rows.count)
+    like = template(rows.log_likelihood[name])
+    return [like.copy(data=x.reshape(like.shape)) for x in (held, seen, pareto_k)]
+
+
+def _pooled(variables: Sequence[xr.DataArray]) -> xr.DataArray:
+    """Join several observed variables, in an order that does not depend on the fit."""
+    if len(variables) == 1:
+        return variables[0]
+    variables = sorted(variables, key=lambda x: str(x.name))
+    labels = [label for x in variables for label in entry_labels(x)]
+    values = np.concatenate([x.to_numpy().ravel() for x in variables])
+    return xr.DataArray(values, {"observation": labels}, "observation")

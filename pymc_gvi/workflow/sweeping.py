@@ -1,0 +1,158 @@
+"""Fit a model at several values of one setting."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pymc.util import RandomState
+
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.divergences import KL, Renyi
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.inference.approximation import GVIApproximation
+from pymc_gvi.inference.choices import check_kinds
+from pymc_gvi.inference.refit import QuietGVI, refit
+from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
+from pymc_gvi.workflow.draws import Names
+from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
+
+#: For each setting: the argument that holds it, its field there, and that argument's default.
+SETTINGS: dict[str, tuple[str, str, Any]] = {
+    "beta": ("loss", "beta", BetaLoss(1.5)),
+    "gamma": ("loss", "gamma", GammaLoss(1.5)),
+    "weight": ("loss", "weight", LogLoss()),
+    "alpha": ("divergence", "alpha", Renyi(0.5)),
+    "kl_weight": ("divergence", "weight", KL()),
+}
+
+
+class Sweep(dict[float, ArviZData]):
+    """ArviZ data by value, which :func:`compare` and the plots accept as ``fits``.
+
+    Attributes
+    ----------
+    parameter
+        The name of the setting that was varied.
+    """
+
+    parameter: str
+
+
+def sweep(
+    parameter: Literal["beta", "gamma", "weight", "alpha", "kl_weight"],
+    values: ArrayLike,
+    *,
+    draws: int = 1000,
+    chains: int = 4,
+    var_names: Names = None,
+    log_likelihood: bool = False,
+    client: Any = None,
+    random_seed: RandomState = None,
+    **choices: Any,
+) -> Sweep:
+    """Fit a model at several values of one setting, on graphs that are built once.
+
+    The middle value is fitted as :func:`sample` would, and the others start from that fit.
+
+    Parameters
+    ----------
+    parameter
+        ``"beta"``, ``"gamma"`` or ``"weight"`` of the loss, or ``"alpha"`` or ``"kl_weight"`` of
+        the divergence. In a dict of losses or divergences, it is set in each that has it. If that
+        choice is left out, it is ``BetaLoss``, ``GammaLoss``, ``LogLoss``, ``Renyi`` or ``KL``.
+    values
+        A beta or gamma of 1 is the log loss, and an alpha of 1 is KL.
+    draws, chains, var_names, log_likelihood, random_seed, **choices
+        As in :func:`sample`.
+    client
+        A ``dask.distributed.Client`` to run the refits on. The results are the same.
+
+    Returns
+    -------
+    Sweep
+        A dict of ArviZ data by value, in rising order.
+
+    Warns
+    -----
+    ConvergenceWarning
+        Names the values whose fits should not be trusted.
+    """
+    check_client(client)
+    grid, seed = as_grid("values", values), shared_seed(random_seed)
+    usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
+    path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed)
+    request = {"chains": chains, "var_names": var_names, "log_likelihood": log_likelihood}
+    path.inference.approx._check_request(draws, resample=False, **request)
+    read = partial(GVIApproximation.sample, draws=draws, random_seed=seed, **request)
+    found, problems = path.fit(read, client)
+    warn_of({f"{parameter}={value:g}": problems[value] for value in grid})
+    result = Sweep(found)
+    result.parameter = parameter
+    return result
+
+
+def as_grid(name: str, values: ArrayLike) -> list[float]:
+    grid = np.unique(as_matrix(name, values, Columns(1))[0]).tolist()
+    if not grid:
+        raise GVIError(f"{name} is empty. Pass at least one number.")
+    return grid
+
+
+class Path:
+    """The fits along a grid: one in full at ``first``, and the others started from it."""
+
+    def __init__(
+        self, parameter: str, grid: list[float], first: float, choices: dict[str, Any], seed: int
+    ) -> None:
+        if parameter not in SETTINGS:
+            raise GVIError(f"parameter must be one of {quoted(SETTINGS)}, got {parameter!r}.")
+        argument, field, default = SETTINGS[parameter]
+        choice = choices.get(argument, default)
+        check_kinds(choices.get("loss", {}), choices.get("divergence", {}))
+        parts = choice.values() if isinstance(choice, Mapping) else [choice]
+        if not any(hasattr(part, field) for part in parts):
+            raise GVIError(
+                f"The {argument} {choice!r} has no {parameter} to vary. Leave it out, or pass one "
+                f"such as {default!r}."
+            )
+        #: The loss or divergence at each value.
+        self.choices = {value: _with(choice, field, value) for value in grid}
+        self._argument, self._first, self._seed = argument, first, seed
+        self.inference = QuietGVI(**choices | {argument: self.choices[first]}, random_seed=seed)
+
+    def fit(
+        self, read: Callable[[GVIApproximation], Any], client: Any
+    ) -> tuple[dict[float, Any], dict[float, tuple[str, ...]]]:
+        """Return what ``read`` finds in each fit, and the reasons not to trust each."""
+        approx = self.inference.fit(progressbar=False)
+        others = {x: choice for x, choice in self.choices.items() if x != self._first}
+        outcomes = {self._first: (read(approx), approx._verdict.warnings)}
+        task = partial(_refit_and_read, approx, self._argument, others, read, self._seed)
+        outcomes |= zip(others, run_each(task, list(others), client), strict=True)
+        return {x: outcomes[x][0] for x in self.choices}, {x: outcomes[x][1] for x in self.choices}
+
+
+def _refit_and_read(
+    approx: GVIApproximation,
+    argument: str,
+    choices: dict[float, Any],
+    read: Callable[[GVIApproximation], Any],
+    seed: int,
+    value: float,
+) -> tuple[Any, tuple[str, ...]]:
+    fit = refit(approx, **{argument: choices[value]}, random_seed=seed)
+    return read(fit), fit._verdict.warnings
+
+
+def _with(choice: Any, field: str, value: float) -> Any:
+    if isinstance(choice, Mapping):
+        return {key: _with(part, field, value) for key, part in choice.items()}
+    if not hasattr(choice, field):
+        return choice
+    if value != 1 or field == "weight":
+        return replace(choice, **{field: value})
+    return KL() if field == "alpha" else LogLoss(1 if choice.weight == "auto" else choice.weight)
