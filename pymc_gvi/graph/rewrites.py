@@ -1,6 +1,8 @@
 """Prepare a log density for differentiation."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from threading import RLock
 
 import numpy as np
 import pytensor
@@ -14,6 +16,8 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
+
+_FLAGS_LOCK = RLock()
 
 
 def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
@@ -82,6 +86,13 @@ def _equals(variable: Variable, number: float) -> bool:
     return isinstance(variable, Constant) and bool(np.all(variable.data == number))
 
 
+@contextmanager
+def _no_compiler() -> Iterator[None]:
+    """Keep constant folding from compiling. The flag is global, so threads take turns."""
+    with _FLAGS_LOCK, pytensor.config.change_flags(cxx=""):
+        yield
+
+
 def _copy(outputs: Sequence[Variable]) -> list[Variable]:
     """Copy graphs but not their inputs, since rewrites work in place."""
     copies = clone_get_equiv(list(graph_inputs(outputs)), outputs, False, False)
@@ -90,13 +101,13 @@ def _copy(outputs: Sequence[Variable]) -> list[Variable]:
 
 def rewrite(outputs: Sequence[Variable], group: str) -> list[Variable]:
     """Apply one group of PyTensor's rewrites, to a copy of the graphs."""
-    with pytensor.config.change_flags(cxx=""):  # so that folding constants compiles nothing
+    with _no_compiler():
         return list(rewrite_graph(_copy(outputs), include=(group,)))
 
 
 def stabilise(outputs: Sequence[Variable]) -> list[Variable]:
     """Apply PyMC's rewrites for numerical stability, to a copy of the graphs."""
-    with pytensor.config.change_flags(cxx=""):
+    with _no_compiler():
         return list(rewrite_pregrad(_copy(outputs)))
 
 

@@ -90,6 +90,10 @@ class Term:
             return False
         return True
 
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + sum(column.nbytes for column in self._table.select(ALL_ROWS))
+
     def cost(self, rows: int | None = None) -> int:
         """Return the number of elements computed for one draw."""
         fixed, per_row, _ = self._work

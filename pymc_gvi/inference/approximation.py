@@ -106,6 +106,14 @@ class GVIApproximation(FormApproximation):
                 "resample=True targets the Gibbs posterior, which is the answer under KL only. "
                 "Leave it out, or use divergence=KL()."
             )
+        if self._problem.partitions:
+            if log_likelihood:
+                raise GVIError(
+                    "The rows of a Partitioned model stay on the workers, so log_likelihood is "
+                    "not stored. Call pm.compute_log_likelihood on a model of the rows you need."
+                )
+            # Deterministics may have an entry per row, and the client has only a few rows.
+            var_names = var_names or []
         per_row = 2 * sum(x.data.size for x in graph.observations.values()) * log_likelihood
         return results.stored_names(graph, var_names, draws * chains, per_row)
 

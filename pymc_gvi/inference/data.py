@@ -17,6 +17,9 @@ from pymc_gvi.losses.calibration import Calibration
 Numbers = Mapping[str, float]
 Subset = Mapping[str, np.ndarray]
 
+#: A row is down-weighted if it counts for less than this.
+LOW_WEIGHT = 0.3
+
 
 class Data(Protocol):
     """All that fitting needs of the data, wherever it is held. Keys are observed variables."""
@@ -29,7 +32,8 @@ class Data(Protocol):
     anchor: np.ndarray
 
     @property
-    def differentiable(self) -> bool: ...
+    def without_gradient(self) -> list[str]:
+        """The variables whose loss has no gradient."""
 
     def cost(self, subset: Subset) -> int:
         """Return the number of elements computed for one draw."""
@@ -47,8 +51,8 @@ class Data(Protocol):
     ) -> dict[str, np.ndarray]:
         """Return the numerator and denominator of each automatic weight."""
 
-    def row_weights(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
-        """Return how fully each row counts, averaged over the draws."""
+    def ignored(self, theta: np.ndarray, subset: Subset) -> dict[str, float]:
+        """Return the share of the rows that are down-weighted at one draw."""
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         """Return how far from 1 the integral rule puts the mass of a row's density, at worst."""
@@ -65,7 +69,7 @@ class LocalData:
             for name, logp in graph.potentials.items()
         }
         self.observations, self.anchor = graph.observations | potentials, graph.start
-        self._backend = backend
+        self.backend = backend
         self.losses: dict[str, Loss] = {}
         self.terms: dict[str, Term] = {}
         self._calibrations: dict[str, Calibration] = {}
@@ -98,15 +102,19 @@ class LocalData:
             graphs = loss.rows(observation, power) | {"logp": observation.logp}
             self.observations[name] = observation
             self.terms[name] = term = Term(
-                graphs, observation.layout, observation.anchor, self._backend, observation, power
+                graphs, observation.layout, observation.anchor, self.backend, observation, power
             )
             self._calibrations[name] = Calibration(loss, observation, term)
         self.losses, self.anchor = dict(losses), self.anchor if anchor is None else anchor
         self.anchored = any(self.observations[name].anchored for name in losses)
 
+    def __sizeof__(self) -> int:
+        """Tell Dask what it would free by spilling this to disk."""
+        return sum(2 * term.nbytes for term in self.terms.values())
+
     @property
-    def differentiable(self) -> bool:
-        return all(term.differentiable for term in self.terms.values())
+    def without_gradient(self) -> list[str]:
+        return [name for name, term in self.terms.items() if not term.differentiable]
 
     def cost(self, subset: Subset) -> int:
         return sum(
@@ -137,6 +145,7 @@ class LocalData:
         }
 
     def row_weights(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
+        """Return how fully each row counts, averaged over the draws."""
         weights = {}
         for name, term in self.terms.items():
             if "weight" in term.names:
@@ -145,6 +154,10 @@ class LocalData:
             else:
                 weights[name] = np.ones(term.shape)
         return weights
+
+    def ignored(self, theta: np.ndarray, subset: Subset) -> dict[str, float]:
+        weights = self.row_weights(theta[None], subset)
+        return {name: float(np.mean(x < LOW_WEIGHT)) for name, x in weights.items()}
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         return {

@@ -43,13 +43,12 @@ def solve(
     state.reset()
     pilot, is_cold = Pilot(problem, starts, rng), not state.is_fitted
     is_network = problem.structure.is_network
-    has_gradient = problem.likelihood.differentiable and state.target.prior.differentiable
     has_weights = False
     if is_cold and guess is not None and (is_network or problem.by_score):
         state.params = problem.form.from_gaussian(guess)
     elif is_cold and is_network:
         state.params = stochastic.cold_start(problem, rng)
-    elif is_cold and has_gradient:
+    elif is_cold and problem.has_gradient:
         has_weights = yield from _search(problem, state, pilot, guess)
     state.is_fitted = True
     if problem.by_score or is_network:

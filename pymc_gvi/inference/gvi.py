@@ -18,11 +18,11 @@ from threadpoolctl import threadpool_limits
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count, quoted
 from pymc_gvi.families import Family
-from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference import fitting
 from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.inference.opvi import GVIOperator, gaussian_of
+from pymc_gvi.inference.partitioned import Partitioned, read_model
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.progress import progress_bar
 from pymc_gvi.inference.state import State
@@ -84,7 +84,7 @@ class GVI(Inference):
         starts: int | Literal["auto"] = "auto",
         start: Mapping[str, Any] | None = None,
         backend: Literal["auto", "numpy", "numba", "c", "jax"] = "auto",
-        model: pm.Model | None = None,
+        model: pm.Model | Partitioned | None = None,
         random_seed: RandomState = None,
     ) -> None:
         if starts != "auto":
@@ -95,7 +95,7 @@ class GVI(Inference):
                 raise GVIError(
                     "An Approximation passed as family is the one start. Leave out start and starts."
                 )
-            model = model or pm.Model.get_context(error_if_none=False) or previous.model
+            model = model or pm.Model.get_context(error_if_none=False) or _model_of(previous)
             family = {MeanField: "meanfield", FullRank: "fullrank"}.get(type(previous), "auto")
         if isinstance(previous, GVIApproximation):
             before = previous._problem
@@ -105,8 +105,10 @@ class GVI(Inference):
             potentials = before.potentials if potentials is None else potentials
 
         with threadpool_limits(1):
-            graph = ModelGraph(pm.modelcontext(model), start)
-            problem = Problem(graph, loss, divergence, family, gradient, potentials, backend)
+            graph, partitions = read_model(model, start)
+            problem = Problem(
+                graph, loss, divergence, family, gradient, potentials, backend, partitions
+            )
         self._begin(problem, previous, None if starts == "auto" else int(starts), random_seed)
 
     @classmethod
@@ -276,3 +278,7 @@ class GVI(Inference):
         for message in approx._verdict.warnings:
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
         return approx
+
+
+def _model_of(approx: Approximation) -> pm.Model | Partitioned:
+    return (isinstance(approx, GVIApproximation) and approx._problem.partitions) or approx.model

@@ -19,8 +19,6 @@ TOLERANCE = 0.05
 WEIGHT_TOLERANCE = 0.02
 #: Another optimum is a rival if its objective is this near: it holds over 5% as much mass.
 RIVAL_GAP = 3.0
-#: A row is down-weighted if it counts for less than this.
-LOW_WEIGHT = 0.3
 #: Elements computed per step, summed over the extra starts, that ``starts="auto"`` spends.
 STARTS_BUDGET = 2e7
 
@@ -209,8 +207,8 @@ class Pilot:
 
     def _ignores_most(self, optimum: Optimum) -> bool:
         target = optimum.target
-        weights = target.data.row_weights(target.complete(optimum.q.mean[None]), target.subset)
-        return any(np.mean(x < LOW_WEIGHT) > 0.5 for x in weights.values())
+        shares = target.data.ignored(target.complete(optimum.q.mean[None])[0], target.subset)
+        return max(shares.values(), default=0) > 0.5
 
     def _dispersed(self, main: Optimum) -> Iterator[tuple[Target, Gaussian]]:
         """Yield starts across the prior, to find a second mode. Scales stay where they are."""
@@ -242,12 +240,14 @@ class Pilot:
 
     def _robust_starts(self, target: Target, plain: Optimum) -> Iterator[tuple[Target, Gaussian]]:
         """Yield fits that outliers are less likely to have moved than the log-loss fit."""
-        # The rows that move the fit most, whether by their residual or by their leverage.
+        harsher = {name: max(x + 0.5, 2) if x > 1 else x for name, x in target.powers.items()}
+        yield target, _finish(self.settle(replace(target, powers=harsher), plain.q, steps=20)).q
+        if not isinstance(target.data, LocalData):
+            return
+        # Leave out the rows that move the fit most, whether by their residual or their leverage.
         draws = plain.target.complete(plain.q.mean + plain.q.scale(self._noise))
         calm = self._lowest(plain.target, draws, lambda losses: losses.var(axis=0))
         yield target, self._trimmed(plain, calm)
-        harsher = {name: max(x + 0.5, 2) if x > 1 else x for name, x in target.powers.items()}
-        yield target, _finish(self.settle(replace(target, powers=harsher), plain.q, steps=20)).q
         while True:
             few = {
                 name: self._rng.permutation(rows)[: max(2 * len(plain.q.mean), 6)]

@@ -22,6 +22,7 @@ from pymc_gvi.inference import choices
 from pymc_gvi.inference.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.inference.data import Data, LocalData
 from pymc_gvi.inference.objective import Objective
+from pymc_gvi.inference.partitioned import Partitioned, PartitionedData
 from pymc_gvi.inference.target import Target
 from pymc_gvi.losses import CustomLoss, LogLoss
 from pymc_gvi.solvers.gaussian import Gaussian
@@ -44,21 +45,26 @@ class Problem:
         gradient: str = "auto",
         potentials: Labels | None = None,
         backend: str = "auto",
+        partitions: Partitioned | None = None,
     ) -> None:
         choices.check_kinds(loss, divergence)
         check_backend(backend)
         if gradient not in GRADIENTS:
             raise GVIError(f"gradient must be one of {quoted(GRADIENTS)}, got {gradient!r}.")
         self.graph, self.backend, self._gradient = graph, backend, gradient
+        self.partitions = partitions
         self.loss, self.divergence, self.potentials = loss, divergence, potentials
         self.labels = choices.label_potentials(graph, potentials, loss, divergence)
         losses = choices.losses_by_name(graph, loss, self.labels)
         self.states = joint_states(graph)
         self._prior_names = [*graph.free, *(n for n, x in self.labels.items() if x == "prior")]
         self._prior = prior_term(graph, self._prior_names, backend)
+        local = LocalData(graph, dict.fromkeys(losses, LogLoss()), backend)
         #: The data under the log loss, which every fit starts from.
-        self.likelihood: Data = LocalData(graph, dict.fromkeys(losses, LogLoss()), backend)
+        self.likelihood: Data = local
         self._check_start()
+        if partitions:
+            self.likelihood = PartitionedData(partitions, local, graph, self._prior_names)
         self.data = self.likelihood.rebuilt(losses)
         self.structure = find_structure(graph)
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
@@ -83,6 +89,11 @@ class Problem:
                 other.form = other._bind(self.form.options(self.graph.layout))
                 other.family = FormFunctions(other.form, [block.index for block in other.blocks])
         return other
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether the log posterior has one, whatever the loss."""
+        return not self.likelihood.without_gradient and self._prior.differentiable
 
     @property
     def temperature(self) -> float:
@@ -129,7 +140,7 @@ class Problem:
 
     def _bind(self, family: str | Family) -> Form:
         plain = self.target(self.likelihood)
-        has_gradient = self.likelihood.differentiable
+        has_gradient = self.has_gradient
         context = Context(
             self.graph.layout,
             self.structure,
@@ -142,11 +153,8 @@ class Problem:
     def _needs_score(self) -> bool:
         if self._gradient == "score" or not self.form.size:
             return bool(self.form.size)
-        assert isinstance(self.data, LocalData)
-        lacking = [name for name, term in self.data.terms.items() if not term.differentiable]
-        lacking += [
-            name for name in self.data.terms if name not in lacking and self._is_steps(name)
-        ]
+        lacking = self.data.without_gradient
+        lacking += [name for name in self.data.losses if name not in lacking and self._is_steps(name)]
         lacking += [] if self._prior.differentiable else ["the prior"]
         if lacking and self._gradient == "reparameterization":
             raise GVIError(

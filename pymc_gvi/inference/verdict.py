@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gvi.compat import smooth_weights
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference.pilot import LOW_WEIGHT
+from pymc_gvi.inference import stochastic
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.state import State
 
@@ -49,6 +49,7 @@ def judge(problem: Problem, state: State, rng: np.random.Generator, stopped: str
     thetas, log_ratios = importance_ratios(problem, state, count, rng)
     finite = np.isfinite(log_ratios)
     warnings = [*_robustness(problem, state, thetas), *_solver(problem, state)]
+    warnings += stochastic.cautions(problem, thetas)
     if not finite.all():
         warnings += _support(problem, state, thetas, finite)
     noise = np.zeros((1, len(problem.form.noise.order)))
@@ -98,10 +99,7 @@ def _solver(problem: Problem, state: State) -> Iterator[str]:
 def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[str]:
     target, layout = state.target, problem.graph.layout
     centre = target.complete(thetas.mean(axis=0)[None])
-    ignored = {
-        name: float(np.mean(weights < LOW_WEIGHT))
-        for name, weights in target.data.row_weights(centre, {}).items()
-    }
+    ignored = target.data.ignored(centre[0], {})
     is_troubled = state.unsettled or not state.is_done or max(ignored.values(), default=0) > 0.5
     if is_troubled and state.plain_mean is not None:
         for name in sorted(problem.structure.scales):
