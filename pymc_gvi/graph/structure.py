@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph import Constant, Variable, ancestors
+from pytensor.graph import Constant, Op, Variable, ancestors
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.graph.model import ModelGraph
@@ -16,6 +17,15 @@ from pymc_gvi.graph.rewrites import is_elementwise
 
 Names = frozenset[str]
 NONE: Names = frozenset()
+Uses = dict[Variable, Names]
+
+#: Scalar Ops, by name, of which activations are made. Sums of exponentials or of waves are not
+#: networks but nonlinear regressions, whose parameters have a meaning.
+ACTIVATIONS = {"Tanh", "Sigmoid", "Softplus", "Erf", "Erfc"}
+ACTIVATIONS |= {"Abs", "Clip", "Switch", "GT", "GE", "Maximum", "ScalarMaximum"}
+#: With fewer hidden units than this, a model is a nonlinear regression too.
+MIN_UNITS = 4
+SOLVES = ("Solve", "SolveTriangular", "CholeskySolve", "MatrixInverse")
 
 
 @dataclass(frozen=True)
@@ -31,13 +41,21 @@ class Structure:
     scales
         The variables that are constrained to be positive or to lie in an interval.
     is_network
-        Whether learnt features of the rows feed a learnt linear layer.
+        Whether learnt features of the rows feed a learnt linear layer. The features are hidden
+        units, or come from inducing points.
+    has_inducing_points
+        Whether that layer goes through a solve with a learnt matrix, as in a sparse GP with a
+        learnt kernel. Every draw then costs a factorisation.
+    network_inputs
+        The data that enter hidden units.
     """
 
     involves: dict[str, Names]
     effects: dict[str, Names]
     scales: Names
     is_network: bool
+    has_inducing_points: bool
+    network_inputs: frozenset[Variable]
 
 
 def find_structure(graph: ModelGraph) -> Structure:
@@ -56,20 +74,33 @@ def find_structure(graph: ModelGraph) -> Structure:
         slot.name for slot in layout.continuous if _is_bounded(graph.constrained[slot.name], uses)
     )
 
-    is_network = False
+    summed = {x.owner.inputs[0] for x in ancestors(parameters) if isinstance(_op(x), Sum)}
+    inputs: set[Variable] = set()
+    has_inducing_points = False
     for product, factor, other in _products(parameters):
         own, others = uses.get(factor, NONE), uses.get(other, NONE)
-        if not own or not others or own & others:
+        if not own or not others:
             continue
-        if _is_dot(product) and not others & scales and _is_hidden_layer(other, uses):
-            is_network = True
-        elif len(own) == 1 and (others & scales or is_elementwise(_bare(other), ps.Exp)):
+        weights = max((layout[name].size for name in own - others), default=0)
+        is_layer = _is_dot(product) or product in summed
+        if is_layer and weights >= MIN_UNITS and (found := _hidden_inputs(other, uses)):
+            inputs |= found
+        elif _is_dot(product) and weights > 1 and _is_learnt_basis(other, product, uses):
+            has_inducing_points = True
+        elif len(own) == 1 and not own & others:
             slot = layout[min(own)]
-            is_offset = slot.name in scales or not graph.start[slot.columns].any()
+            is_scaled = others & scales or is_elementwise(_bare(other), ps.Exp)
+            # A local scale multiplies the global one directly. A kernel's lengthscale does not.
+            is_offset = (
+                not _has_learnt_dot(factor, uses)
+                if slot.name in scales
+                else not graph.start[slot.columns].any()
+            )
             is_larger = slot.size > 1 and all(layout[name].size <= slot.size for name in others)
-            if is_offset and is_larger and not slot.discrete:
+            if is_scaled and is_offset and is_larger and not slot.discrete:
                 effects[slot.name] = effects.get(slot.name, NONE) | others
-    return Structure(involves, effects, scales, is_network)
+    is_network = bool(inputs) or has_inducing_points
+    return Structure(involves, effects, scales, is_network, has_inducing_points, frozenset(inputs))
 
 
 def is_hard_constraint(potential: Variable) -> bool:
@@ -91,7 +122,7 @@ def is_hard_constraint(potential: Variable) -> bool:
     return False
 
 
-def _free_variables(graph: ModelGraph, outputs: Sequence[Variable]) -> dict[Variable, Names]:
+def _free_variables(graph: ModelGraph, outputs: Sequence[Variable]) -> Uses:
     """Map each variable in the graphs to the free variables that its value depends on."""
     uses = {slot.input: frozenset([slot.name]) for slot in graph.layout}
     for node in toposort([*outputs, *graph.constrained.values()]):
@@ -108,9 +139,17 @@ def _products(outputs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable,
             yield from ((variable, a, b) for a in factors for b in factors if a is not b)
 
 
-def _is_dot(variable: Variable) -> bool:
+def _op(variable: Variable) -> Op | None:
     op = variable.owner and variable.owner.op
-    return isinstance(getattr(op, "core_op", op), Dot)
+    return getattr(op, "core_op", op)
+
+
+def _is_dot(variable: Variable) -> bool:
+    return isinstance(_op(variable), Dot | Einsum)
+
+
+def _has_learnt_dot(variable: Variable, uses: Uses) -> bool:
+    return any(_is_dot(x) and uses.get(x) for x in ancestors([variable]))
 
 
 def _bare(variable: Variable) -> Variable:
@@ -121,20 +160,39 @@ def _bare(variable: Variable) -> Variable:
     return variable
 
 
-def _is_bounded(constrained: Variable, uses: dict[Variable, Names]) -> bool:
+def _is_bounded(constrained: Variable, uses: Uses) -> bool:
     bounding = (ps.Exp, ps.Sigmoid, ps.Softplus)
     return any(is_elementwise(x, bounding) and uses.get(x) for x in ancestors([constrained]))
 
 
-def _is_hidden_layer(features: Variable, uses: dict[Variable, Names]) -> bool:
-    """Say whether ``features`` is a nonlinear function of a learnt projection."""
-    linear = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Cast, ps.TrueDiv)
+def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
+    """Return the data that reach ``features`` by a learnt projection and its activations."""
+    if any(type(_op(x)).__name__ in (*SOLVES, "Cholesky") for x in ancestors([features])):
+        return set()  # a kernel matrix, whose distances are clipped
     activations = [
         x
         for x in ancestors([features])
-        if x.owner and isinstance(x.owner.op, Elemwise) and not is_elementwise(x, linear)
+        if isinstance(op := _op(x), Elemwise)
+        and type(op.scalar_op).__name__ in ACTIVATIONS
+        and _axes(x) > 1
     ]
-    return any(
-        uses.get(x) and (_is_dot(x) or (is_elementwise(x, ps.Mul) and x.ndim > 1))
-        for x in ancestors(activations)
-    )
+    return {
+        data
+        for product, weights, data in _products(activations)
+        if uses.get(weights) and not uses.get(data) and _axes(data) and _axes(weights)
+        # Scaling each column by a weight of its own, as a saturation curve does, projects nothing.
+        if _is_dot(product) or _axes(data) < _axes(product)
+    }
+
+
+def _is_learnt_basis(features: Variable, product: Variable, uses: Uses) -> bool:
+    """Say whether ``features`` depends only on what sets a matrix that ``product`` solves with."""
+    solves = [x for x in ancestors([product]) if type(_op(x)).__name__ in SOLVES]
+    matrices = [uses.get(x.owner.inputs[0], NONE) for x in solves]
+    is_kernel = any(uses[features] <= used < uses[product] for used in matrices)
+    return is_kernel and _axes(features) > 1 and _has_learnt_dot(features, uses)
+
+
+def _axes(variable: Variable) -> int:
+    """Count the axes that are not broadcast."""
+    return variable.type.broadcastable.count(False)

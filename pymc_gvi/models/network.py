@@ -49,7 +49,7 @@ def neural_network(
 
     units = {f"unit{i}": range(width) for i, width in enumerate(widths, 1)}
     with data.new_model(units) as model:
-        layer, inputs = data.standardise(model["X"]), "column"
+        layer, inputs = data.standardise(data.inputs()), "column"
         for i, outputs in enumerate([*((name,) for name in units), data.outputs], 1):
             weights = pm.Normal(f"w{i}", 0.0, 1.0, dims=(inputs, *outputs))
             layer = layer @ weights + pm.Normal(f"b{i}", 0.0, 1.0, dims=outputs or None)

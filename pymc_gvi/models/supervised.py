@@ -38,6 +38,9 @@ class Training:
     def of(cls, X: Any, y: Any, task: Task) -> "Training":
         if task not in ("regression", "classification"):
             raise GVIError(f"task must be 'regression' or 'classification', got {task!r}.")
+        kind = pd.api.types.infer_dtype(np.asarray(y, dtype=object).ravel())
+        if task == "regression" and kind == "string":
+            raise GVIError("y holds text. Convert it to numbers, or pass task='classification'.")
         y, classes = _encode(y) if task == "classification" else (y, None)
         rows, targets, columns = as_data(X, y, min_rows=2)
         if np.ptp(targets) == 0:
@@ -63,11 +66,13 @@ class Training:
             pm.Data("X", self.rows, dims=("row", "column"))
         return model
 
+    def inputs(self) -> TensorVariable:
+        """Return the data ``X`` of the model in context."""
+        # Without this check, a single new column would broadcast against the centres.
+        return pt.specify_shape(pm.modelcontext(None)["X"], (None, self.columns.size))
+
     def standardise(self, rows: Any) -> Any:
         """Centre and scale an array or a tensor by the training rows."""
-        if isinstance(rows, TensorVariable):
-            # Without this check, a single new column would broadcast against the centres.
-            rows = pt.specify_shape(rows, (None, self.columns.size))
         # Rounding gives a constant column a tiny sd that is not zero.
         scale = np.where(np.ptp(self.rows, axis=0) > 0, self.rows.std(axis=0), np.inf)
         return (rows - self.rows.mean(axis=0)) / scale
