@@ -21,6 +21,8 @@ from pymc_gvi.solvers.lbfgs import lbfgs
 
 #: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.
 FINE_TOLERANCE = 1e-4
+#: It is also done once ten steps move no mean by this share of its sd plus its shift so far.
+AT_REST = 2e-3
 
 
 class QuietGVI(GVI):
@@ -130,6 +132,14 @@ class RowRefits:
         objective = self._problem.objective(replace(self._target, data=data))
         evaluate = partial(objective.whitened, noise=self._noise)
         steps = lbfgs(evaluate, self._problem.family.move, self._params, FINE_TOLERANCE)
-        *_, (params, _, error) = islice(steps, 500)
+        first = last = self._problem.family.draw(self._params, self._noise).mean(axis=0)
+        for step, (params, _, error) in enumerate(islice(steps, 500), start=1):  # noqa: B007
+            # A family's parameters may slide along a ridge long after q has come to rest.
+            if step % 10 == 0:
+                thetas = self._problem.family.draw(params, self._noise)
+                mean = thetas.mean(axis=0)
+                if (abs(mean - last) < AT_REST * (thetas.std(axis=0) + abs(mean - first))).all():
+                    return params
+                last = mean
         self.converged &= bool(error < 100 * FINE_TOLERANCE)
         return params
