@@ -94,7 +94,8 @@ def to_scores(fields: Mapping[str, Any], extras: Mapping[str, Any]) -> Scores:
     """Build a result that ``az.compare`` accepts, from the fields of ArviZ 1.x and some more."""
     if ARVIZ_1:
         scores = Scores(**fields, **_KIND)
-        vars(scores).update(extras)
+        for name, value in extras.items():
+            setattr(scores, name, value)
         return scores
     # ArviZ 0.x prints the first three by position.
     first = {"elpd_loo": fields["elpd"], "se": fields["se"], "p_loo": fields["p"]}

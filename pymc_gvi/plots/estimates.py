@@ -48,7 +48,8 @@ def posterior(fits: Fits | ArviZData, var_name: str, *, ax: "Axes | None" = None
             values, counts = np.unique(draws, return_counts=True)
             ax.plot(values, counts / len(draws), "o:", label=plain(key))
             continue
-        grid = np.linspace(*np.quantile(draws, [0.0005, 0.9995]), 200)
+        low, _, high = interval(draws, 0.999)
+        grid = np.linspace(low, high, 200)
         density = stats.gaussian_kde(draws)(grid)
         (line,) = ax.plot(grid, density, label=plain(key))
         ax.fill_between(grid, density, color=line.get_color(), alpha=0.15)

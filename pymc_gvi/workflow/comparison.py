@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import xarray as xr
 from pymc.util import RandomState
 
 from pymc_gvi.compat import Scores, from_arviz
@@ -122,10 +123,10 @@ def _on_other_data(fits: Fits, scores: dict[Any, Scores]) -> list[Any]:
     """Name the scored fits whose rows differ from those of the first, as far as can be told."""
     data = {}
     for key in scores:
-        observed = from_arviz(fits[key]).get("observed_data", {})
+        observed = from_arviz(fits[key]).get("observed_data", xr.Dataset())
         parts = [observed[name].to_numpy().ravel() for name in sorted(observed, key=str)]
         data[key] = np.concatenate(parts) if parts else None
-    known = next((x for x in data.values() if x is not None), None)
+    known = next((x for x in data.values() if x is not None), np.zeros(0))
     sizes = [x.n_data_points for x in scores.values()]
     return [
         key

@@ -78,7 +78,7 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
     if model is None:
         how = "pm.compute_log_likelihood" if saved is None else "gvi.sample(log_likelihood=True)"
         return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
-    graph, observed = ModelGraph(model), groups.get("observed_data", {})
+    graph, observed = ModelGraph(model), groups.get("observed_data", xr.Dataset())
     for rv in model.observed_RVs:
         data = np.atleast_1d(graph.data_of(model.rvs_to_values[rv]))
         # Of a minibatch model, PyMC stores one batch.

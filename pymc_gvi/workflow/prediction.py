@@ -46,8 +46,8 @@ def predict(
         ``data``, every fitted row is predicted, also after a minibatch fit.
     coords
         New labels by dimension. A group whose label was fitted keeps its posterior, and one with a
-        new label is drawn from the population. Indices in ``data`` refer to these labels, and one
-        that is negative or too large is refused.
+        new label is drawn from the population. All group indices refer to these labels, and a new
+        one that is negative or too large is refused.
     var_names
         The variables and Deterministics to return, by default the observed variables.
     random_seed

@@ -85,7 +85,11 @@ def sweep(
     grid, seed = as_grid("values", values), shared_seed(random_seed)
     usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
     path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed)
-    request = {"chains": chains, "var_names": var_names, "log_likelihood": log_likelihood}
+    request: dict[str, Any] = {
+        "chains": chains,
+        "var_names": var_names,
+        "log_likelihood": log_likelihood,
+    }
     path.inference.approx._check_request(draws, resample=False, **request)
     read = partial(GVIApproximation.sample, draws=draws, random_seed=seed, **request)
     found, problems = path.fit(read, client)
