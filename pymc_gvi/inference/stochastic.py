@@ -1,8 +1,8 @@
 """Fit on fresh noise at every step: for the score gradient, and for networks on minibatches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -69,15 +69,66 @@ def minibatches(rows: dict[str, int], size: int, rng: np.random.Generator) -> It
         yield {name: next(stream) for name, stream in streams.items()}
 
 
+class NetworkSteps:
+    """Steps that move a network's mean in its own units, and the rest of q relative to itself."""
+
+    def __init__(self, problem: Problem) -> None:
+        form, structure = problem.form, problem.structure
+        parents = frozenset().union(*structure.effects.values()) & structure.scales
+        is_parent = np.isin(np.arange(form.size), problem.graph.layout.indices(parents))
+        # A family may hold its mean in an order of its own.
+        self._origin, self._is_parent = (
+            form.from_gaussian(Gaussian.independent(form.pilot, 1.0 * x, 1.0))["mean"]
+            for x in (problem.graph.start[: form.size], is_parent)
+        )
+        # A log sd is relative as it stands, which saves a mean field two calls in each step.
+        self._family, self._is_relative = problem.family, form.is_diagonal
+        # Adam moves every entry of a factor as far, and their effects on q add up.
+        self._damping = flatten(
+            [
+                np.maximum(np.eye(*shape), form.size**-0.5) if len(shape) == 2 else np.ones(shape)
+                for shape in problem.family.shapes.values()
+            ]
+        )
+        self._count, self._warm_up = 0, WARM_UP * _recipe(problem).schedule.epoch
+
+    def slopes(self, params: Params, gradient: Sequence[np.ndarray]) -> np.ndarray:
+        """Turn a gradient with respect to the parameters into one with respect to a step."""
+        family = self._family
+        if self._is_relative:
+            return flatten(gradient)
+        whitened = family.unflatten(family.whiten(params, gradient))
+        parts = zip(family.shapes, gradient, whitened, strict=True)
+        return flatten([raw if name == "mean" else x for name, raw, x in parts])
+
+    def move(self, params: Params, step: np.ndarray) -> Params:
+        family = self._family
+        steps = dict(zip(family.shapes, family.unflatten(step), strict=True))
+        # Far from the start, steps are relative, so that a scale in odd units still arrives.
+        shift = steps["mean"] * np.maximum(np.abs(params["mean"] - self._origin) / 3, 1)
+        self._count += 1
+        if self._count <= self._warm_up:
+            shift *= 1 - self._is_parent
+        if self._is_relative:
+            moved = {name: params[name] + x for name, x in steps.items()}
+        else:
+            moved = family.move(params, step * self._damping)
+        return moved | {"mean": params["mean"] + shift}
+
+
 def solve(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
     """Update ``state`` and yield the objective, once for each epoch."""
-    family, pattern, is_network = problem.family, problem.form.noise, problem.structure.is_network
-    recipe, origin = _recipe(problem), problem.graph.start[: problem.form.size]
-    fixed = pattern.noise(rng, max(pattern.min_draws, recipe.draws if is_network else 256))
-    size = problem.graph.batch_size or recipe.batch_size
-    batches = minibatches(problem.data.rows if is_network else {}, size, rng)
-    parents = frozenset().union(*problem.structure.effects.values())
-    hyperparameters = problem.graph.layout.indices(parents & problem.structure.scales)
+    family, pattern = problem.family, problem.form.noise
+    if problem.structure.is_network:
+        recipe, steps = _recipe(problem), NetworkSteps(problem)
+        gain = max(recipe.schedule.gain, NETWORK_GAIN * problem.form.size)
+        slopes, move, schedule = steps.slopes, steps.move, replace(recipe.schedule, gain=gain)
+        batches = minibatches(problem.data.rows, problem.graph.batch_size or recipe.batch_size, rng)
+        draws = recipe.draws
+    else:
+        slopes, move, schedule = family.whiten, family.move, WHITENED
+        batches, draws = repeat({}), 256
+    fixed = pattern.noise(rng, max(pattern.min_draws, draws))
 
     def estimate(params: Params) -> tuple[float, np.ndarray]:
         objective = problem.objective(replace(state.target, subset=next(batches)))
@@ -85,30 +136,16 @@ def solve(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[
             noise = pattern.noise(rng, max(2 * pattern.min_draws, 128))
         else:
             noise = rng.standard_normal(len(pattern.order)) * np.array([[1], [-1]])
-        if not is_network:
-            return objective.whitened(params, noise)
         value, gradient = objective.evaluate(params, noise)
-        return value, flatten(gradient)
-
-    def add(params: Params, step: np.ndarray) -> Params:
-        steps = dict(zip(family.shapes, family.unflatten(step), strict=True))
-        if "mean" in steps:
-            # Far from the start, steps are relative, so that a bias in large units still arrives.
-            steps["mean"] = steps["mean"] * np.maximum(np.abs(params["mean"] - origin) / 3, 1)
-            if is_cold:
-                steps["mean"][hyperparameters] = 0
-        return {name: params[name] + x for name, x in steps.items()}
+        return value, slopes(params, gradient)
 
     def measure(params: Params) -> float:
         return problem.objective(state.target).value(params, fixed)
 
     state.refresh(problem, fixed)
-    network = replace(recipe.schedule, gain=max(recipe.schedule.gain, NETWORK_GAIN * len(origin)))
-    move, schedule = (add, network) if is_network else (family.move, WHITENED)
     epochs = adam(estimate, move, measure, state.params, schedule)
-    change, is_cold = 0.0, True
-    for epoch, (state.params, value, state.is_done) in enumerate(islice(epochs, MAX_EPOCHS), 1):
-        is_cold = epoch < WARM_UP
+    change = 0.0
+    for state.params, value, state.is_done in islice(epochs, MAX_EPOCHS):
         if np.isfinite(value):
             yield value
         change = 0.0 if state.is_done and change < 0.1 else state.refresh(problem, fixed)

@@ -7,6 +7,9 @@ import numpy as np
 
 Params = dict[str, np.ndarray]
 
+#: An epoch that loses this many times the schedule's gain has diverged, and is taken back.
+SETBACK = 1000
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -55,8 +58,13 @@ def adam(
             for name, x in safe.items():
                 total[name] += x
         average = {name: x / schedule.epoch for name, x in total.items()}
-        value = measure(average)
-        has_gained = value < measure(previous) - schedule.gain
+        value, before = measure(average), measure(previous)
+        if value > before + SETBACK * schedule.gain:
+            params = safe = previous
+            rate, first, second, count = rate / 2, np.zeros(()), np.zeros(()), 0
+            yield previous, before, False
+            continue
+        has_gained = value < before - schedule.gain
         is_travelling = np.abs(travel).max(initial=0) > 0.7 * rate * schedule.epoch
         if schedule.accelerates and has_gained and is_travelling:
             rate *= 3

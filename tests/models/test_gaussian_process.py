@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
 from sklearn.datasets import make_blobs
@@ -96,7 +97,7 @@ def test_a_robust_loss_ignores_outliers_under_the_users_own_priors():
 
     model = sparse_gp(X[:, 0], Y + 50 * (np.arange(120) % 10 == 0), inducing=15, kernel=kernel)
 
-    draws = draws_of(model, fit(model, loss=gvi.BetaLoss(1.25)))
+    draws = draws_of(model, fit(model, loss=gvi.BetaLoss(1.25), family="meanfield"))
 
     means, _ = likelihood(model, draws, X[:, :1])
     assert np.sqrt(np.mean((means.mean(axis=0) - TRUTH) ** 2)) < NOISE / 2
@@ -136,7 +137,7 @@ def test_the_route_follows_the_kernel():
 def test_a_users_own_sparse_gp_is_recognised():
     with pm.Model() as model:
         kernel = pm.gp.cov.ExpQuad(2, pm.LogNormal("ls"))
-        weights = pm.math.solve(kernel(NEW), pm.Normal("u", shape=len(NEW)))
+        weights = pt.linalg.solve(kernel(NEW), pm.Normal("u", shape=len(NEW)))
         pm.Normal("y", kernel(X, NEW) @ weights, NOISE, observed=Y)
 
     assert find_structure(ModelGraph(model)).has_inducing_points

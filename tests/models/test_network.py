@@ -69,10 +69,10 @@ def test_a_default_fit_finds_the_curve_and_the_noise_in_raw_units():
 @pytest.mark.parametrize(
     "y, choices",
     [
-        (CORRUPTED, {"loss": gvi.BetaLoss(1.25)}),
+        (CORRUPTED, {"loss": gvi.BetaLoss(1.25), "family": "fullrank"}),
         (np.where(CORRUPTED > Y, 1e9, Y), {"loss": gvi.GammaLoss(1.25)}),
     ],
-    ids=["beta", "gamma, huge outliers"],
+    ids=["beta, full rank", "gamma, huge outliers"],
 )
 def test_robust_losses_ignore_outliers(y, choices):
     model = neural_network(X, y, hidden=10)

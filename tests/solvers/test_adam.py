@@ -70,3 +70,16 @@ def test_an_objective_that_is_never_finite_ends_without_converging():
     _, is_done, epochs = run(lambda x: (np.inf, np.zeros(1)), lambda x: np.inf, [0])
 
     assert not is_done and epochs < 100
+
+
+def test_an_epoch_that_diverges_is_taken_back():
+    def value(x):
+        return 1e6 if abs(x[0]) > 0.05 else (x[0] - 0.01) ** 2 / 1e-6
+
+    def estimate(x):
+        return value(x), (x - 0.01) * (abs(x[0]) <= 0.05)
+
+    x, is_done, _ = run(estimate, value, [0])
+
+    assert is_done
+    np.testing.assert_allclose(x, 0.01, atol=1e-3)
