@@ -67,7 +67,7 @@ def robust(sites, sample):
     return sample(sites, loss=gvi.BetaLoss(1.25), log_likelihood=True)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def client():
     distributed = pytest.importorskip("distributed")
     options = {
