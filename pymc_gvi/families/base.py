@@ -29,6 +29,8 @@ class Context:
     ----------
     gaussian
         The variables whose marginal has to be Gaussian, because a divergence is taken on it.
+    is_truncated
+        Whether a likelihood is truncated, which trades its location against its scale on a curve.
     gradient
         The gradient of the log posterior at a stack of draws, and ``theta`` a draw to try it near.
     """
@@ -36,6 +38,7 @@ class Context:
     layout: Layout
     structure: Structure
     gaussian: tuple[str, ...]
+    is_truncated: bool
     gradient: Callable[[np.ndarray], np.ndarray]
     theta: np.ndarray
 
@@ -59,6 +62,8 @@ class Form(ABC):
     name: ClassVar[str]
     #: Whether q's coordinates are independent.
     is_diagonal: ClassVar[bool] = False
+    #: Whether it has parameters that exact second moments of the noise do not keep from overfitting.
+    overfits: ClassVar[bool] = False
     size: int
 
     @property
@@ -71,10 +76,6 @@ class Form(ABC):
         """The correlations of the Gaussian that is fitted first, as a start."""
         is_cheap = self.size <= CHEAP_DENSE
         return Pattern.dense(self.size) if is_cheap else Pattern.diagonal(self.size)
-
-    @abstractmethod
-    def options(self, layout: Layout) -> Family:
-        """Return the options that give this form."""
 
     @abstractmethod
     def from_gaussian(self, q: Gaussian) -> Params:

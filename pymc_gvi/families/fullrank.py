@@ -20,7 +20,6 @@ from pymc_gvi.families.base import (
     step_triangle,
     triangle,
 )
-from pymc_gvi.graph.layout import Layout
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 MAX_SIZE = 2000
@@ -52,9 +51,6 @@ class FullRankForm(Form):
     @property
     def pilot(self) -> Pattern:
         return self.noise
-
-    def options(self, layout: Layout) -> Family:
-        return FullRank()
 
     def from_gaussian(self, q: Gaussian) -> Params:
         return {"mean": q.mean, "cholesky": log_diagonal(q.core)}

@@ -54,6 +54,10 @@ class FormFunctions:
     def logq(self, params: Params, thetas: np.ndarray) -> np.ndarray:
         return self._logq(params, thetas)[0]
 
+    def slope(self, params: Params, thetas: np.ndarray) -> np.ndarray:
+        """Return the gradient of log q with respect to each draw."""
+        return self._slope(params, thetas)[0]
+
     def score(self, params: Params, thetas: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
         """Return the weighted sum of the gradients of log q at fixed draws."""
         return self._score(params, thetas, weights)
@@ -106,6 +110,11 @@ class FormFunctions:
     @cached_property
     def _logq(self) -> Callable:
         return self._function([self._thetas], [self.form.logq(self._params, self._thetas)])
+
+    @cached_property
+    def _slope(self) -> Callable:
+        logq = self.form.logq(self._params, self._thetas)
+        return self._function([self._thetas], [pt.grad(logq.sum(), self._thetas)])
 
     @cached_property
     def _score(self) -> Callable:

@@ -9,7 +9,6 @@ from pytensor.graph import Variable
 from pymc_gvi.errors import check_count
 from pymc_gvi.families.base import LOG_2PI, Context, Family, Form, Params, Symbols, solve_lower
 from pymc_gvi.families.meanfield import conditional_sd
-from pymc_gvi.graph.layout import Layout
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 
@@ -45,15 +44,12 @@ class LowRankForm(Form):
     def noise(self) -> Pattern:
         return Pattern(np.arange(self.rank), self.rank + np.arange(self.size)[:, None])
 
-    def options(self, layout: Layout) -> Family:
-        return LowRank(max(self.rank, 1))
-
     def from_gaussian(self, q: Gaussian) -> Params:
         sd = conditional_sd(q)
         # A factor of zero is a saddle point, so every direction starts a little way out.
         if len(q.core):
             vectors, lengths, _ = np.linalg.svd(q.core / sd[:, None])
-            directions = (vectors * np.sqrt(np.maximum(lengths**2 - 1, 0.05)))[:, : self.rank]
+            directions = (vectors * np.sqrt(np.maximum(lengths**2 - 1, 0.005)))[:, : self.rank]
         else:
             directions = np.random.default_rng(0).normal(0, self.size**-0.5, (self.size, self.rank))
         return {"mean": q.mean, "log_sd": np.log(sd), "factor": sd[:, None] * directions}

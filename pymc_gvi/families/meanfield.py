@@ -7,7 +7,6 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.families.base import LOG_2PI, Context, Family, Form, Params, Symbols
-from pymc_gvi.graph.layout import Layout
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 
@@ -37,9 +36,6 @@ class MeanFieldForm(Form):
     @property
     def noise(self) -> Pattern:
         return Pattern.diagonal(self.size)
-
-    def options(self, layout: Layout) -> Family:
-        return MeanField()
 
     def from_gaussian(self, q: Gaussian) -> Params:
         return {"mean": q.mean, "log_sd": np.log(conditional_sd(q))}

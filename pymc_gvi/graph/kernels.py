@@ -210,7 +210,9 @@ def _update_slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     return run
 
 
-def _positions(op: Op, shape: tuple[int, ...], indices: Sequence[Any], batched: Flags) -> np.ndarray:
+def _positions(
+    op: Op, shape: tuple[int, ...], indices: Sequence[Any], batched: Flags
+) -> np.ndarray:
     """Return where in one flattened draw an advanced index points, behind an axis of draws."""
     grid = np.arange(prod(shape)).reshape(shape)
     if not any(batched):

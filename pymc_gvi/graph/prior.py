@@ -17,10 +17,15 @@ def prior_term(
     names: Sequence[str],
     backend: str,
     layout: Layout | None = None,
+    tempered: Sequence[str] = (),
 ) -> Term:
-    """Return minus the summed log prior of the named variables and Potentials."""
+    """Return minus the summed log prior of the named variables and Potentials.
+
+    Those that are ``tempered`` count for a third.
+    """
     logps = graph.priors | graph.potentials
-    energy = -pt.add(np.float64(0), *(logps[name].sum() for name in names))
+    parts = [logps[name].sum() / (3.0 if name in tempered else 1.0) for name in names]
+    energy = -pt.add(np.float64(0), *parts)
     layout = layout or graph.layout
     theta = graph.start[graph.layout.indices(slot.name for slot in layout)]
     return Term({"loss": energy}, layout, theta, backend)

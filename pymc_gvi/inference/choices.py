@@ -12,6 +12,9 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families import Conditional, Family, FullRank, LowRank, MeanField
 from pymc_gvi.families.base import CHEAP_DENSE, Context, Form
 from pymc_gvi.families.conditional import MAX_GLOBAL
+from pymc_gvi.families.conditional_form import ConditionalForm
+from pymc_gvi.families.lowrank import LowRankForm
+from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.graph.structure import Structure, is_hard_constraint
@@ -29,6 +32,8 @@ FAMILIES: dict[str, Family] = {
 }
 #: The most coordinates in a block whose marginal has a dense covariance.
 MAX_DENSE_BLOCK = 2000
+#: The most coordinates for which a sparse GP learns a dense covariance from noisy gradients.
+MAX_DENSE_GP = 50
 
 
 @dataclass(frozen=True)
@@ -242,16 +247,25 @@ def bind_family(family: str | Family, context: Context, blocks: Sequence[Block])
     return form
 
 
+def options_of(form: Form, layout: Layout) -> str | Family:
+    """Return the choice of family that gives this form."""
+    if isinstance(form, ConditionalForm):
+        local = set(form.noise.order[form.drivers :][form.local == 1])
+        return Conditional([slot.name for slot in layout if slot.start in local])
+    return LowRank(max(form.rank, 1)) if isinstance(form, LowRankForm) else form.name
+
+
 def _automatic_family(context: Context) -> Family:
     layout = context.layout
     if context.structure.is_network:
-        return MeanField()
+        is_small_gp = context.structure.has_inducing_points and layout.size <= MAX_DENSE_GP
+        return FullRank() if is_small_gp else MeanField()
     local = Conditional().local_names(context)
     shared = layout.size - len(layout.indices(local))
     if local and shared <= MAX_GLOBAL and not set(local) & set(context.gaussian):
         return Conditional()
     if layout.size <= CHEAP_DENSE:
-        return FullRank()
+        return Conditional() if context.is_truncated and context.structure.scales and not context.gaussian else FullRank()
     return LowRank() if len(layout.indices(context.gaussian)) <= CHEAP_DENSE else MeanField()
 
 

@@ -19,12 +19,13 @@ from pymc_gvi.solvers.lbfgs import lbfgs
 TOLERANCE = 0.01
 #: If L-BFGS can go no further, as at a kink, this near is still good enough.
 STALL_TOLERANCE = 0.05
-MAX_STEPS = 1500
+#: The most steps on the first fixed draws, and on each larger set.
+MAX_STEPS, MAX_LATER_STEPS = 1500, 150
 #: The fixed draws suffice if fresh ones move no mean or log sd by more than this many sds.
 DRAWS_TOLERANCE = 0.06
 #: Elements computed per step that the first fixed draws may cost, and that any may.
 FIRST_BUDGET, LAST_BUDGET = 4e6, 2e8
-MAX_DRAWS = 8192
+MAX_DRAWS = 4096
 
 
 def solve(
@@ -73,17 +74,27 @@ def _settle(problem: Problem, state: State, rng: np.random.Generator) -> Iterato
 
 
 def _minimise(
-    problem: Problem, state: State, noise: np.ndarray, steps: int
+    problem: Problem, state: State, noise: np.ndarray, steps: int, unseen: np.ndarray | None = None
 ) -> Generator[float, None, float]:
-    """Run L-BFGS, and return its last estimate of the distance to the optimum."""
-    evaluate = partial(problem.objective(state.target).whitened, noise=noise)
-    distance = np.inf
-    for params, value, error in islice(
-        lbfgs(evaluate, problem.family.move, state.params, TOLERANCE), steps
-    ):
+    """Run L-BFGS, and return its last estimate of the distance to the optimum.
+
+    If the objective on ``unseen`` noise turns upwards, the fixed draws have given all that they
+    can, and the best point so far stands.
+    """
+    objective, is_exact = problem.objective(state.target), not problem.form.overfits
+    evaluate = partial(objective.whitened, noise=noise)
+    iterates = lbfgs(evaluate, problem.family.move, state.params, TOLERANCE, is_exact)
+    distance, best, lowest = np.inf, state.params, np.inf
+    for step, (params, value, error) in enumerate(islice(iterates, steps)):
         state.params, distance = params, error
         if np.isfinite(value):
             yield value
+        if unseen is not None and step % 10 == 9:
+            if (check := objective.value(params, unseen)) < lowest:
+                best, lowest = params, check
+            elif check > lowest + 1 + 0.01 * problem.form.size:
+                state.params = best
+                return 0.0
     return distance
 
 
@@ -100,7 +111,7 @@ def _search(
             break
         state.set_gaussian(problem.form, iterate.q)
         if target.data.losses == problem.data.losses:
-            state.target = replace(target, subset={}, powers=state.target.powers)
+            state.target = replace(state.target, weights=target.weights)
         if np.isfinite(iterate.value):
             yield iterate.value
     state.set_gaussian(problem.form, optimum.q)
@@ -115,21 +126,22 @@ def _search(
 def _polish(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
     """Minimise the true objective on fixed draws, and add draws until fresh ones agree."""
     pattern = problem.form.noise
-    cost = state.target.cost + 10 * problem.form.size
+    cost = state.target.cost + 30 * problem.form.size
     wanted = max(256, 2 * pattern.min_draws)
     draws = max(min(wanted, int(FIRST_BUDGET / cost) // 2 * 2), pattern.min_draws, 32)
     most = max(min(MAX_DRAWS, int(LAST_BUDGET / cost)), 2 * draws)
     noise, before = pattern.noise(rng, draws), None
 
     while True:
-        was_done, state.is_done = state.is_done, False
-        error = yield from _minimise(problem, state, noise, MAX_STEPS)
+        fresh = pattern.noise(rng, len(noise))
+        unseen = fresh if problem.form.overfits else None
+        steps = MAX_STEPS if before is None else MAX_LATER_STEPS
+        error = yield from _minimise(problem, state, noise, steps, unseen)
         if not np.isfinite(error):
             # A far draw lies outside the support. The verdict measures how many do.
-            state.is_done, state.error = was_done, np.zeros(0)
+            state.error = np.zeros(0)
             return
         state.is_done = error < STALL_TOLERANCE
-        fresh = pattern.noise(rng, len(noise))
         if before is None:
             # Two sets of draws differ by more than either does from the truth.
             state.error = _next_shift(problem, state, fresh) / np.sqrt(2)

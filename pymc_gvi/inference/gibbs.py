@@ -49,7 +49,8 @@ def gibbs_model(
     if isinstance(fit, GVIApproximation):
         approx = fit
     elif fit is not None:
-        approx = restore(fit, model, loss=loss)
+        holds_code = "CustomLoss" in fit.posterior.attrs.get("loss", "")
+        approx = restore(fit, model, loss=loss if holds_code else None)
     else:
         model = pm.modelcontext(model)
         if potentials is None and not isinstance(loss, LogLoss):

@@ -20,7 +20,7 @@ from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.inference import fitting
 from pymc_gvi.inference.approximation import GVIApproximation
-from pymc_gvi.inference.choices import DivergenceChoice, Labels, LossChoice
+from pymc_gvi.inference.choices import DivergenceChoice, Labels, LossChoice, options_of
 from pymc_gvi.inference.opvi import GVIOperator, gaussian_of
 from pymc_gvi.inference.partitioned import Partitioned, read_model
 from pymc_gvi.inference.problem import Problem
@@ -99,7 +99,7 @@ class GVI(Inference):
             family = {MeanField: "meanfield", FullRank: "fullrank"}.get(type(previous), "auto")
         if isinstance(previous, GVIApproximation):
             before = previous._problem
-            family = before.form.options(before.graph.layout)
+            family = options_of(before.form, before.graph.layout)
             loss = before.loss if loss is DEFAULT_LOSS else loss
             divergence = before.divergence if divergence is DEFAULT_DIVERGENCE else divergence
             potentials = before.potentials if potentials is None else potentials

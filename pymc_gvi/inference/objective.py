@@ -41,7 +41,11 @@ class Objective:
         if value == np.inf:
             return value, [np.zeros(shape) for shape in family.shapes.values()]
         if not self.by_score:
-            return value, family.backward(params, noise, slopes / len(noise), -1, moment_slopes)
+            # Taking the entropy along the draws too cancels the noise as q nears the posterior
+            # (Roeder et al., 2017). The gradient is then unbiased, but not that of the value.
+            sticks = family.form.overfits
+            slopes = (slopes + family.slope(params, thetas) if sticks else slopes) / len(noise)
+            return value, family.backward(params, noise, slopes, 0 if sticks else -1, moment_slopes)
 
         # Near the optimum the energy is close to minus log q, whose mean has a known gradient.
         # That makes log q the control variate.

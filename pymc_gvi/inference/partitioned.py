@@ -171,7 +171,7 @@ class _Call:
 
 
 def _build(build: Build, frame: pd.DataFrame) -> pm.Model:
-    model = build(frame)
+    model = build(frame.copy())  # arrays that came over the wire may be unaligned for PyTensor
     if not isinstance(model, pm.Model):
         raise GVIError(f"build must return a pm.Model, got {type(model).__name__}.")
     return model

@@ -46,6 +46,8 @@ class Pilot:
     def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator) -> None:
         self._problem, self._starts, self._rng = problem, starts, rng
         self._pattern = problem.form.pilot
+        # A Gaussian creeps along a hierarchy's valleys, and is far from the final fit anyway.
+        self._tolerance = 0.3 if problem.structure.effects else TOLERANCE
         self._noise = self._pattern.noise(rng, max(self._pattern.min_draws, 32))
         #: Another optimum that is nearly as good, if one was found.
         self.rival: Optimum | None = None
@@ -59,11 +61,11 @@ class Pilot:
             return (yield from self._anchored(problem.target(), q))
         subset = self._subsample()
         plain = replace(problem.target(problem.likelihood), subset=subset)
-        self.plain = first = yield from self.settle(plain, self._first_guess(plain))
+        self.plain = first = yield from self._from_scratch(plain)
         if subset and not first.settled:
             # A rare category may be missing from the subsample, and leave a direction flat.
             plain = replace(plain, subset={})
-            self.plain = first = yield from self.settle(plain, self._first_guess(plain))
+            self.plain = first = yield from self._from_scratch(plain)
         if problem.by_score:
             return first
 
@@ -91,10 +93,10 @@ class Pilot:
         while steps > 0 and stalls < 2:
             calibrated, changes = target.calibrated(q.mean + q.scale(self._noise))
             is_steady = max(changes.values(), default=0) < WEIGHT_TOLERANCE
-            if last and is_steady and last.error < TOLERANCE:
+            if last and is_steady and last.error < self._tolerance:
                 return Optimum(target, q, last.value, settled=True)
             target, taken = calibrated, 0
-            iterates = newton(target.energy, q, self._noise, TOLERANCE)
+            iterates = newton(target.energy, q, self._noise, self._tolerance)
             for last in islice(iterates, 6 if changes else steps + 1):
                 taken += 1
                 yield target, last
@@ -103,9 +105,9 @@ class Pilot:
                         return optimum
             assert last is not None
             q, steps = last.q, steps - taken
-            stalls = stalls + 1 if taken == 1 and last.error >= TOLERANCE else 0
+            stalls = stalls + 1 if taken == 1 and last.error >= self._tolerance else 0
         assert last is not None
-        return Optimum(target, q, last.value, not target.automatic and last.error < TOLERANCE)
+        return Optimum(target, q, last.value, not target.automatic and last.error < self._tolerance)
 
     def _anchored(self, target: Target, q: Gaussian, known: Sequence[Optimum] = ()) -> Search:
         """Settle, and again each time that the fit has left the anchor of its loss behind."""
@@ -127,6 +129,13 @@ class Pilot:
             powers = {name: 1 + (x - 1) * share for name, x in target.powers.items()}
             q = (yield from self.settle(replace(target, powers=powers), q, steps=6)).q
         return (yield from self._anchored(target, q))
+
+    def _from_scratch(self, target: Target) -> Search:
+        q = self._first_guess(target)
+        if loose := self._problem.loosened_prior():
+            # Centred effects start equal, which draws their scale down into the funnel.
+            q = (yield from self.settle(replace(target, prior=loose), q, steps=15)).q
+        return (yield from self.settle(target, q))
 
     def _first_guess(self, target: Target) -> Gaussian:
         """Choose the best of a few widths about the start. Too narrow a one dives into funnels."""
@@ -201,9 +210,15 @@ class Pilot:
         values = np.array([self._value(common, x.q) for x in sound])
         best = sound[int(np.argmin(values))]
         for other, gap in zip(sound, values - values.min(), strict=True):
-            if gap < RIVAL_GAP and other.settled and best.distance(other.q).max(initial=0) > 3:
+            is_apart = other.settled and best.distance(other.q).max(initial=0) > 3
+            if gap < RIVAL_GAP and is_apart and self._has_ridge(common, best.q.mean, other.q.mean):
                 self.rival = other
         return best
+
+    def _has_ridge(self, target: Target, one: np.ndarray, other: np.ndarray) -> bool:
+        """Say whether the energy rises between two points, as it does not along one long valley."""
+        energies = target.energy(np.linspace(one, other, 17), gradient=False)[0]
+        return bool(energies.max() > energies[[0, -1]].max() + 0.5)
 
     def _ignores_most(self, optimum: Optimum) -> bool:
         target = optimum.target

@@ -25,6 +25,7 @@ from pymc_gvi.inference.objective import Objective
 from pymc_gvi.inference.partitioned import Partitioned, PartitionedData
 from pymc_gvi.inference.target import Target
 from pymc_gvi.losses import CustomLoss, LogLoss
+from pymc_gvi.losses.distributions import is_truncated
 from pymc_gvi.solvers.gaussian import Gaussian
 
 # A child of PyMC's logger, so that it prints where pm.sample does.
@@ -86,7 +87,7 @@ class Problem:
             )
             if [x.names for x in other.blocks] != [x.names for x in self.blocks]:
                 other.__dict__.pop("_outside_blocks", None)
-                other.form = other._bind(self.form.options(self.graph.layout))
+                other.form = other._bind(choices.options_of(self.form, self.graph.layout))
                 other.family = FormFunctions(other.form, [block.index for block in other.blocks])
         return other
 
@@ -106,6 +107,13 @@ class Problem:
     def objective(self, target: Target) -> Objective:
         target = replace(target, prior=self._outside_blocks) if self.blocks else target
         return Objective(target, self.blocks, self.family, self.by_score)
+
+    def loosened_prior(self) -> Term | None:
+        """Return the prior with that of centred effects tempered, or None if there are none."""
+        centred = [name for name in self.structure.effects if self.structure.involves[name]]
+        if not centred:
+            return None
+        return prior_term(self.graph, self._prior_names, self.backend, tempered=centred)
 
     def initial_params(self) -> Params:
         mean = self.graph.start[: self.form.size]
@@ -145,6 +153,7 @@ class Problem:
             self.graph.layout,
             self.structure,
             tuple(name for block in self.blocks for name in block.names),
+            any(is_truncated(x.distribution) for x in self.graph.observations.values()),
             lambda thetas: plain.energy(thetas, has_gradient)[1],
             self._nearby[0],
         )
@@ -154,7 +163,9 @@ class Problem:
         if self._gradient == "score" or not self.form.size:
             return bool(self.form.size)
         lacking = self.data.without_gradient
-        lacking += [name for name in self.data.losses if name not in lacking and self._is_steps(name)]
+        lacking += [
+            name for name in self.data.losses if name not in lacking and self._is_steps(name)
+        ]
         lacking += [] if self._prior.differentiable else ["the prior"]
         if lacking and self._gradient == "reparameterization":
             raise GVIError(

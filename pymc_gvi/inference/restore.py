@@ -7,17 +7,17 @@ import pymc as pm
 
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference import record
 from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.choices import DivergenceChoice, LossChoice, check_kinds
+from pymc_gvi.inference.partitioned import Partitioned, read_model
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.state import State
 
 
 def restore(
     idata: ArviZData,
-    model: pm.Model | None = None,
+    model: pm.Model | Partitioned | None = None,
     *,
     loss: LossChoice | None = None,
     divergence: DivergenceChoice | None = None,
@@ -39,7 +39,7 @@ def restore(
         Pass it as ``family=`` to go on fitting.
     """
     saved = record.read(idata)
-    settings, graph = saved.settings, ModelGraph(pm.modelcontext(model))
+    settings, (graph, partitions) = saved.settings, read_model(model)
     variables = [[slot.value_name, list(slot.shape)] for slot in graph.layout]
     if variables != settings["model"]["variables"]:
         raise GVIError(
@@ -55,6 +55,7 @@ def restore(
         saved.choice("divergence", divergence),
         saved.form,
         potentials=settings["potentials"],
+        partitions=partitions,
     )
     if settings["anchor"] is not None:
         problem.data = problem.data.rebuilt(problem.data.losses, np.array(settings["anchor"]))

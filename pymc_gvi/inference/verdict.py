@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from pymc_gvi.compat import smooth_weights
 from pymc_gvi.errors import GVIError, quoted
@@ -147,15 +148,21 @@ def _support(problem: Problem, state: State, thetas: np.ndarray, finite: np.ndar
 
 
 def _is_poor(problem: Problem, pareto_k: float, log_ratios: np.ndarray) -> bool:
-    """Say whether a high k matters.
+    """Weigh the Pareto k with the importance-sampling estimate of KL(q || posterior).
 
-    Half the variance of the log ratios estimates KL(q || posterior). A heavy tail on ratios that
-    barely vary does no harm, and in many dimensions harmless errors add up to a high k. A network's
-    weights are never near Gaussian, so only its predictions can be judged.
+    A heavy tail on ratios that barely vary does no harm, and harmless errors add up with the
+    number of parameters. But a Gaussian's error on a hierarchy gathers in the group scales. A
+    network's weights are never near Gaussian, so only its predictions can be judged.
     """
-    gap = log_ratios.var() / 2
-    allowance = 0.25 + 0.01 * problem.form.size
-    return pareto_k > MAX_PARETO_K and gap > allowance and not problem.structure.is_network
+    if problem.structure.is_network:
+        return False
+    gap = special.logsumexp(log_ratios) - np.log(len(log_ratios)) - log_ratios.mean()
+    allowance = 0.01 * problem.form.size
+    if problem.form.name == "conditional":
+        allowance += 0.35
+    else:
+        allowance = 0.2 if problem.structure.effects else allowance + 0.15
+    return gap > allowance * (1 if pareto_k > MAX_PARETO_K else 2.5)
 
 
 def _poor_fit(problem: Problem, pareto_k: float) -> str:
@@ -167,7 +174,7 @@ def _poor_fit(problem: Problem, pareto_k: float) -> str:
     else:
         advice = "Try family='fullrank', or a higher rank in gvi.families.LowRank"
     return (
-        f"The {name} family fits this posterior poorly (Pareto k {pareto_k:.2f}, above "
-        f"{MAX_PARETO_K}), so its spread is probably too narrow. {advice}, or pm.sample, with "
+        f"The {name} family fits this posterior poorly (Pareto k {pareto_k:.2f}), so its spread "
+        f"is probably too narrow. {advice}, or pm.sample, with "
         "gvi.gibbs_model for a robust loss."
     )

@@ -78,6 +78,10 @@ def base_of(rv: Variable) -> Variable:
     return pm.Normal.dist(*parameters(rv)[:2])
 
 
+def is_truncated(rv: Variable | None) -> bool:
+    return rv is not None and isinstance(rv.owner.op, TruncatedRV | pm.TruncatedNormal.rv_type)
+
+
 def limits(rv: Variable) -> tuple[Variable | None, Variable | None] | None:
     """Return the bounds of a censored or truncated variable, with None for an absent one."""
     if not isinstance(rv.owner.op, CensoredRV | TruncatedRV | pm.TruncatedNormal.rv_type):

@@ -23,7 +23,8 @@ class ScoreMatchingLoss(Loss):
         \qquad s = \frac{d}{du}\log p(u), \qquad
         h(u) = \left(1 + \frac{(u-c)^2}{(\text{width}\cdot m)^2}\right)^{-2}
 
-    :math:`u` is the response, on the log or logit scale if it is bounded. :math:`c` is each
+    :math:`u` is the response, on the log or logit scale if it is bounded; :math:`h` then has a
+    second such factor, on the response's own scale. :math:`c` is each
     row's fitted centre and :math:`m` the robust spread about it; both follow the fit, and are
     held fixed within it. The likelihood's normaliser drops out, so it may be left out of a
     ``CustomDist``.
@@ -52,12 +53,10 @@ class ScoreMatchingLoss(Loss):
             )
         domain, centre = Quadrature(observation).centre()
         free = domain.forward(value)
-        (distance,) = observation.freeze([free - centre])[0]
-        (position,) = observation.freeze([free])[0]
-        spread = 1.4826 * np.median(np.abs(distance)) or 1.0
-        ratio = (free - (position - distance)) / (self.width * spread)
-        weight = 1 / (1 + ratio**2) ** 2
-
+        weight = self._weight(observation, free, centre)
+        if not domain.is_real_line:
+            # The log scale makes a large outlier look near, though its score is huge.
+            weight *= self._weight(observation, value, domain.backward(centre))
         stretch = pt.exp(domain.log_jacobian(free))
 
         def derivative(rows: Variable) -> Variable:
@@ -68,3 +67,8 @@ class ScoreMatchingLoss(Loss):
         score = derivative(logp + domain.log_jacobian(free))
         loss = weight * score**2 + 2 * derivative(weight * score)
         return {"loss": check_parameters(loss, *conditions), "weight": weight}
+
+    def _weight(self, observation: Observation, x: Variable, centre: Variable) -> Variable:
+        (positions,), (centres,) = observation.freeze([x, centre])
+        spread = 1.4826 * np.median(np.abs(positions - centres)) or 1.0
+        return 1 / (1 + ((x - centres) / (self.width * spread)) ** 2) ** 2

@@ -11,6 +11,8 @@ Point = TypeVar("Point")
 MEMORY = 30
 #: The most that a step moves any whitened coordinate, until such steps have proved safe.
 FIRST_RADIUS = 1.0
+#: So little gained over so many steps leaves only directions that barely change the distribution.
+MIN_GAIN, PATIENCE = 0.005, 10
 
 
 def lbfgs(
@@ -18,11 +20,13 @@ def lbfgs(
     move: Callable[[Point, np.ndarray], Point],
     point: Point,
     tolerance: float,
+    is_exact: bool = True,
 ) -> Iterator[tuple[Point, float, float]]:
     """Yield each point, with its value and an estimate of its distance from the optimum.
 
     ``evaluate`` gives the gradient with respect to the step of ``move``, at a step of zero.
     Iteration ends once that distance is within ``tolerance``, or when no step helps.
+    Unless the gradient ``is_exact`` for the values, it is trusted over them.
     """
     value, gradient = evaluate(point)
     if not np.isfinite(value):
@@ -31,12 +35,15 @@ def lbfgs(
     pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(
         maxlen=int(np.clip(2e7 // max(gradient.size, 1), 5, MEMORY))
     )
-    radius = FIRST_RADIUS
+    radius, gains = FIRST_RADIUS, deque([np.inf], maxlen=PATIENCE)
+    lowest = value
     while True:
-        direction = _direction(gradient, pairs)
+        lowest, direction = min(lowest, value), _direction(gradient, pairs)
         reach = float(np.abs(direction).max(initial=0))
         # A steep gradient with a short step is a stiff direction or a kink, not a long way to go.
         error = max(reach, float(np.abs(gradient).max(initial=0)) / 3)
+        if sum(gains) < MIN_GAIN and error < 30 * tolerance:
+            error = 0.0
         yield point, value, error
         if error < tolerance:
             return
@@ -45,11 +52,14 @@ def lbfgs(
             step = length * direction
             trial = move(point, step)
             trial_value, trial_gradient = evaluate(trial)
-            slope = gradient @ step
-            if _is_acceptable(value, trial_value, slope, trial_gradient @ step):
+            slope, new_slope, rise = gradient @ step, trial_gradient @ step, trial_value - value
+            if not is_exact and trial_value < lowest + 0.5 + np.linalg.norm(step):
+                rise = (slope + new_slope) / 2
+            if _is_acceptable(rise, slope, new_slope, 1e-2 + 1e-12 * abs(value)):
+                gains.append(abs(slope + new_slope) / 2)
                 radius = max(radius, 3 * length * reach) if attempt == 0 else FIRST_RADIUS
                 break
-            excess = trial_value - value - slope
+            excess = rise - slope
             length *= np.clip(-slope / (2 * excess), 0.05, 0.5) if 0 < excess < np.inf else 0.2
         else:
             if not pairs:
@@ -62,12 +72,10 @@ def lbfgs(
         point, value, gradient = trial, trial_value, trial_gradient
 
 
-def _is_acceptable(value: float, new_value: float, slope: float, new_slope: float) -> bool:
-    if not np.isfinite(new_value + new_slope):
-        return False
+def _is_acceptable(rise: float, slope: float, new_slope: float, slack: float) -> bool:
     # Quadrature leaves a little error in values, so near the optimum the slopes decide.
-    is_level = new_value < value + 1e-2 + 1e-12 * abs(value) and abs(new_slope) < -0.8 * slope
-    return new_value < value + 1e-4 * slope or is_level
+    is_level = rise < slack and abs(new_slope) < -0.8 * slope
+    return bool(np.isfinite(rise + new_slope) and (rise < 1e-4 * slope or is_level))
 
 
 def _direction(gradient: np.ndarray, pairs: deque[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

@@ -1,0 +1,267 @@
+"""The density of the conditional family, and its natural steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_gvi.families.base import (
+    LOG_2PI,
+    Form,
+    Params,
+    Symbols,
+    log_diagonal,
+    raw_triangle,
+    solve_lower,
+    step_triangle,
+    triangle,
+)
+from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+
+#: The mean of sqrt(1 + e^2) for a standard Normal e.
+MEAN_HYPOT = 1.3545
+
+
+@dataclass(frozen=True, eq=False)
+class ConditionalForm(Form):
+    """``c + A h + exp(B h) (u + U h + Q + L (exp(C(h)) noise))``, in the order of the noise.
+
+    Attributes
+    ----------
+    drivers
+        The number of leading coordinates, which are ``c + A h`` alone and so define h.
+    skewed
+        0 keeps the drivers Gaussian.
+    curved
+        The number of leading coordinates of the noise that Q is quadratic in.
+    local
+        For each place after the drivers, whether it is local. If any is, only those have a B.
+    scaled_by
+        For each of those places, the log scale that multiplies it if it is a non-centred effect,
+        and otherwise -1.
+    """
+
+    size: int
+    core: np.ndarray
+    blocks: np.ndarray
+    drivers: int
+    skewed: int
+    curved: int
+    local: np.ndarray
+    scaled_by: np.ndarray
+
+    name = "conditional"
+    overfits = True
+
+    @cached_property
+    def noise(self) -> Pattern:
+        return Pattern(self.core, self.blocks)
+
+    @property
+    def pilot(self) -> Pattern:
+        return self.noise
+
+    def from_gaussian(self, q: Gaussian) -> Params:
+        g, r, mean = self.drivers, len(self.core), self.noise.pad(q.mean)
+        rest, columns = len(mean) - g, np.vstack([q.core, q.border])
+        # Where the data pin down scale * z, z falls as 1 / scale. L-BFGS would be slow to find it.
+        own = np.concatenate([np.diag(q.core), np.diagonal(q.blocks, 0, 1, 2).ravel()])[g:]
+        pinned = np.clip(1 - own**2, 0, 1) * (self.scaled_by >= 0)
+        tilt = (
+            -pinned[:, None] * q.core[np.maximum(self.scaled_by, 0), :g]
+            if g
+            else np.zeros((rest, 0))
+        )
+        offset = mean[g:] * (pinned > 0)
+        mean[g:] -= offset
+        columns[g:, :g] -= offset[:, None] * tilt
+        return {
+            "mean": mean,  # c
+            "core": log_diagonal(columns[:r]),  # these three hold A and L
+            "border": columns[r:],
+            "blocks": log_diagonal(q.blocks),
+            "tilt": tilt,  # B
+            "offset": offset,  # u
+            "lean": np.zeros((rest, g)),  # U
+            "spread": np.zeros((rest, 2 * g)),  # C
+            "curve": np.zeros((self.blocks.size, self.curved * (self.curved + 1) // 2)),  # Q
+            "skew": np.zeros(g),
+            "flare": np.zeros((g, g)),
+        }
+
+    def draw(self, params: Symbols, noise: Variable) -> Variable:
+        g, r = self.drivers, len(self.core)
+        columns, blocks = self._factors(params)
+        h = self._warp(params, noise[:, :g])
+        outer, growth, inner, log_spread = self._given(params, h)
+        e = noise[:, g:] * pt.exp(log_spread)
+        leaves = self._in_blocks(lambda x: blocks @ x, e[:, r - g :]) + self._curve(params, noise)
+        inner += pt.dot(e[:, : r - g], columns[g:, g:].T) + _pad_left(leaves, r - g)
+        return (outer + _pad_left(growth * inner, g))[:, self.noise.places]
+
+    def logq(self, params: Symbols, thetas: Variable) -> Variable:
+        g, r, real = self.drivers, len(self.core), self.noise.order >= 0
+        columns, blocks = self._factors(params)
+        x = thetas[:, self.noise.order]
+        h = solve_lower(columns[:g, :g], (x - params["mean"])[:, :g].T).T
+        outer, growth, inner, log_spread = self._given(params, h)
+        x, shrink = ((x - outer)[:, g:] / growth - inner) * real[g:], pt.exp(-log_spread)
+        core = solve_lower(columns[g:r, g:], x[:, : r - g].T).T
+        leaves = x[:, r - g :] - pt.dot(core, columns[r:, g:].T)
+        core = pt.concatenate([self._unwarp(params, h), core * shrink[:, : r - g]], axis=1)
+        leaves -= self._curve(params, core)
+        leaves = self._in_blocks(lambda x: solve_lower(blocks, x), leaves) * shrink[:, r - g :]
+        noise = pt.concatenate([core, leaves], axis=1)
+        return -(real * (noise**2 + LOG_2PI)).sum(axis=1) / 2 - self._log_volume(params, noise)
+
+    def entropy(self, params: Symbols, noise: Variable) -> Variable:
+        return self._log_volume(params, noise).mean() + self.size * (1 + LOG_2PI) / 2
+
+    def move(self, params: Symbols, step: Symbols) -> Symbols:
+        """Reshape the bracket, then put ``shift + T noise`` in the place of the noise."""
+        g, r, (count, k) = self.drivers, len(self.core), self.blocks.shape
+        columns, blocks = self._factors(params)
+
+        def through_blocks(x: Variable) -> Variable:
+            width = x.type.shape[1]
+            return (blocks @ x.reshape((count, k, width))).reshape((count * k, width))
+
+        def times_factor(core: Variable, leaves: Variable) -> Variable:
+            padding = np.zeros((r - g, leaves.type.shape[1]))
+            return pt.dot(columns[g:, g:], core) + pt.concatenate([padding, through_blocks(leaves)])
+
+        # Moving a term into the bracket changes little while B is small, so such steps are long.
+        slope = (params["tilt"] ** 2).sum(axis=1, keepdims=True)
+        own = self._given_the_others(columns, blocks)[:, None]
+        own *= (self.local if self.local.any() else 1 + self.local)[:, None]
+        more_offset = own * step["offset"][:, None] / (slope + 0.05)
+        more_lean = own * step["lean"] / pt.sqrt(2 * slope + 0.05)
+        # B multiplies all that is in the bracket, so its steps are short where that is large.
+        size = pt.concatenate([np.zeros(r - g), (blocks**2).sum(axis=-1).ravel()])
+        size += (columns[g:, g:] ** 2).sum(axis=1) + (params["lean"] ** 2).sum(axis=1)
+        size += params["offset"] ** 2 * slope[:, 0]
+        more_tilt = own * step["tilt"] / pt.sqrt(2 * size)[:, None]
+        offset, lean = params["offset"][:, None] + more_offset, params["lean"] + more_lean
+        gained = more_offset * params["tilt"] + offset * more_tilt + more_lean
+        linear = pt.concatenate([columns[:g, :g], columns[g:, :g] - gained])
+        mean = params["mean"] - pt.concatenate([np.zeros(g), more_offset[:, 0]])
+        tilt = params["tilt"] + more_tilt
+
+        to_core = step_triangle(step["core"], r)
+        shift, turn, straight = step["mean"][:g], to_core[:g, :g], params["spread"][:, :g]
+        growth, spread = pt.exp(pt.dot(tilt, shift))[:, None], pt.exp(pt.dot(straight, shift))
+        offset += pt.dot(lean, shift)[:, None]
+        offset += times_factor(step["mean"][g:r, None], step["mean"][r:, None])
+        lean = pt.dot(lean, turn) + times_factor(to_core[g:, :g], step["border"][:, :g])
+        inner = growth * times_factor(to_core[g:, g:], step["border"][:, g:]) * spread[: r - g]
+        inner = pt.concatenate([np.zeros((g, r - g)), inner])
+        new_columns = pt.concatenate([pt.dot(linear, turn), inner], axis=1)
+        stretch = growth[r - g :].reshape((count, k, 1)) * spread[r - g :].reshape((count, 1, k))
+        spreads = pt.concatenate([pt.dot(straight, turn), params["spread"][:, g:]], axis=1)
+        return {
+            "mean": mean + pt.dot(linear, shift),
+            "core": raw_triangle(new_columns[:r], r),
+            "border": new_columns[r:],
+            "blocks": raw_triangle(stretch * (blocks @ step_triangle(step["blocks"], k)), k),
+            "tilt": pt.dot(tilt, turn),
+            "offset": (growth * offset)[:, 0],
+            "lean": growth * lean,
+            "spread": spreads + step["spread"] * np.repeat([0.7, 1.7], g),
+            "curve": growth[r - g :] * (params["curve"] + through_blocks(step["curve"])),
+            "skew": params["skew"] + step["skew"],
+            "flare": params["flare"] + step["flare"] / np.sqrt(2),
+        }
+
+    def marginal(self, params: Symbols, index: np.ndarray) -> tuple[Variable, Variable]:
+        places = self.noise.places[index]
+        rows = triangle(params["core"], len(self.core))[places]
+        return params["mean"][places], pt.dot(rows, rows.T)
+
+    def moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
+        noise = self.noise.noise(np.random.default_rng(0), max(1024, self.noise.min_draws))
+        draws = self.draw(params, pt.constant(noise))
+        centred = draws - draws.mean(axis=0)
+        return draws.mean(axis=0), draws.std(axis=0), pt.dot(centred.T, centred) / len(noise)
+
+    def _factors(self, params: Symbols) -> tuple[Variable, Variable]:
+        """Return the columns of A and L for the core, and L's blocks."""
+        columns = pt.concatenate([triangle(params["core"], len(self.core)), params["border"]])
+        return columns, triangle(params["blocks"], self.blocks.shape[1])
+
+    def _given_the_others(self, columns: Variable, blocks: Variable) -> Variable:
+        """Return the sd of each coordinate in the bracket, with all the others held fixed."""
+        g, r, k = self.drivers, len(self.core), self.blocks.shape[1]
+        core = solve_lower(columns[g:r, g:], np.eye(r - g))
+        if not self.blocks.size:
+            return (core**2).sum(axis=0) ** -0.5
+        inverse = solve_lower(blocks, np.eye(k))
+        border = inverse @ pt.dot(columns[r:, g:], core).reshape((*self.blocks.shape, r - g))
+        precision = (core**2).sum(axis=0) + (border**2).sum(axis=(0, 1))
+        return pt.concatenate([precision, (inverse**2).sum(axis=1).ravel()]) ** -0.5
+
+    def _given(self, params: Symbols, h: Variable) -> tuple[Variable, ...]:
+        """Return c + A h, exp(B h), u + U h and C(h)."""
+        outer = params["mean"] + pt.dot(h, self._factors(params)[0][:, : self.drivers].T)
+        growth = pt.exp(pt.dot(h, params["tilt"].T))
+        inner = params["offset"] + pt.dot(h, params["lean"].T)
+        return outer, growth, inner, pt.dot(_with_kinks(h), params["spread"].T)
+
+    def _flare(self, params: Symbols, noise: Variable) -> Variable:
+        """Return the log of each driver's spread, which follows the noise of the earlier ones."""
+        earlier = np.tri(self.drivers, k=-1) * self.skewed
+        # Bounded, or a scale that is the exponential of a driver would have no mean.
+        return pt.dot(3 * pt.tanh(noise / 3), (params["flare"] * earlier).T)
+
+    def _warp(self, params: Symbols, noise: Variable) -> Variable:
+        """Make h: the sinh-arcsinh skew of Jones and Pewsey (2009), recentred and flared."""
+        skew = params["skew"] * self.skewed
+        skewed = pt.sinh(pt.arcsinh(noise) + skew) - MEAN_HYPOT * pt.sinh(skew)
+        return skewed * pt.exp(self._flare(params, noise))
+
+    def _unwarp(self, params: Symbols, h: Variable) -> Variable:
+        skew, noise = params["skew"], h
+        # Each pass makes one more driver exact.
+        for _ in range(self.drivers * self.skewed):
+            skewed = h * pt.exp(-self._flare(params, noise))
+            noise = pt.sinh(pt.arcsinh(skewed + MEAN_HYPOT * pt.sinh(skew)) - skew)
+        return noise
+
+    def _curve(self, params: Symbols, noise: Variable) -> Variable:
+        """Return Q, from the orthonormal quadratics of the leading noise."""
+        i, j = np.tril_indices(self.curved)
+        quadratics = (noise[:, i] * noise[:, j] - (i == j)) / np.sqrt(1.0 + (i == j))
+        return pt.dot(quadratics, params["curve"].T)
+
+    def _log_diagonal(self, params: Symbols) -> Variable:
+        r, k = len(self.core), self.blocks.shape[1]
+        leaves = (params["blocks"] * np.eye(k)).sum(axis=-1).ravel()
+        return pt.concatenate([(params["core"] * np.eye(r)).sum(axis=-1), leaves])
+
+    def _log_volume(self, params: Symbols, noise: Variable) -> Variable:
+        """Return the log Jacobian of :meth:`draw` at each row of noise."""
+        real, e = 1.0 * (self.noise.order >= 0), noise[:, : self.drivers]
+        skew, h = params["skew"] * self.skewed, self._warp(params, e)
+        stretch = pt.log(pt.cosh(skew) + pt.sinh(skew) * e / pt.sqrt(1 + e**2))
+        tilts, spreads = (pt.dot(real[self.drivers :], params[x]) for x in ("tilt", "spread"))
+        varying = (stretch + self._flare(params, e) + h * tilts).sum(axis=1)
+        varying += (_with_kinks(h) * spreads).sum(axis=1)
+        return (self._log_diagonal(params) * real).sum() + varying
+
+    def _in_blocks(self, function: Callable[[Variable], Variable], x: Variable) -> Variable:
+        if not self.blocks.size:
+            return x
+        draws = x.shape[0]
+        result = function(x.T.reshape((*self.blocks.shape, draws)))
+        return result.reshape((self.blocks.size, draws)).T
+
+
+def _with_kinks(h: Variable) -> Variable:
+    """Let a log spread change its slope, as it does where the data take over from the prior."""
+    return pt.concatenate([h, pt.sqrt(1 + h**2) - MEAN_HYPOT], axis=1)
+
+
+def _pad_left(x: Variable, width: int) -> Variable:
+    return pt.concatenate([pt.zeros((x.shape[0], width)), x], axis=1)

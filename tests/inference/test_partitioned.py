@@ -1,0 +1,89 @@
+"""Fits on Dask, against the same fit in memory."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from distributed import Client, LocalCluster
+
+import pymc_gvi as gvi
+
+SITES = ["north", "south", "east"]
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.default_rng(0)
+    x, site = rng.normal(size=3000), np.sort(rng.integers(0, 3, 3000))
+    y = site + 2 * x + rng.normal(size=3000) + 30 * (rng.random(3000) < 0.05)
+    return pd.DataFrame({"x": x, "site": site, "y": y})
+
+
+@pytest.fixture
+def client():
+    options = {"processes": False, "dashboard_address": None, "host": "127.0.0.1", "protocol": "tcp"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as x:
+        yield x
+
+
+def make_build(x=lambda rows: rows.x, sites=lambda rows: SITES, centre=lambda rows: 0):
+    def build(rows):
+        with pm.Model(coords={"site": sites(rows)}) as model:
+            # A prior that is tight and off centre shows whether it counts once.
+            level = pm.Normal("level", centre(rows), 0.1, dims="site")
+            mean = level[rows.site.to_numpy()] + pm.Normal("slope", 0, 5) * x(rows).to_numpy()
+            pm.Normal("y", mean, pm.HalfNormal("sigma", 5), observed=rows.y.to_numpy())
+        return model
+
+    return build
+
+
+def assert_same(first, second):
+    for name in ("level", "slope", "sigma"):
+        a, b = (x.posterior[name].values.reshape(4000, -1) for x in (first, second))
+        np.testing.assert_allclose(b.mean(axis=0), a.mean(axis=0), atol=0.1 * a.std(axis=0).min())
+        np.testing.assert_allclose(b.std(axis=0), a.std(axis=0), rtol=0.03)
+
+
+def test_parquet_on_the_default_cluster_equals_the_fit_in_memory(table, tmp_path):
+    dd.from_pandas(table, npartitions=3).to_parquet(tmp_path)
+    model = gvi.Partitioned(make_build(), dd.read_parquet(tmp_path))
+    fits = [gvi.sample(model=x, random_seed=1) for x in (make_build()(table), model)]
+    assert_same(*fits)
+    assert list(fits[1].posterior["site"].values) == SITES
+    model.client.close()
+
+
+def test_robust_fit_survives_the_loss_of_a_worker(table, client):
+    def close_a_worker(approx, losses, step):
+        if step == 5:
+            worker = next(iter(client.cluster.workers.values()))
+            assert worker.data
+            client.sync(worker.close)
+
+    frame = dd.from_pandas(table, npartitions=4)
+    options = {"loss": gvi.BetaLoss(1.25), "starts": 1, "random_seed": 1}
+    inference = gvi.GVI(model=gvi.Partitioned(make_build(), frame, client), **options)
+    remote = inference.fit(callbacks=[close_a_worker]).sample(1000, chains=4)
+    assert len(client.nthreads()) == 1
+    assert_same(gvi.sample(model=make_build()(table), **options), remote)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x": lambda rows: rows.x - rows.x.mean()}, "'y'.*sum over its halves"),
+        ({"sites": lambda rows: [f"{x} {len(rows)}" for x in SITES]}, "'level' differ"),
+        ({"centre": lambda rows: rows.y.mean()}, "prior differs"),
+    ],
+)
+def test_build_that_looks_across_rows_is_refused(table, client, options, message):
+    frame = dd.from_pandas(table, npartitions=2)
+    with pytest.raises(gvi.GVIError, match=message):
+        gvi.GVI(model=gvi.Partitioned(make_build(**options), frame, client))
+
+
+def test_pandas_frame_is_refused(table):
+    with pytest.raises(gvi.GVIError, match="from_pandas"):
+        gvi.Partitioned(make_build(), table)
