@@ -70,21 +70,22 @@ def likelihoods(model: pm.Model, idata, rows: np.ndarray) -> np.ndarray:
 
 
 def report(results: pd.DataFrame) -> None:
-    """Print mean ± standard error (splits), and the difference from VI on the same splits."""
-    results = results.set_index(KEYS)
-    for score in ("rmse", "nll"):
-        by_method = results[score].unstack("method")
-        tables = {score: results[score]}
-        if "vi" in by_method and by_method.shape[1] > 1:
-            gaps = by_method.drop(columns="vi").sub(by_method["vi"], axis=0)
-            tables[f"{score} less VI's"] = gaps.stack().dropna()
-        for title, values in tables.items():
-            cells = values.groupby(KEYS[:-1]).agg(
-                lambda x: f"{x.mean():.3f} ± {x.sem():.3f} ({len(x)})"
-            )
-            print(f"\n{title}\n{cells.unstack('data', fill_value='').to_string()}")
-    costs = results.groupby(KEYS[:-1]).agg({"cpu_seconds": "mean", "converged": "mean"})
-    print(f"\n{costs.unstack('data').round(2).to_string()}")
+    """Print mean ± standard error (splits), by itself and against clean VI on the same splits."""
+    baseline = results.query("targets == 'clean' and method == 'vi'")
+    paired = results.merge(baseline, "left", ["model", "data", "split"], suffixes=("", "_vi"))
+    paired = paired.set_index(KEYS)
+    tables = {
+        "RMSE": paired.rmse,
+        "NLL": paired.nll,
+        "RMSE over clean VI's": paired.rmse / paired.rmse_vi,
+        "NLL less clean VI's": paired.nll - paired.nll_vi,
+        "CPU seconds": paired.cpu_seconds,
+        "Share without a warning": paired.converged,
+    }
+    for title, values in tables.items():
+        groups = values.dropna().groupby(KEYS[:-1])
+        cells = groups.agg(lambda x: f"{x.mean():.3f} ± {x.sem():.3f} ({len(x)})")
+        print(f"\n{title}\n{cells.unstack('data', fill_value='').to_string()}")
 
 
 def main() -> None:
