@@ -64,6 +64,18 @@ _FUNCTIONS: dict[str, Kernel] = {
 }
 
 
+def _zero_times_anything(*factors: np.ndarray) -> np.ndarray:
+    has_zero = reduce(np.logical_or, [factor == 0 for factor in factors])
+    return np.where(has_zero, 0, reduce(np.multiply, factors))
+
+
+#: For gradients in which a zero, from the unused branch of a switch, meets an infinite slope.
+_ZERO_WINS: dict[str, Kernel] = {
+    "Mul": _zero_times_anything,
+    "TrueDiv": lambda x, y: np.where(x == 0, 0.0, x / y),
+}
+
+
 def working_dtype(dtype: str) -> np.dtype:
     """Every float is held in double precision, whatever the graph declares."""
     return np.dtype("float64" if dtype.startswith("float") else dtype)
@@ -78,7 +90,7 @@ def library_function(scalar_op: Any) -> Kernel | None:
     return getattr(scipy.special if module == "scipy.special" else np, name, None)
 
 
-def elementwise(node: Apply) -> Kernel | None:
+def elementwise(node: Apply, zero_wins: bool = False) -> Kernel | None:
     """Return a function of whole arrays for an ``Elemwise`` node, or None if there is none."""
     name = type(node.op.scalar_op).__name__
     function = _FUNCTIONS.get(name) or library_function(node.op.scalar_op)
@@ -87,6 +99,8 @@ def elementwise(node: Apply) -> Kernel | None:
     if name in ("Add", "Mul") and len(node.inputs) == 2:
         function = library_function(node.op.scalar_op)
         assert function is not None
+    if zero_wins:
+        function = _ZERO_WINS.get(name, function)
 
     dtype = working_dtype(node.outputs[0].dtype)
     is_comparison = dtype.kind == "b" and name != "Cast"

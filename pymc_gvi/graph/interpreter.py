@@ -20,7 +20,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_gvi.graph.elementwise import Kernel, working_dtype
+from pymc_gvi.graph.elementwise import Kernel, elementwise, working_dtype
 from pymc_gvi.graph.kernels import Flags, kernel
 
 
@@ -28,7 +28,8 @@ class Program:
     """A function from ``inputs`` to ``outputs``.
 
     The ``batched`` inputs are passed with a leading axis of draws. If there are any, every output
-    has that axis too. Outputs may be views of the inputs, so do not write to them.
+    has that axis too. Outputs may be views of the inputs, so do not write to them. With
+    ``zero_wins``, zero times infinity or NaN is zero, which is slower.
     """
 
     def __init__(
@@ -36,8 +37,10 @@ class Program:
         inputs: Sequence[Variable],
         outputs: Sequence[Variable],
         batched: Collection[Variable] = (),
+        zero_wins: bool = False,
     ) -> None:
-        self._arguments = list(inputs), list(outputs), list(batched)
+        self._arguments = list(inputs), list(outputs), list(batched), zero_wins
+        self._zero_wins = zero_wins
         self._slots: dict[Variable, int] = {}
         self._constants: list[Any] = []
         self._steps: list[tuple[Kernel, list[int], list[int], list[int]]] = []
@@ -140,10 +143,13 @@ class Program:
         if isinstance(node.op, OpFromGraph):
             inputs = node.op.inner_inputs
             batched = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
-            inner = Program(inputs, node.op.inner_outputs, batched)
+            inner = Program(inputs, node.op.inner_outputs, batched, self._zero_wins)
             self.slow_nodes += inner.slow_nodes
             return inner if node.outputs[1:] else lambda *values: inner(*values)[0]
-        function = kernel(node.op, node, flags)
+        is_elementwise = isinstance(node.op, Elemwise)
+        function = (
+            elementwise(node, self._zero_wins) if is_elementwise else kernel(node.op, node, flags)
+        )
         if function is None and any(flags) and isinstance(node.op, Scan | Elemwise):
             self.slow_nodes.append(node)
         return function or _one_draw_at_a_time(node, flags)

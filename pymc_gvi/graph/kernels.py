@@ -23,7 +23,7 @@ from pytensor.tensor.basic import (
     TensorFromScalar,
 )
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
@@ -33,7 +33,7 @@ from scipy import special
 from scipy.linalg import lapack
 
 from pymc_gvi import compat
-from pymc_gvi.graph.elementwise import Kernel, elementwise, library_function, working_dtype
+from pymc_gvi.graph.elementwise import Kernel, library_function, working_dtype
 
 Flags = Sequence[bool]
 ALL = slice(None)
@@ -67,11 +67,6 @@ def _all_batched(values: Sequence[np.ndarray], batched: Flags) -> list[np.ndarra
 def _align(x: np.ndarray, has_draws: bool, ndim: int) -> np.ndarray:
     """Pad ``x`` behind its draws, so that it broadcasts against an array of ``ndim`` axes."""
     return x.reshape(len(x), *[1] * (ndim - x.ndim), *x.shape[1:]) if has_draws else x
-
-
-@kernel.register(Elemwise)
-def _elemwise(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    return elementwise(node)
 
 
 @kernel.register(TypeCastingOp)

@@ -8,9 +8,12 @@ import numpy as np
 import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc import SymbolicRandomVariable
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
-from pytensor.graph import Constant, Variable, ancestors, rewrite_graph
+from pytensor.graph import Apply, Constant, Variable, ancestors, rewrite_graph
 from pytensor.graph.basic import clone_get_equiv
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.basic import MakeVector
@@ -36,10 +39,25 @@ def substitute(outputs: Sequence[Variable], new: Mapping[Variable, Variable]) ->
     for node in toposort(outputs, blockers=list(new)):
         inputs = [memo.get(variable, variable) for variable in node.inputs]
         if any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
-            rebuilt = node.clone_with_new_inputs(inputs, strict=False)
+            rebuilt = _rebuild(node, inputs)
             for old, variable in zip(node.outputs, rebuilt.outputs, strict=True):
                 memo.setdefault(old, variable)
     return [memo.get(variable, variable) for variable in outputs]
+
+
+def _rebuild(node: Apply, inputs: list[Variable]) -> Apply:
+    op = node.op
+    fits = all(old.type.is_super(new.type) for old, new in zip(node.inputs, inputs, strict=True))
+    if fits or not isinstance(op, SymbolicRandomVariable):
+        return node.clone_with_new_inputs(inputs, strict=False)
+    # Its inner graph is tied to the old shapes, so the distribution has to make a new one.
+    if isinstance(op, TruncatedRV):
+        base = op.base_rv_op.make_node(*inputs[:-2]).default_output()
+        return op.rv_op(base, *inputs[-2:], max_n_steps=op.max_n_steps).owner
+    if op.extended_signature is None or isinstance(op, CustomSymbolicDistRV):
+        return node.clone_with_new_inputs(inputs, strict=False)
+    view = Apply(op, inputs, [output.type() for output in node.outputs])
+    return op.rv_op(*op.dist_params(view), size=op.size_param(view)).owner
 
 
 def split_checks(outputs: Sequence[Variable]) -> tuple[list[Variable], list[Variable]]:
@@ -116,8 +134,7 @@ def with_gradient(
 ) -> list[Variable]:
     """Return ``total``, the ``extras`` and the gradient with respect to each input.
 
-    To ``tidy`` costs some time. It saves work on large arrays, and keeps an infinite slope in the
-    unused branch of a switch from making the gradient NaN.
+    To ``tidy`` the graph takes time, and saves more on large arrays.
     """
     gradient = pt.grad(total, list(inputs), disconnected_inputs="ignore")
     outputs = [total, *extras, *gradient]

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Variable, ancestors
@@ -16,7 +15,7 @@ from pymc_gvi.graph.backend import Function, build
 from pymc_gvi.graph.interpreter import Program
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import is_elementwise, split_checks, stabilise, with_gradient
+from pymc_gvi.graph.rewrites import split_checks, stabilise, with_gradient
 from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
 
 #: Elements in the largest array of a chunk. At this size the arrays stay in the processor's cache.
@@ -112,7 +111,11 @@ class Term:
         chunks, count = self._chunks(len(thetas), rows)
 
         def run(chunk: Chunk) -> list[np.ndarray]:
-            return function(*self._arguments(thetas[chunk[0]], power, chunk[1]))
+            arguments = self._arguments(thetas[chunk[0]], power, chunk[1])
+            total, valid, *parts = function(*arguments)
+            if any(np.isnan(part[np.isfinite(total) & valid]).any() for part in parts):
+                parts = self._guarded_gradient(*arguments)[2:]
+            return [total, valid, *parts]
 
         with np.errstate(invalid="ignore", over="ignore"):
             for (draws, _, _), (total, valid, *parts) in self._map(run, chunks, len(thetas), count):
@@ -175,12 +178,19 @@ class Term:
         if gradient not in self._functions:
             outputs = [self._graphs["loss"].sum(), self._valid]
             if gradient and self._continuous:
-                switches = any(is_elementwise(x, ps.Switch) for x in ancestors(outputs[:1]))
-                inputs = [slot.input for slot in self._continuous]
-                tidy = switches or self.cost() > 1e5
-                outputs = with_gradient(outputs[0], inputs, outputs[1:], tidy)
+                outputs = self._with_gradient(tidy=self.cost() > 2e4)
             self._functions[gradient] = self._build(outputs)
         return self._functions[gradient]
+
+    def _with_gradient(self, tidy: bool) -> list[Variable]:
+        inputs = [slot.input for slot in self._continuous]
+        return with_gradient(self._graphs["loss"].sum(), inputs, [self._valid], tidy)
+
+    @cached_property
+    def _guarded_gradient(self) -> Function:
+        """The gradient where the unused branch of a switch has an infinite slope."""
+        batched = [slot.input for slot in self._slots]
+        return Program(self._inputs(), self._with_gradient(tidy=False), batched, zero_wins=True)
 
     @cached_property
     def _work(self) -> tuple[int, int, int]:

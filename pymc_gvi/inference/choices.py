@@ -265,7 +265,11 @@ def _automatic_family(context: Context) -> Family:
     if local and shared <= MAX_GLOBAL and not set(local) & set(context.gaussian):
         return Conditional()
     if layout.size <= CHEAP_DENSE:
-        return Conditional() if context.is_truncated and context.structure.scales and not context.gaussian else FullRank()
+        return (
+            Conditional()
+            if context.is_truncated and context.structure.scales and not context.gaussian
+            else FullRank()
+        )
     return LowRank() if len(layout.indices(context.gaussian)) <= CHEAP_DENSE else MeanField()
 
 

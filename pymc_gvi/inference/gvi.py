@@ -13,7 +13,6 @@ from pymc.variational.approximations import FullRank, MeanField
 from pymc.variational.inference import Inference
 from pymc.variational.opvi import Approximation
 from rich.theme import Theme
-from threadpoolctl import threadpool_limits
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count, quoted
@@ -25,6 +24,7 @@ from pymc_gvi.inference.opvi import GVIOperator, gaussian_of
 from pymc_gvi.inference.partitioned import Partitioned, read_model
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.progress import progress_bar
+from pymc_gvi.inference.runtime import own_threads
 from pymc_gvi.inference.state import State
 from pymc_gvi.inference.verdict import judge
 from pymc_gvi.losses import LogLoss
@@ -104,7 +104,7 @@ class GVI(Inference):
             divergence = before.divergence if divergence is DEFAULT_DIVERGENCE else divergence
             potentials = before.potentials if potentials is None else potentials
 
-        with threadpool_limits(1):
+        with own_threads():
             graph, partitions = read_model(model, start)
             problem = Problem(
                 graph, loss, divergence, family, gradient, potentials, backend, partitions
@@ -210,7 +210,7 @@ class GVI(Inference):
             self._steps = fitting.solve(self._problem, state, self._starts, self._rng, self._guess)
         history: list[float] = []
         stopped = None
-        with threadpool_limits(1), progress_bar(progressbar, theme) as advance:
+        with own_threads(), progress_bar(progressbar, theme) as advance:
             try:
                 for step, value in zip(
                     count(len(self.hist) + 1), islice(self._steps, n), strict=False
@@ -241,7 +241,7 @@ class GVI(Inference):
     ) -> GVIApproximation:
         state, self._callbacks = self._fit, None
         if state.is_adaptive and not state.is_fitted:
-            with threadpool_limits(1):
+            with own_threads():
                 for _ in fitting.solve(
                     self._problem, state, self._starts, self._rng, self._guess, weights_only=True
                 ):
@@ -256,7 +256,7 @@ class GVI(Inference):
     def _conclude_pymc(self) -> GVIApproximation:
         self.approx._collect()
         self._fit.is_fitted = True
-        with threadpool_limits(1):
+        with own_threads():
             return self._conclude(
                 self._unless_near(
                     "PyMC's optimiser stopped short of the optimum. Call refine(), or leave out obj_optimizer."

@@ -51,7 +51,9 @@ class Partitioned:
             raise GVIError("build must be a function from a pandas data frame to a pm.Model.")
         if client is None:
             # NumPy releases the GIL, so threads serve, and a script needs no main guard.
-            client = distributed.Client(processes=False, dashboard_address=None, set_as_default=False)
+            client = distributed.Client(
+                processes=False, dashboard_address=None, set_as_default=False
+            )
             weakref.finalize(self, client.close)
         self.build, self.frame, self.client = build, frame, client
 
@@ -85,7 +87,11 @@ class _Reference:
     def variables_of(graph: ModelGraph) -> list[tuple[str, tuple[int, ...], list]]:
         model = graph.model
         return [
-            (x.name, x.shape, [model.coords[dim] for dim in model.named_vars_to_dims.get(x.name, ())])
+            (
+                x.name,
+                x.shape,
+                [model.coords[dim] for dim in model.named_vars_to_dims.get(x.name, ())],
+            )
             for x in graph.layout
         ]
 
@@ -98,7 +104,9 @@ class PartitionedData:
 
     anchored = False
 
-    def __init__(self, source: Partitioned, head: LocalData, graph: ModelGraph, prior_names: list[str]) -> None:
+    def __init__(
+        self, source: Partitioned, head: LocalData, graph: ModelGraph, prior_names: list[str]
+    ) -> None:
         self._source, self._head, self.anchor = source, head, head.anchor
         self.losses, self.rows = head.losses, dict.fromkeys(head.losses, 0)
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (2, graph.layout.size))
@@ -112,7 +120,9 @@ class PartitionedData:
         self._sizes = source.client.gather(source.client.compute(checks))
         self._parts: list | None = None
 
-    def rebuilt(self, losses: Mapping[str, Loss], anchor: np.ndarray | None = None) -> "PartitionedData":
+    def rebuilt(
+        self, losses: Mapping[str, Loss], anchor: np.ndarray | None = None
+    ) -> "PartitionedData":
         if losses == self.losses:
             return self
         other = copy(self)
@@ -135,16 +145,22 @@ class PartitionedData:
     def total(
         self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Subset, gradient: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        values, slopes = zip(*self._each("total", thetas, weights, powers, {}, gradient), strict=True)
+        values, slopes = zip(
+            *self._each("total", thetas, weights, powers, {}, gradient), strict=True
+        )
         return np.sum(values, axis=0), np.sum(slopes, axis=0)
 
-    def traces(self, centre: np.ndarray, deviations: np.ndarray, powers: Numbers) -> dict[str, np.ndarray]:
+    def traces(
+        self, centre: np.ndarray, deviations: np.ndarray, powers: Numbers
+    ) -> dict[str, np.ndarray]:
         parts = self._each("traces", centre, deviations, powers)
         return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
 
     def ignored(self, theta: np.ndarray, subset: Subset) -> dict[str, float]:
         parts, sizes = self._each("ignored", theta, {}), [size for size in self._sizes if size]
-        return {name: float(np.average([x[name] for x in parts], weights=sizes)) for name in parts[0]}
+        return {
+            name: float(np.average([x[name] for x in parts], weights=sizes)) for name in parts[0]
+        }
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         parts = self._each("mass_errors", theta)
@@ -188,7 +204,9 @@ def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> int:
     whole = _log_losses(frame, build, reference)
     if len(frame) > 1:
         middle = len(frame) // 2
-        halves = sum(_log_losses(x, build, reference) for x in (frame.iloc[:middle], frame.iloc[middle:]))
+        halves = sum(
+            _log_losses(x, build, reference) for x in (frame.iloc[:middle], frame.iloc[middle:])
+        )
         differs = ~np.isclose(halves, whole, rtol=1e-10, atol=1e-8).all(axis=1)
         if names := [name for name, x in zip(reference.observed, differs, strict=True) if x]:
             raise GVIError(
@@ -203,12 +221,18 @@ def _log_losses(frame: pd.DataFrame, build: Build, reference: _Reference) -> np.
     graph = ModelGraph(_build(build, frame))
     variables = _Reference.variables_of(graph)
     if variables != reference.variables:
-        odd = {x[0] for x in variables + reference.variables if (x in variables) != (x in reference.variables)}
+        odd = {
+            x[0]
+            for x in variables + reference.variables
+            if (x in variables) != (x in reference.variables)
+        }
         raise GVIError(
             f"The free variables {quoted(sorted(odd))} differ between partitions, in shape or "
             "coords. Fix the levels and sizes outside build, so that any rows give the same ones."
         )
-    prior = prior_term(graph, reference.prior_names, "numpy").total(reference.thetas, gradient=False)[0]
+    prior = prior_term(graph, reference.prior_names, "numpy").total(
+        reference.thetas, gradient=False
+    )[0]
     if not np.allclose(prior, reference.prior, rtol=1e-10, atol=1e-10):
         raise GVIError(
             "The prior differs between partitions, so build takes it from the rows that it is "
@@ -216,8 +240,12 @@ def _log_losses(frame: pd.DataFrame, build: Build, reference: _Reference) -> np.
             "rows with potentials={name: 'data'}."
         )
     data = LocalData(graph, dict.fromkeys(reference.observed, LogLoss()), "numpy")
-    totals = np.array([term.total(reference.thetas, gradient=False)[0] for term in data.terms.values()])
-    if names := [name for name, x in zip(data.terms, totals, strict=True) if not np.isfinite(x).all()]:
+    totals = np.array(
+        [term.total(reference.thetas, gradient=False)[0] for term in data.terms.values()]
+    )
+    if names := [
+        name for name, x in zip(data.terms, totals, strict=True) if not np.isfinite(x).all()
+    ]:
         raise GVIError(
             f"The log density of {quoted(names)} is not finite on a partition. Look for NaN or "
             "infinity in the predictors, and for data outside the likelihood's support."

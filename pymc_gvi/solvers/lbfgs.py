@@ -44,6 +44,9 @@ def lbfgs(
         error = max(reach, float(np.abs(gradient).max(initial=0)) / 3)
         if sum(gains) < MIN_GAIN and error < 30 * tolerance:
             error = 0.0
+        elif is_exact:
+            # Many small entries can add up to one long, shallow direction.
+            error = max(error, min(np.sqrt(abs(gradient @ direction)) / 3, 2 * tolerance))
         yield point, value, error
         if error < tolerance:
             return

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from pymc.util import RandomState
 from pytensor.graph import ancestors
 from pytensor.tensor.random.type import RandomType
-from threadpoolctl import threadpool_limits
 
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
@@ -22,6 +21,7 @@ from pymc_gvi.inference import results
 from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.refit import RowRefits, local_data
 from pymc_gvi.inference.restore import restore
+from pymc_gvi.inference.runtime import own_threads
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked, template, varying_sd
@@ -109,7 +109,7 @@ def influence(
     approx = restore(idata, model)
     terms = local_data(approx).terms
     terms = {x: terms[x] for x in select(observed, approx._problem.graph.observations, "observed")}
-    with threadpool_limits(1):
+    with own_threads():
         refits = RowRefits(approx)
         shift = _shift_from(approx, names, refits.thetas)
         if values is None:

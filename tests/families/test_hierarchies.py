@@ -55,7 +55,7 @@ def design(request):
 def test_group_scales_match_quadrature(design, centred):
     y, factors, noise, (means, sds) = design
     with pm.Model():
-        parts = [effect(f"f{i}", x.max() + 1, centred)[x] for i, x in enumerate(factors)]
+        parts = [effect(f"f{i}", len(set(x)), centred)[x] for i, x in enumerate(factors)]
         pm.Normal("y", pm.Normal("mu", 0, 5) + sum(parts), noise, observed=y)
         posterior = gvi.sample(random_seed=0).posterior
     assert posterior.attrs["family"] == "conditional"

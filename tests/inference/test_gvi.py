@@ -93,7 +93,9 @@ def test_interrupted_fit_is_returned_and_marked(signal):
     np.testing.assert_allclose(moments(gvi.fit(family=approx))[0], MEAN, atol=0.01)
 
 
-@pytest.mark.parametrize("choices", [{}, {"loss": gvi.BetaLoss(1.25), "divergence": gvi.Renyi(0.5)}])
+@pytest.mark.parametrize(
+    "choices", [{}, {"loss": gvi.BetaLoss(1.25), "divergence": gvi.Renyi(0.5)}]
+)
 def test_pymc_optimiser_runs_exactly_n_steps_on_the_same_objective(choices):
     inference = gvi.GVI(**choices, model=conjugate(), random_seed=0)
     inference.fit(1000, obj_optimizer=adam(learning_rate=0.01), obj_n_mc=16, progressbar=False)
@@ -114,7 +116,9 @@ def test_pymc_optimiser_that_stops_short_warns():
 def test_goes_on_from_a_pymc_approximation(method):
     approx = gvi.fit(family=method(model=conjugate()).approx, random_seed=0)
     np.testing.assert_allclose(moments(approx)[0], MEAN, atol=0.01)
-    assert approx.sample(2).posterior.attrs["family"] == ("meanfield" if method is ADVI else "fullrank")
+    assert approx.sample(2).posterior.attrs["family"] == (
+        "meanfield" if method is ADVI else "fullrank"
+    )
 
 
 def test_going_on_keeps_the_loss_unless_another_is_given():
@@ -126,7 +130,9 @@ def test_going_on_keeps_the_loss_unless_another_is_given():
 
 
 def test_draws_are_labelled_and_recorded():
-    idata = gvi.sample(50, chains=3, model=conjugate(), loss=gvi.BetaLoss(1.25), log_likelihood=True)
+    idata = gvi.sample(
+        50, chains=3, model=conjugate(), loss=gvi.BetaLoss(1.25), log_likelihood=True
+    )
     posterior, attrs = idata.posterior, idata.posterior.attrs
     assert dict(posterior["mu"].sizes) == {"chain": 3, "draw": 50, "row": 50}
     assert list(posterior["term"].values) == ["a", "b[/b]", "$c$"]
@@ -137,7 +143,9 @@ def test_draws_are_labelled_and_recorded():
     assert (attrs["family"], attrs["converged"]) == ("fullrank", 1)
     assert "BetaLoss(beta=1.25" in attrs["loss"]
     # The closed form for a Normal mean.
-    assert json.loads(attrs["weights"])["y"] == pytest.approx((2 * np.pi) ** 0.125 * 1.2**1.5, rel=0.03)
+    assert json.loads(attrs["weights"])["y"] == pytest.approx(
+        (2 * np.pi) ** 0.125 * 1.2**1.5, rel=0.03
+    )
     assert all(isinstance(value, str | int | float) for value in attrs.values())
 
 

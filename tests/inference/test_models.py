@@ -89,7 +89,7 @@ def multivariate(rng):
 
 def table(rng):
     mu = pm.Normal("mu", 0, 5, shape=3)
-    pm.StudentT("y", 5, mu=mu, sigma=1, observed=[0, 1, 2] + rng.standard_t(5, (80, 3)))
+    pm.StudentT("y", 5, mu=mu, sigma=1, observed=np.arange(3) + rng.standard_t(5, (80, 3)))
     return {"mu": [0, 1, 2]}
 
 
@@ -170,6 +170,8 @@ def minibatched(y, likelihood):
     [
         lambda mu, **data: pm.Normal("y", mu, 1, **data),
         lambda mu, **data: pm.Censored("y", pm.Normal.dist(mu, 1), None, 50, **data),
+        lambda mu, **data: pm.Truncated("y", pm.Normal.dist(mu, 1), -50, **data),
+        lambda mu, **data: pm.NormalMixture("y", [0.5, 0.5], pt.stack([mu, mu]), 1, **data),
     ],
 )
 def test_minibatch_is_unwrapped_to_all_its_rows(shape, likelihood):
@@ -185,7 +187,7 @@ def test_pymc_optimiser_keeps_the_minibatches():
     y = np.random.default_rng(0).normal(2, 1, 400)
     model = minibatched(y, lambda mu, **data: pm.Normal("y", mu, 1, **data))
     inference = gvi.GVI(model=model, start={"mu": 2.0}, random_seed=0)
-    approx = inference.fit(1500, obj_optimizer=adam(learning_rate=0.002), progressbar=False)
+    approx = inference.fit(4000, obj_optimizer=adam(learning_rate=0.002), progressbar=False)
     assert approx.hist[-200:].std() > 10
     assert approx.sample(2000).posterior["mu"].std() == pytest.approx(0.05, rel=0.25)
 
@@ -320,7 +322,9 @@ def test_scan():
         pm.Normal("y", path, 0.1, observed=y)
         draws = gvi.sample(random_seed=0).posterior["rate"]
     grid = np.linspace(0, 1, 2001)
-    mass = stats.beta(2, 2).pdf(grid) * stats.norm(grid[:, None] ** [1, 2, 3, 4], 0.1).pdf(y).prod(1)
+    mass = stats.beta(2, 2).pdf(grid) * stats.norm(grid[:, None] ** [1, 2, 3, 4], 0.1).pdf(y).prod(
+        1
+    )
     assert draws.mean() == pytest.approx(np.average(grid, weights=mass), abs=0.005)
 
 

@@ -22,8 +22,16 @@ def table():
 
 @pytest.fixture
 def client():
-    options = {"processes": False, "dashboard_address": None, "host": "127.0.0.1", "protocol": "tcp"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as x:
+    options = {
+        "processes": False,
+        "dashboard_address": None,
+        "host": "127.0.0.1",
+        "protocol": "tcp",
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as x,
+    ):
         yield x
 
 
