@@ -62,7 +62,7 @@ class Form(ABC):
     name: ClassVar[str]
     #: Whether q's coordinates are independent.
     is_diagonal: ClassVar[bool] = False
-    #: Whether it has parameters that exact second moments of the noise do not keep from overfitting.
+    #: Whether it can overfit fixed noise even when that has exact second moments.
     overfits: ClassVar[bool] = False
     size: int
 

@@ -65,6 +65,9 @@ class ModelGraph:
             (name, model.rvs_to_values[rv].name, self._inputs[name], point[name].shape)
             for name, rv in self.free.items()
         )
+        named = {getattr(key, "name", key) for key in start or {}}
+        #: The continuous variables whose start the user gave.
+        self.started = [x.name for x in self.layout.continuous if named & {x.name, x.value_name}]
         self.start = np.concatenate([point[slot.name].ravel() for slot in self.layout], dtype=float)
 
     @cached_property

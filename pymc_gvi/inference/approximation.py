@@ -134,8 +134,8 @@ class GVIApproximation(FormApproximation):
         log_weights, pareto_k = smooth_weights(log_ratios)
         if not pareto_k <= MAX_PARETO_K:
             warnings.warn(
-                f"The Pareto k is {float(pareto_k):.2f}, above {MAX_PARETO_K}, so resampling is not "
-                "reliable and these are q's own draws. Try a richer family, or pm.sample.",
+                f"The Pareto k is {float(pareto_k):.2f}, above {MAX_PARETO_K}, so resampling is "
+                "not reliable and these are q's own draws. Try a richer family, or pm.sample.",
                 ConvergenceWarning,
                 stacklevel=3,
             )

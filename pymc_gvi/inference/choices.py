@@ -110,7 +110,7 @@ def losses_by_name(
         if not observed and not isinstance(loss, LogLoss):
             raise GVIError(
                 f"The model has no observed variable for {loss!r} to score, and a Potential keeps "
-                "the log loss. Write the likelihood as a distribution or pm.CustomDist with observed=."
+                "the log loss. Write the likelihood as a pm.CustomDist with observed=."
             )
         kept = loss if isinstance(loss, LogLoss) else LogLoss()
         return dict.fromkeys(observed, loss) | dict.fromkeys(potentials, kept)
@@ -206,9 +206,8 @@ def _check_defined(blocks: Sequence[Block]) -> None:
         for factor in block.prior.factors:
             is_proper = not factor.prior.improper or not divergence.needs_proper_prior
             if reason := divergence.objection(factor) if is_proper else "is improper":
-                reasons.append(
-                    f"{divergence!r} is undefined for {quoted(factor.prior.names)}: its prior {reason}."
-                )
+                names = quoted(factor.prior.names)
+                reasons.append(f"{divergence!r} is undefined for {names}: its prior {reason}.")
             else:
                 kept += factor.prior.names
         if kept:

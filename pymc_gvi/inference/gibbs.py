@@ -69,7 +69,7 @@ def gibbs_model(
     for name, choice in losses.items():
         if choice.weight == "auto" and choice != data.losses[name]:
             raise GVIError(
-                f"fit gave {name!r} the loss {data.losses[name]!r}, so it holds no automatic weight "
+                f"fit gave {name!r} the loss {data.losses[name]!r}, so it has no automatic weight "
                 f"for {choice!r}. Pass a fit under the same loss, or leave out fit."
             )
 

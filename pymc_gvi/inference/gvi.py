@@ -52,9 +52,9 @@ class GVI(Inference):
         the whole prior. Any other by itself covers the top-level variables, and group effects
         keep KL, as do variables left out of a dict.
     family
-        ``"auto"``, ``"meanfield"``, ``"fullrank"``, ``"lowrank"``, ``"conditional"``, an object from
-        :mod:`pymc_gvi.families`, or an ``Approximation`` to go on from. One that GVI fitted also
-        supplies the loss, divergence and Potentials that are not given.
+        ``"auto"``, ``"meanfield"``, ``"fullrank"``, ``"lowrank"``, ``"conditional"``, an object
+        from :mod:`pymc_gvi.families`, or an ``Approximation`` to go on from. One that GVI fitted
+        also supplies the loss, divergence and Potentials that are not given.
     gradient
         ``"reparameterization"``, ``"score"``, or ``"auto"``, which takes the score gradient only
         where there is no other.
@@ -93,7 +93,7 @@ class GVI(Inference):
         if previous is not None:
             if start is not None or starts not in ("auto", 1):
                 raise GVIError(
-                    "An Approximation passed as family is the one start. Leave out start and starts."
+                    "An Approximation passed as family is the one start. Omit start and starts."
                 )
             model = model or pm.Model.get_context(error_if_none=False) or _model_of(previous)
             family = {MeanField: "meanfield", FullRank: "fullrank"}.get(type(previous), "auto")
@@ -186,7 +186,7 @@ class GVI(Inference):
         ignored = [name for name, value in kwargs.items() if value is not None]
         if ignored or score is False:
             raise GVIError(
-                f"The default solver has no use for {quoted(ignored or ['score'])}. Leave that out, "
+                f"The default solver has no use for {quoted(ignored or ['score'])}. Omit that, "
                 "or pass obj_optimizer= to run PyMC's own loop. The backend is an argument of GVI."
             )
         self._callbacks, self._steps = list(callbacks or ()), None
@@ -259,7 +259,8 @@ class GVI(Inference):
         with own_threads():
             return self._conclude(
                 self._unless_near(
-                    "PyMC's optimiser stopped short of the optimum. Call refine(), or leave out obj_optimizer."
+                    "PyMC's optimiser stopped short of the optimum. Call refine(), or leave out "
+                    "obj_optimizer."
                 )
             )
 

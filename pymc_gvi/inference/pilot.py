@@ -55,7 +55,7 @@ class Pilot:
         self.plain: Optimum | None = None
 
     def search(self, q: Gaussian | None = None) -> Search:
-        """Yield the steps of the main start, which is ``q`` if given, and return the best optimum."""
+        """Yield the steps of the main start, ``q`` if given, and return the best optimum."""
         problem = self._problem
         if q is not None:
             return (yield from self._anchored(problem.target(), q))
@@ -71,7 +71,12 @@ class Pilot:
 
         target = replace(problem.target(), subset=plain.subset)
         is_robust = any(loss.redescends for loss in target.data.losses.values())
-        if is_robust:
+        if is_robust and problem.graph.started:
+            # The log-loss fit has one optimum, and would forget where the user asked to start.
+            mean, given = first.q.mean.copy(), problem.graph.layout.indices(problem.graph.started)
+            mean[given] = problem.graph.start[given]
+            main = yield from self._anchored(target, first.q.at(mean))
+        elif is_robust:
             main = yield from self._continued(target, first.q)
         elif all(loss == LogLoss() for loss in target.data.losses.values()):
             main = first
@@ -88,7 +93,7 @@ class Pilot:
     def settle(
         self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = 80
     ) -> Search:
-        """Alternate Newton steps with new weights, until both rest or a known optimum is reached."""
+        """Alternate Newton steps with new weights, until both rest or reach a known optimum."""
         last, stalls = None, 0
         while steps > 0 and stalls < 2:
             calibrated, changes = target.calibrated(q.mean + q.scale(self._noise))
@@ -148,17 +153,13 @@ class Pilot:
 
     def _narrowed(self, target: Target, q: Gaussian) -> Gaussian:
         """Shrink q until the loss is finite at all of its draws."""
-        if not target.data.losses or target.data is self._problem.likelihood:
+        if not target.subset and target.cost * len(self._noise) > STARTS_BUDGET:
             return q
-        for factor in (1, 0.3, 0.03):
-            trial = replace(
-                q, core=q.core * factor, cross=q.cross * factor, blocks=q.blocks * factor
-            )
-            if target.subset or target.cost * len(self._noise) < STARTS_BUDGET:
-                if self._value(target, trial) == np.inf:
-                    continue
-            break
-        return trial
+        for _ in range(4):
+            if self._value(target, q) < np.inf:
+                break
+            q = replace(q, core=q.core / 3, cross=q.cross / 3, blocks=q.blocks / 3)
+        return q
 
     def _value(self, target: Target, q: Gaussian) -> float:
         return float(target.energy(q.mean + q.scale(self._noise), False)[0].mean() - q.entropy)
@@ -170,7 +171,7 @@ class Pilot:
         if optimum.target.data is self._problem.likelihood:
             raise GVIError(
                 f"The log density of {names} is not finite right beside the start, which lies on "
-                "the edge of its support. Pass a start= inside it, or give the variable a transform."
+                "the edge of its support. Pass a start= inside it, or add a transform."
             )
         raise GVIError(
             f"The loss of {names} is not finite where the data put the parameters. Under BetaLoss "
@@ -255,6 +256,8 @@ class Pilot:
 
     def _robust_starts(self, target: Target, plain: Optimum) -> Iterator[tuple[Target, Gaussian]]:
         """Yield fits that outliers are less likely to have moved than the log-loss fit."""
+        if self._problem.graph.started:
+            yield target, _finish(self._continued(target, plain.q)).q
         harsher = {name: max(x + 0.5, 2) if x > 1 else x for name, x in target.powers.items()}
         yield target, _finish(self.settle(replace(target, powers=harsher), plain.q, steps=20)).q
         if not isinstance(target.data, LocalData):

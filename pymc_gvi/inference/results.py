@@ -43,7 +43,7 @@ def stored_names(
     if (total := draws * sum(sizes.values())) > MAX_ELEMENTS:
         raise GVIError(
             f"{draws} draws would take {8e-9 * total:.0f} GB, mostly for "
-            f"{max(sizes, key=sizes.__getitem__)!r}, and the limit is {8e-9 * MAX_ELEMENTS:.0f} GB. "
+            f"{max(sizes, key=sizes.__getitem__)!r}; the limit is {8e-9 * MAX_ELEMENTS:.0f} GB. "
             "Ask for fewer draws, limit the Deterministics with var_names, or leave out "
             "log_likelihood."
         )

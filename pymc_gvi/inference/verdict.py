@@ -22,7 +22,7 @@ BUDGET = 2e7
 
 @dataclass(frozen=True)
 class Verdict:
-    """The reasons not to trust a fit, and the Pareto k, which is NaN unless the divergence is KL."""
+    """The reasons not to trust a fit, and the Pareto k, which is NaN except under KL."""
 
     warnings: tuple[str, ...]
     pareto_k: float = np.nan
@@ -90,10 +90,10 @@ def _solver(problem: Problem, state: State) -> Iterator[str]:
         chosen, rival = state.rival
         column = int(np.argmax(np.abs(chosen.mean - rival.mean) / np.maximum(chosen.sd, rival.sd)))
         yield (
-            f"There is a rival optimum, nearly as good as the one returned: {layout.name_at(column)!r} "
-            f"is {rival.mean[column]:.3g} there and {chosen.mean[column]:.3g} here (unconstrained). "
-            "q covers one mode only. Rule one out with a prior or an ordered transform, choose one "
-            "with start= and starts=1, or use pm.sample_smc."
+            f"There is a rival optimum, nearly as good as this one: {layout.name_at(column)!r} "
+            f"is {rival.mean[column]:.3g} there and {chosen.mean[column]:.3g} here "
+            "(unconstrained). q covers one mode only. Rule one out with a prior or an ordered "
+            "transform, choose one with start= and starts=1, or use pm.sample_smc."
         )
 
 
@@ -107,7 +107,7 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
             if np.min((centre[0, : layout.size] - state.plain_mean)[layout[name].columns]) < -7:
                 yield (
                     f"The scale {name!r} collapsed towards zero, around rows that the model fits "
-                    "exactly, such as tied or rounded values. Give it a prior that vanishes at zero "
+                    "exactly, such as tied values. Give it a prior that vanishes at zero "
                     "(InverseGamma), use a beta nearer to 1, or model the ties."
                 )
     for name, share in ignored.items():
@@ -124,7 +124,7 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
     for name, error in target.data.mass_errors(centre[0]).items():
         if not error < 0.02:
             yield (
-                f"The integral of the density of {name!r} is inaccurate at the fit, where it should "
+                f"The integral of the density of {name!r} is inaccurate at the fit: it should "
                 "be 1, so the loss is wrong. Add a rule with gvi.losses.register_power_integral."
             )
 

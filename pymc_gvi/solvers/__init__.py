@@ -1,1 +1,1 @@
-"""Minimisers that yield their iterates. They know nothing of PyMC, or of the rest of the package."""
+"""Minimisers that yield their iterates. They know nothing of PyMC or of the other parts."""

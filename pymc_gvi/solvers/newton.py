@@ -92,7 +92,7 @@ def _mirror(matrix: np.ndarray) -> np.ndarray:
 
 
 def newton(energy: Energy, q: Gaussian, noise: np.ndarray, tolerance: float) -> Iterator[Iterate]:
-    """Yield ``q`` and each improvement on it, until the error is within tolerance or none is found."""
+    """Yield ``q`` and each improvement on it, until within tolerance or until none is found."""
     current = _Model(energy, q, noise)
     while True:
         yield Iterate(current.q, current.value, current.error)

@@ -246,6 +246,6 @@ def test_bad_models_are_refused_before_fitting(build, message):
 
 
 def test_full_rank_has_a_size_limit():
-    with pm.Model(), pytest.raises(gvi.GVIError, match="at most 2000.*lowrank"):
+    with pm.Model(), pytest.raises(gvi.GVIError, match=r"at most 2000.*lowrank"):
         pm.Normal("x", shape=2001)
         gvi.GVI(family="fullrank")

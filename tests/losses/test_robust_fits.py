@@ -243,6 +243,11 @@ def test_two_equal_clusters_warn_of_a_rival():
     with pm.Model():
         pm.Normal("y", pm.Normal("mu", 0, 50), 1, observed=np.append(cluster + 2, cluster + 14))
         assert "'mu'" in warnings_of(loss=gvi.BetaLoss(1.5)).partition("rival")[2]
+        for centre in (2, 14):
+            idata = gvi.sample(
+                loss=gvi.BetaLoss(1.5), start={"mu": centre}, starts=1, random_seed=0
+            )
+            assert summary(idata, "mu")[0] == pytest.approx(centre, abs=0.5)
 
 
 def test_a_scale_far_too_small_warns_that_most_rows_are_ignored():
