@@ -1,7 +1,7 @@
 """Time and peak memory on large models, from a built model to 4000 draws, in fresh processes.
 
-nutpie is run for a tenth of its draws and of its tuning, on two chains, and its sampling time is
-scaled up. Compiler caches are left as they are.
+On the logistic model nutpie is run for a tenth of its draws and of its tuning, on two chains, and
+its sampling time is scaled up. Compiler caches are left as they are.
 
     python examples/benchmarks/scale.py [--extras-python PYTHON] [--only logistic rows groups loss]
 """
@@ -21,7 +21,7 @@ SHORT_DRAWS, SHORT_TUNE, FULL_TUNE = 100, 40, 400
 
 def run_here(name, method):
     model, notes = large_models.build(name), {}
-    if method == "nutpie":
+    if method == "nutpie, short":
         import nutpie
 
         started = time.perf_counter()
@@ -39,7 +39,7 @@ def run_here(name, method):
         seconds = compiling + sampling * steps / (warmup + kept)
         notes = {"steps per draw": kept / (2 * SHORT_DRAWS), "measured": compiling + sampling}
     else:
-        sample = speed.sampler(method) if method == "Laplace" else gvi_sampler(method)
+        sample = speed.sampler(method) if method in ("Laplace", "nutpie") else gvi_sampler(method)
         with model:
             started = time.perf_counter()
             idata = sample(model)
@@ -71,7 +71,7 @@ def main(parts, extras_python):
         ours = seconds(name, "GVI")
         seconds(name, "Laplace", extras_python)  # to warm its cache
         print(f"Laplace over GVI: {seconds(name, 'Laplace', extras_python) / ours:.1f}")
-        print(f"nutpie over GVI: {seconds(name, 'nutpie') / ours:.1f}")
+        print(f"nutpie over GVI: {seconds(name, 'nutpie, short') / ours:.1f}")
     if "rows" in parts:
         small, large = (seconds(f"logistic-{n}-20", "robust") for n in (10**5, 10**6))
         print(f"ten times the rows: {large / small:.1f}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pymc.distributions.distribution import PartialObservedRV
@@ -23,7 +24,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import evaluate, simulate
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import rewrite, split_checks, substitute
+from pymc_gvi.graph.rewrites import is_elementwise, rewrite, split_checks, substitute
 
 
 class ModelGraph:
@@ -101,8 +102,12 @@ class ModelGraph:
         self, names: Sequence[str], thetas: np.ndarray, rng: np.random.Generator
     ) -> dict[str, np.ndarray]:
         """Return the named variables and Deterministics at each flat draw."""
+        given = self.layout.read(thetas)
         graphs, _ = split_checks(self.express([self.model[name] for name in names]))
-        return dict(zip(names, simulate(graphs, self.layout.read(thetas), rng), strict=True))
+        # An untransformed variable is a view of the draws, which may be too large to copy.
+        derived = [graph for graph in graphs if graph not in given]
+        values = given | dict(zip(derived, simulate(derived, given, rng), strict=True))
+        return {name: values[graph] for name, graph in zip(names, graphs, strict=True)}
 
     def with_start_state(self, thetas: np.ndarray) -> np.ndarray:
         """Complete continuous draws with the discrete variables' starting values."""
@@ -120,6 +125,20 @@ class ModelGraph:
         """Rebuild variables of the model with data in the place of the observed variables."""
         observed = {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
         return self._freeze(substitute(variables, observed))
+
+    @property
+    def in_intervals(self) -> set[str]:
+        """The free variables that are bounded on both sides."""
+        return {
+            name
+            for name in self.free
+            if any(is_elementwise(x, ps.Sigmoid) for x in ancestors([self.constrained[name]]))
+        }
+
+    @cached_property
+    def default_start(self) -> dict[str, np.ndarray]:
+        """Each variable's own initial point, whatever ``start`` and its ``initval`` say."""
+        return self._support_points({})
 
     @property
     def batch_size(self) -> int | None:
@@ -157,6 +176,17 @@ class ModelGraph:
         others = [x for x in model.basic_RVs + model.potentials if x is not rv]
         return rv not in set(ancestors(others))
 
+    def _support_points(self, overrides: dict[Variable, Any]) -> dict[str, np.ndarray]:
+        graphs = make_initial_point_expression(
+            free_rvs=self.model.free_RVs,
+            rvs_to_transforms=self.model.rvs_to_transforms,
+            initval_strategies=overrides,
+            return_transformed=True,
+        )
+        once = {pt.scalar(): np.zeros(1)}
+        values = simulate(split_checks(self._lower(graphs))[0], once, np.random.default_rng(0))
+        return {name: value[0] for name, value in zip(self._inputs, values, strict=True)}
+
     def _initial_values(self, start: Mapping[str, Any]) -> dict[str, np.ndarray]:
         model = self.model
         known = {*self._inputs, *(value.name for value in model.value_vars)}
@@ -164,15 +194,8 @@ class ModelGraph:
             raise GVIError(
                 f"start names {quoted(unknown)}, but the free variables are {quoted(self._inputs)}."
             )
-        graphs = make_initial_point_expression(
-            free_rvs=model.free_RVs,
-            rvs_to_transforms=model.rvs_to_transforms,
-            initval_strategies=model.rvs_to_initial_values | convert_str_to_rv_dict(model, start),
-            return_transformed=True,
-        )
-        once = {pt.scalar(): np.zeros(1)}
-        values = simulate(split_checks(self._lower(graphs))[0], once, np.random.default_rng(0))
-        point = {name: value[0] for name, value in zip(self._inputs, values, strict=True)}
+        overrides = model.rvs_to_initial_values | convert_str_to_rv_dict(model, start)
+        point = self._support_points(overrides)
         for name, value in point.items():
             expected = self._inputs[name].type.shape
             if value.ndim != len(expected) or any(

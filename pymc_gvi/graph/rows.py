@@ -152,10 +152,22 @@ class RowSlicer:
             return node.op(self._take(source, inner), *indices) if is_whole else None
         arrays = [x for x in index if isinstance(x, pt.TensorVariable)]
         leads = all(x is y for x, y in zip(arrays, index, strict=False))
-        if axis or not leads or any(x.ndim > 1 or x.dtype == "bool" for x in arrays):
+        ndim = max((x.ndim for x in arrays), default=0)
+        if axis >= ndim or not leads or any(x.dtype == "bool" for x in arrays):
             return None
-        taken = [self._take(x, 0) if x in arrays and x.ndim else x for x in indices]
-        return node.op(source, *taken)
+        taken = {x: self._take(x, i) for x in arrays if (i := axis - ndim + x.ndim) >= 0}
+        first = arrays[0]
+        if axis == 0 and first in taken and self._counts_the_rows(first, source):
+            # take_along_axis, as in a Categorical: the source has the rows too.
+            source, shape = self._take(source, 0), (-1, *[1] * (ndim - 1))
+            taken[first] = pt.arange(self._index.size).reshape(shape)
+        return node.op(source, *(taken.get(x, x) for x in indices))
+
+    def _counts_the_rows(self, index: Variable, source: Variable) -> bool:
+        if index in self._varying or self.shapes[source][0] != self.rows:
+            return False
+        (values,) = Program(list(self._examples), [index])(*self._examples.values())
+        return np.array_equal(values.ravel(), np.arange(self.rows))
 
 
 class Table:

@@ -94,7 +94,7 @@ def find_structure(graph: ModelGraph) -> Structure:
             is_offset = (
                 not _has_learnt_dot(factor, uses)
                 if slot.name in scales
-                else not graph.start[slot.columns].any()
+                else not (graph.start[slot.columns].any() and graph.default_start[slot.name].any())
             )
             is_larger = slot.size > 1 and all(layout[name].size <= slot.size for name in others)
             if is_scaled and is_offset and is_larger and not slot.discrete:
@@ -134,7 +134,7 @@ def _free_variables(graph: ModelGraph, outputs: Sequence[Variable]) -> Uses:
 
 def _products(outputs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, Variable]]:
     for variable in ancestors(outputs):
-        if _is_dot(variable) or is_elementwise(variable, ps.Mul):
+        if _is_dot(variable) or is_elementwise(variable, (ps.Mul, ps.TrueDiv)):
             factors = variable.owner.inputs
             yield from ((variable, a, b) for a in factors for b in factors if a is not b)
 

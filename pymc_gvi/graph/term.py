@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Variable, ancestors
@@ -15,13 +16,15 @@ from pymc_gvi.graph.backend import Function, build
 from pymc_gvi.graph.interpreter import Program
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import split_checks, stabilise, with_gradient
+from pymc_gvi.graph.rewrites import is_elementwise, split_checks, stabilise, with_gradient
 from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
 
 #: Elements in the largest array of a chunk. At this size the arrays stay in the processor's cache.
 CHUNK_ELEMENTS = 2**16
 #: Elements computed in a call, above which threads repay their start.
 THREADED_WORK = 4e6
+
+_ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
 
 Chunk = tuple[slice, Rows, slice]
 
@@ -79,6 +82,17 @@ class Term:
     def variables(self) -> list[str]:
         """The free variables that the term involves."""
         used = set(ancestors([self._graphs["loss"]]))
+        return [slot.name for slot in self._slots if slot.input in used]
+
+    @property
+    def variables_in_steps(self) -> list[str]:
+        """The free variables that pass through a comparison or a rounding."""
+        steps = [
+            x
+            for x in ancestors([self._graphs["loss"]])
+            if not getattr(x, "dtype", "float").startswith("float") or is_elementwise(x, _ROUNDINGS)
+        ]
+        used = set(ancestors(steps))
         return [slot.name for slot in self._slots if slot.input in used]
 
     @cached_property

@@ -35,6 +35,9 @@ class Data(Protocol):
     def without_gradient(self) -> list[str]:
         """The variables whose loss has no gradient."""
 
+    def variables_in_steps(self, name: str) -> list[str]:
+        """Return the free variables that a loss compares or rounds."""
+
     def cost(self, subset: Subset) -> int:
         """Return the number of elements computed for one draw."""
 
@@ -115,6 +118,9 @@ class LocalData:
     @property
     def without_gradient(self) -> list[str]:
         return [name for name, term in self.terms.items() if not term.differentiable]
+
+    def variables_in_steps(self, name: str) -> list[str]:
+        return self.terms[name].variables_in_steps
 
     def cost(self, subset: Subset) -> int:
         return sum(

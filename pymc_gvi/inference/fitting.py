@@ -115,12 +115,12 @@ def _search(
         if np.isfinite(iterate.value):
             yield iterate.value
     state.set_gaussian(problem.form, optimum.q)
-    if not problem.by_score and optimum.target.data is not problem.likelihood:
+    if not problem.without_gradient and optimum.target.data is not problem.likelihood:
         state.target = optimum.target
     if pilot.rival:
         state.rival = optimum.q, pilot.rival.q
     state.plain_mean = pilot.plain.q.mean if pilot.plain else None
-    return optimum.settled and not problem.by_score
+    return optimum.settled and not problem.without_gradient
 
 
 def _polish(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
@@ -139,7 +139,6 @@ def _polish(problem: Problem, state: State, rng: np.random.Generator) -> Iterato
         error = yield from _minimise(problem, state, noise, steps, unseen)
         if not np.isfinite(error):
             # A far draw lies outside the support. The verdict measures how many do.
-            state.error = np.zeros(0)
             return
         state.is_done = error < STALL_TOLERANCE
         if before is None:

@@ -109,6 +109,11 @@ class GVI(Inference):
             problem = Problem(
                 graph, loss, divergence, family, gradient, potentials, backend, partitions
             )
+        if starts not in ("auto", 1) and (problem.without_gradient or problem.structure.is_network):
+            raise GVIError(
+                "A network, or a loss with no gradient, is fitted from one start. Omit starts, "
+                "and compare fits from several seeds or values of start."
+            )
         self._begin(problem, previous, None if starts == "auto" else int(starts), random_seed)
 
     @classmethod
@@ -240,7 +245,8 @@ class GVI(Inference):
         self, n: int, score: bool | None, callbacks: Any, progressbar: bool, options: dict[str, Any]
     ) -> GVIApproximation:
         state, self._callbacks = self._fit, None
-        if state.is_adaptive and not state.is_fitted:
+        self.approx._collect()
+        if state.is_adaptive:
             with own_threads():
                 for _ in fitting.solve(
                     self._problem, state, self._starts, self._rng, self._guess, weights_only=True
@@ -266,7 +272,7 @@ class GVI(Inference):
 
     def _unless_near(self, reason: str) -> str | None:
         """Judge a fit that the default solver did not finish by its gradient."""
-        self._fit.reset()
+        self._fit.error = np.zeros(0)
         self._fit.is_done = fitting.distance_left(self._problem, self._fit, self._rng) < 0.5
         return None if self._fit.is_done else reason
 

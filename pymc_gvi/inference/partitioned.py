@@ -139,6 +139,9 @@ class PartitionedData:
     def without_gradient(self) -> list[str]:
         return self._head.without_gradient
 
+    def variables_in_steps(self, name: str) -> list[str]:
+        return self._head.variables_in_steps(name)
+
     def cost(self, subset: Subset) -> int:
         return self._head.cost({}) * sum(self._sizes) // min(sum(self._sizes), HEAD_ROWS)
 

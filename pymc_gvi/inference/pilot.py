@@ -66,7 +66,7 @@ class Pilot:
             # A rare category may be missing from the subsample, and leave a direction flat.
             plain = replace(plain, subset={})
             self.plain = first = yield from self._from_scratch(plain)
-        if problem.by_score:
+        if problem.without_gradient:
             return first
 
         target = replace(problem.target(), subset=plain.subset)
@@ -231,7 +231,7 @@ class Pilot:
         problem, q = self._problem, main.q
         layout, origin = problem.graph.layout, problem.graph.start[: len(q.mean)]
         free = np.ones(len(origin), dtype=bool)
-        free[layout.indices(problem.structure.scales)] = False
+        free[layout.indices(problem.structure.scales - problem.graph.in_intervals)] = False
         points = [np.where(free, 2 * origin - q.mean, q.mean)]
 
         free[layout.indices(problem.structure.effects)] = False

@@ -71,7 +71,7 @@ class Problem:
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
         self.form = family if isinstance(family, Form) else self._bind(family)
         self.family = FormFunctions(self.form, [block.index for block in self.blocks])
-        self.by_score = self._needs_score()
+        self.without_gradient = self._find_missing_gradients()
 
     def changed(self, loss: LossChoice, divergence: DivergenceChoice) -> "Problem":
         """Return the problem under other choices, keeping every graph that still serves."""
@@ -80,7 +80,7 @@ class Problem:
         other = copy(self)
         other.loss, other.divergence = loss, divergence
         other.data = self.data.rebuilt(choices.losses_by_name(self.graph, loss, self.labels))
-        other.by_score = other._needs_score()
+        other.without_gradient = other._find_missing_gradients()
         if divergence != self.divergence:
             other.blocks = choices.divergence_blocks(
                 self.graph, self.structure, divergence, self.labels
@@ -159,29 +159,33 @@ class Problem:
         )
         return choices.bind_family(family, context, self.blocks)
 
-    def _needs_score(self) -> bool:
-        if self._gradient == "score" or not self.form.size:
-            return bool(self.form.size)
+    @property
+    def by_score(self) -> bool:
+        return bool(self.form.size) and (self._gradient == "score" or bool(self.without_gradient))
+
+    def _find_missing_gradients(self) -> list[str]:
+        if not self.form.size:
+            return []
         lacking = self.data.without_gradient
-        lacking += [
-            name for name in self.data.losses if name not in lacking and self._is_steps(name)
-        ]
+        lacking += [x for x in self.data.losses if x not in lacking and self._has_steps(x)]
         lacking += [] if self._prior.differentiable else ["the prior"]
         if lacking and self._gradient == "reparameterization":
             raise GVIError(
                 f"There is no gradient for {quoted(lacking)}, which "
                 "gradient='reparameterization' needs. Use gradient='score' or 'auto'."
             )
-        return bool(lacking)
+        return lacking
 
-    def _is_steps(self, name: str) -> bool:
-        """Say whether a user's loss is made of steps, such as a 0-1 loss, and has no slope."""
-        if not isinstance(self.data.losses[name], CustomLoss):
+    def _has_steps(self, name: str) -> bool:
+        """Say whether a variable enters a loss only through steps, and so gets no slope from it."""
+        # A robust loss may be flat at the start, so its likelihood is asked instead.
+        data = self.data if isinstance(self.data.losses[name], CustomLoss) else self.likelihood
+        slots = [self.graph.layout[x] for x in data.variables_in_steps(name)]
+        if not slots or name in data.without_gradient:
             return False
-        slopes = self.data.total(
-            self.graph.with_start_state(self._nearby), {name: 1}, {name: 1}, {}, True
-        )[1]
-        return not slopes.any()
+        thetas = self.graph.with_start_state(self._nearby)
+        slopes = data.total(thetas, {name: 1}, {name: 1}, {}, True)[1]
+        return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 
     def _check_start(self) -> None:
         graph, plain = self.graph, self.target(self.likelihood)

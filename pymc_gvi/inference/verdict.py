@@ -116,6 +116,13 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
                 f"Most rows of {name!r} ({share:.0%}) were down-weighted, so the fit describes a "
                 "minority. Check the likelihood against the data, or use a milder loss."
             )
+    for name, observation in problem.graph.observations.items():
+        is_one_row = observation.logp.ndim == 0 and observation.data.size > 1
+        if is_one_row and target.data.losses[name].redescends:
+            yield (
+                f"All of {name!r} is one joint row, so the loss cannot discount a single outlier. "
+                "Write the likelihood row by row, with a latent GP or as a regression on lags."
+            )
     if state.unsettled:
         yield (
             f"The automatic weight of {quoted(state.unsettled)} did not settle. Use a milder loss "
@@ -131,7 +138,7 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
 
 def _support(problem: Problem, state: State, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
     names = problem.culprits(state.target, problem.graph.with_start_state(thetas[~finite][:20]))
-    if constraints := [name for name in names if name in problem.labels]:
+    if constraints := [name for name in names if problem.labels.get(name) == "prior"]:
         raise GVIError(
             f"The Potential {quoted(constraints)} is a hard constraint that the posterior presses "
             "against, and q cannot stay inside it. Build it into the variable with a transform or "

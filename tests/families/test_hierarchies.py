@@ -125,6 +125,12 @@ def test_bare_renyi_keeps_the_pooling(centred):
     assert abs(renyi.mean() - plain.mean()) < 0.5 * plain.std()
 
 
+def test_a_start_does_not_change_what_counts_as_a_group_effect():
+    assert (
+        gvi.GVI(model=groups(False), start={"a_z": np.ones(60)}).approx.form.name == "conditional"
+    )
+
+
 def test_parameters_grow_linearly_with_the_groups():
     sizes = [
         sum(x.get_value().size for x in gvi.GVI(model=groups(True, count)).approx.params)

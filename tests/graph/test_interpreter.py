@@ -24,6 +24,7 @@ GRAPHS = {
     "gather": lambda w: (w[INDEX] * X).sum(axis=1) + w[INDEX, 1] + w[INDEX, INDEX],
     "gather columns": lambda w: w[:, INDEX].T,
     "gather by value": lambda w: w[pt.argmax(X @ w.T, axis=1), 0],
+    "along an axis": lambda w: pt.take_along_axis(X @ w.T, pt.constant(INDEX[:, None]), axis=1),
     "mask": lambda w: X[:, 0] * w[np.array([True, False, True])].sum(),
     "scatter": lambda w: pt.inc_subtensor(pt.zeros((7, 4))[INDEX[:3]], w),
     "set": lambda w: pt.set_subtensor((X * w[0])[:, 1:3], w[1, 0]),

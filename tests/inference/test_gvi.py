@@ -106,6 +106,12 @@ def test_pymc_optimiser_runs_exactly_n_steps_on_the_same_objective(choices):
     np.testing.assert_allclose(moments(inference.approx)[0], moments(best)[0], atol=0.3 * SD.max())
 
 
+def test_pymc_optimiser_settles_the_weight_when_it_goes_on_from_a_fit():
+    robust = gvi.fit(model=conjugate(), loss=gvi.BetaLoss(1.5), random_seed=0)
+    again = gvi.GVI(family=robust, random_seed=0).fit(5, obj_optimizer=adam, progressbar=False)
+    assert again.weights["y"] == pytest.approx(robust.weights["y"], rel=0.03)
+
+
 def test_pymc_optimiser_that_stops_short_warns():
     with pytest.warns(gvi.ConvergenceWarning, match="stopped short"):
         gvi.GVI(model=conjugate()).fit(20, obj_optimizer=adam, progressbar=False)

@@ -275,6 +275,30 @@ def test_support_that_depends_on_a_parameter_warns():
     assert any("'y' is not finite" in str(warning.message) for warning in caught)
 
 
+def test_censoring_bounds_made_from_the_outcomes_are_refused():
+    y = np.array([1.0, 2.0, 3.0, 4.0])
+    with pm.Model(), pytest.raises(gvi.GVIError, match="'y' has a bound only in the rows"):
+        base = pm.Exponential.dist(pm.HalfNormal("rate"))
+        pm.Censored("y", base, None, np.where(y > 2, y, np.inf), observed=y)
+        gvi.GVI(BETA)
+
+
+def test_robust_loss_on_one_joint_row_warns():
+    with pm.Model(), pytest.warns(gvi.ConvergenceWarning, match="'y' is one joint row"):
+        pm.MvNormal("y", pm.Normal("mu") * np.ones(3), np.eye(3), observed=[0.1, -0.3, 0.4])
+        gvi.fit(loss=BETA, random_seed=0)
+
+
+def test_step_in_a_continuous_parameter_takes_the_score_gradient():
+    t = np.linspace(0, 10, 300)
+    y = (t > 7) + np.random.default_rng(0).normal(size=300)
+    with pm.Model():
+        pm.Normal("y", pt.switch(t > pm.Normal("at", 5, 3), pm.Normal("up", 1, 0.3), 0), observed=y)
+        posterior = gvi.sample(divergence=gvi.Renyi(0.9), random_seed=0).posterior
+    assert posterior.attrs["gradient"] == "score"
+    assert abs(posterior["at"].mean() - 7) < 0.5
+
+
 def test_improper_posterior_warns():
     x = np.linspace(-1, 1, 20)
     with pm.Model(), pytest.warns(gvi.ConvergenceWarning):
@@ -287,6 +311,7 @@ def test_improper_posterior_warns():
     [
         (lambda: pm.Normal("t", 0, 3), lambda t: pm.Normal("y", t**2, 1, observed=[4.0] * 20)),
         (lambda: pm.Normal("t", 0.5, 3), lambda t: pm.Normal("y", abs(t), 1, observed=[4.0] * 20)),
+        (lambda: pm.Uniform("t", -4, 5), lambda t: pm.Normal("y", t**2, 1, observed=[4.0] * 20)),
         (lambda: pm.Normal("t", 0, 9), lambda t: pm.Cauchy("y", t, 1, observed=[1.0, 9.0] * 10)),
     ],
 )
