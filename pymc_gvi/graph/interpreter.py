@@ -178,7 +178,9 @@ def _repeat(value: Any, draws: int) -> np.ndarray:
 
 def _one_draw_at_a_time(node: Apply, batched: Flags) -> Kernel:
     """Call the Op's own Python implementation."""
-    storage = {variable: [None] for variable in (*node.inputs, *node.outputs)}
+    storage: dict[Variable, list[Any]] = {
+        variable: [None] for variable in (*node.inputs, *node.outputs)
+    }
     computed = {variable: [True] for variable in storage}
     thunk = node.op.make_thunk(node, storage, computed, no_recycling=[], impl="py")
     lock = Lock()

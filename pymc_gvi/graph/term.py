@@ -228,8 +228,8 @@ class Term:
         step = max(CHUNK_ELEMENTS // (width * min(draws, 64)), 8 * fixed // per_row, 16)
         batch = max(CHUNK_ELEMENTS // (width * max(min(step, len(chosen)), 1)), 1)
         places = [slice(i, i + step) for i in range(0, max(len(chosen), 1), step)]
-        parts = [chosen[place] for place in places]
-        parts = [slice(p.start, p.stop) if isinstance(p, range) else p for p in parts]
+        runs = [chosen[place] for place in places]
+        parts = [slice(p.start, p.stop) if isinstance(p, range) else p for p in runs]
         return [
             (slice(i, i + batch), part, place)
             for part, place in zip(parts, places, strict=True)

@@ -1,9 +1,11 @@
 """``fit`` and ``sample``: GVI in one call."""
 
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any
 
 from pymc_gvi.compat import ArviZData
+from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.gvi import GVI
 
@@ -24,7 +26,7 @@ def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
     ConvergenceWarning
         If the fit should not be trusted. It is still returned.
     """
-    return GVI(**choices).fit(progressbar=progressbar)
+    return _inference(choices).fit(progressbar=progressbar)
 
 
 def sample(
@@ -63,8 +65,19 @@ def sample(
     ConvergenceWarning
         If the fit should not be trusted. Its draws are still returned.
     """
-    inference = GVI(**choices)
+    check_count("draws, the only argument without a keyword,", draws)
+    inference = _inference(choices)
     inference.approx._check_request(draws, chains, var_names, log_likelihood, resample)
     return inference.fit(progressbar=progressbar).sample(
         draws, chains=chains, var_names=var_names, log_likelihood=log_likelihood, resample=resample
     )
+
+
+def _inference(choices: dict[str, Any]) -> GVI:
+    known = signature(GVI).parameters
+    if unknown := [name for name in choices if name not in known]:
+        raise GVIError(
+            f"GVI has no argument {quoted(unknown)}: it needs no tuning and no step count. "
+            f"Its arguments are {quoted(known)}."
+        )
+    return GVI(**choices)

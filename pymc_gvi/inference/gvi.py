@@ -73,6 +73,8 @@ class GVI(Inference):
         The same seed gives the same fit.
     """
 
+    hist: np.ndarray
+
     def __init__(
         self,
         loss: LossChoice = DEFAULT_LOSS,

@@ -65,7 +65,7 @@ def read_model(
     if not isinstance(model, Partitioned):
         if model is not None and not isinstance(model, pm.Model):
             raise GVIError(
-                f"model must be a pm.Model, got {type(model).__name__}. For a Bambi model, call "
+                f"model must be a pm.Model, got a {type(model)}. For a Bambi model, call "
                 "its build() and pass its backend.model."
             )
         return ModelGraph(pm.modelcontext(model), start), None

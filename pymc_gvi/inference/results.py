@@ -54,7 +54,8 @@ def labelled(
     model: pm.Model, arrays: Mapping[str, np.ndarray], chains: int | None = None
 ) -> xr.Dataset:
     """Give arrays the model's dims and coords. With ``chains``, their first axis is the draws."""
-    variables, coords = {}, {}
+    variables = {}
+    coords: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         dims = []
         if chains:

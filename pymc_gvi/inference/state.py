@@ -14,6 +14,8 @@ from pymc_gvi.solvers.gaussian import Gaussian
 class State:
     """The parameters and weights of a fit, and the solver's notes for the verdict."""
 
+    _params: Params | Callable[[], Params]
+
     def __init__(self, params: Params, target: Target, is_fitted: bool = False) -> None:
         self.params, self.target, self.is_fitted = params, target, is_fitted
         #: The mean of the log-loss fit, to tell a collapsed scale by.
@@ -38,7 +40,7 @@ class State:
 
     @params.setter
     def params(self, params: Params) -> None:
-        self._params: Params | Callable[[], Params] = params
+        self._params = params
 
     def set_gaussian(self, form: Form, q: Gaussian) -> None:
         """Move to the member of the family nearest to ``q``, which is found only if it is read."""

@@ -1,6 +1,7 @@
 """The support of a distribution, and a map of it onto the real line."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pymc as pm
@@ -19,7 +20,7 @@ from pymc_gvi.losses.distributions import (
     parameters,
 )
 
-Bound = Variable | float | None
+Bound: TypeAlias = Variable | float | None
 
 
 @dataclass(frozen=True)

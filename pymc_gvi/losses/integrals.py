@@ -57,7 +57,8 @@ def _check_censoring(observation: Observation) -> None:
             raise GVIError(
                 f"{observation.name!r} has a bound only in the rows that were censored. A robust "
                 "loss integrates over all that a row could have been, so it would be biased. Give "
-                "every row the limit that applied to it, or use LogLoss()."
+                "every row the limit that applied to it. If those are unknown, use LogLoss() "
+                "with a likelihood that has heavier tails."
             )
 
 

@@ -60,6 +60,8 @@ def predict(
         has the new data.
     """
     posterior, model = posterior_of(idata), pm.modelcontext(model)
+    if not isinstance(model, pm.Model):
+        raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
     if not isinstance(data, Mapping | pd.DataFrame | None):
         raise GVIError(
             f"data must be a dict by pm.Data name, such as {{'X': new_rows}}, got "

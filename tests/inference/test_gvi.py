@@ -155,6 +155,12 @@ def test_draws_are_labelled_and_recorded():
     assert all(isinstance(value, str | int | float) for value in attrs.values())
 
 
+def test_names_that_look_like_code():
+    with pm.Model():
+        pm.Binomial("p(cases, size)", 10, pm.Beta("a, b", 1, 1), observed=[4, 6])
+        assert gvi.sample(random_seed=0).posterior["a, b"].mean() == pytest.approx(0.5, abs=0.01)
+
+
 def test_var_names_limits_the_deterministics():
     assert list(gvi.sample(5, model=conjugate(), var_names=[]).posterior.data_vars) == ["theta"]
 
@@ -224,6 +230,7 @@ def test_progress_bar_and_log(monkeypatch, capsys, caplog):
         (lambda: gvi.fit(start={"beta": 0}), "'beta'"),
         (lambda: gvi.fit(start={"theta": [0, np.inf, 0]}), "'theta'.*not finite"),
         (lambda: gvi.sample(0), "draws"),
+        (lambda: gvi.sample(tune=500), "no argument 'tune'"),
         (lambda: gvi.sample(var_names=["nu"]), "'nu'"),
         (lambda: gvi.sample(10**8), "GB, mostly for 'mu'"),
         (lambda: gvi.sample(divergence=gvi.Renyi(0.5), resample=True), "KL only"),
