@@ -22,7 +22,8 @@ LAYERS = [
     {"conjugate"},
     {"features"},
     {"inputs", "solvers"},
-    {"compat", "errors"},
+    {"compat"},
+    {"errors"},
 ]
 
 

@@ -49,7 +49,10 @@ class LowRankForm(Form):
         # A factor of zero is a saddle point, so every direction starts a little way out.
         if len(q.core):
             vectors, lengths, _ = np.linalg.svd(q.core / sd[:, None])
-            directions = (vectors * np.sqrt(np.maximum(lengths**2 - 1, 0.005)))[:, : self.rank]
+            # The diagonal takes the variance that the other directions have in common.
+            floor = np.mean(lengths[min(self.rank, self.size - 1) :] ** -2.0) ** -0.5
+            extra = np.maximum((lengths / floor) ** 2 - 1, 0.005)
+            sd, directions = sd * floor, (vectors * np.sqrt(extra))[:, : self.rank]
         else:
             directions = np.random.default_rng(0).normal(0, self.size**-0.5, (self.size, self.rank))
         return {"mean": q.mean, "log_sd": np.log(sd), "factor": sd[:, None] * directions}

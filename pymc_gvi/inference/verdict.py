@@ -169,6 +169,9 @@ def _is_poor(problem: Problem, pareto_k: float, log_ratios: np.ndarray) -> bool:
         allowance += 0.35
     else:
         allowance = 0.2 if problem.structure.effects else allowance + 0.15
+    if any(loss.redescends for loss in problem.data.losses.values()):
+        # Far from the data a bounded loss is flat, which gives a tail that q is right to leave out.
+        allowance += 0.35
     return gap > allowance * (1 if pareto_k > MAX_PARETO_K else 2.5)
 
 

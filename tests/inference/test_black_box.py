@@ -69,6 +69,8 @@ def test_numpy_loss_takes_the_score_gradient_and_matches_its_symbolic_twin():
         gvi.GVI(black_box, gradient="reparameterization", model=regression())
 
 
+# Its Gibbs posterior is jagged, which the verdict rightly reports. The oracle is the best Gaussian.
+@pytest.mark.filterwarnings("ignore:The fullrank family fits this posterior poorly")
 def test_step_loss_takes_the_score_gradient():
     y = np.random.default_rng(0).normal(3, 1, 200)
     miss = CustomLoss(lambda y, parameters, logp: 1.0 * (abs(y - parameters[0]) > 1), weight=0.3)
