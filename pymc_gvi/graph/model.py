@@ -149,7 +149,7 @@ class ModelGraph:
     def _tensor_input(self, value: Variable) -> Variable:
         if isinstance(value.type, TensorType):
             return value
-        tensor = pt.tensor(name=value.name, dtype=value.type.dtype, shape=value.type.shape)
+        tensor = pt.tensor(dtype=value.type.dtype, shape=value.type.shape)
         self._frozen[value] = _like(value, tensor)
         return tensor
 
@@ -226,7 +226,7 @@ class ModelGraph:
                 f"{name!r} is observed through pm.Minibatch but has no total_size. "
                 "Pass total_size, the number of rows in the whole data."
             )
-        value = pt.tensor(name=f"{name}_value", dtype=str(data.dtype), shape=data.shape)
+        value = pt.tensor(dtype=str(data.dtype), shape=data.shape)
         if isinstance(rv.owner.op, PartialObservedRV):
             distribution, (logp,) = None, self._lower(self.model.logp([rv], sum=False))
         else:

@@ -148,7 +148,7 @@ class Forward:
                 np.moveaxis(is_new, axis, 0)[places < 0] = True
                 if (places < 0).any():
                     self._check_exchangeable(rv, axis)
-        fitted = pt.tensor(rv.name, dtype=rv.dtype, shape=is_new.shape)
+        fitted = pt.tensor(dtype=rv.dtype, shape=is_new.shape)
         self.given[fitted] = draws
         if not is_new.any():
             return _like(rv, fitted)
