@@ -85,8 +85,10 @@ class GVIApproximation(FormApproximation):
             groups["variational"] = record.write(problem, state, self._verdict, self.hist)
         return to_arviz(groups)
 
-    def _matches(self, problem: Problem) -> bool:
-        """Say whether the parameters mean the same in ``problem``."""
+    def _suits(self, problem: Problem) -> bool:
+        """Say whether the parameters, as they are, make a good start for ``problem``."""
+        if problem.form.overfits and problem.loss != self._problem.loss:
+            return False  # on a long way its shape gets bent, so the pilot's Gaussian goes first
         ours, theirs = (
             ([(slot.value_name, slot.shape) for slot in x.graph.layout], x.form.name)
             for x in (self._problem, problem)

@@ -138,7 +138,7 @@ class GVI(Inference):
         self._rng = get_random_generator(random_seed, copy=False).spawn(1)[0]
         self._fit = State(problem.initial_params(), problem.target())
         self._guess: Gaussian | None = None
-        if isinstance(previous, GVIApproximation) and previous._matches(problem):
+        if isinstance(previous, GVIApproximation) and previous._suits(problem):
             previous._collect()
             self._fit.params, self._fit.is_fitted = (
                 previous._state.params,

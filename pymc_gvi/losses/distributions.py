@@ -33,7 +33,9 @@ def kind(rv: Variable) -> str:
 
 
 def is_discrete(rv: Variable) -> bool:
-    return not rv.dtype.startswith("float")
+    # Under PyMC 5, an infinite bound makes a censored count a float.
+    inner = base_of(rv) if isinstance(rv.owner.op, CensoredRV) else rv
+    return not inner.dtype.startswith("float")
 
 
 def is_a(rv: Variable, distribution: type) -> bool:
