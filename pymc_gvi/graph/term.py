@@ -192,7 +192,9 @@ class Term:
         if gradient not in self._functions:
             outputs = [self._graphs["loss"].sum(), self._valid]
             if gradient and self._continuous:
-                outputs = self._with_gradient(tidy=self.cost() > 2e4)
+                # Rewriting pays on many rows, but takes minutes on a graph of many nodes.
+                is_short = sum(1 for _ in ancestors(outputs)) < 150
+                outputs = self._with_gradient(tidy=is_short and self.cost() > 2e4)
             self._functions[gradient] = self._build(outputs)
         return self._functions[gradient]
 

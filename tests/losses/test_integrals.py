@@ -70,7 +70,7 @@ NUMERICAL = [
     (named(pm.SkewNormal, mu=100, sigma=0.01, alpha=3), stats.skewnorm(3, 100, 0.01)),
     (named(pm.Moyal, 1, 50), stats.moyal(1, 50)),
     (named(pm.Wald, mu=2, lam=5), stats.invgauss(2 / 5, scale=5)),
-    (named(pm.ExGaussian, 500, 20, nu=60), stats.exponnorm(3, 500, 20)),
+    (named(pm.ExGaussian, 500.0, 20.0, nu=60.0), stats.exponnorm(3, 500, 20)),
     (named(pm.VonMises, 0, 4), stats.vonmises_line(4)),
     (named(pm.TruncatedNormal, 0, 1, lower=-1, upper=2), stats.truncnorm(-1, 2)),
     (named(pm.TruncatedNormal, 0, 1, lower=6), stats.truncnorm(6, np.inf)),
