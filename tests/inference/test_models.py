@@ -111,7 +111,7 @@ def named_dimensions(rng):
     pm.modelcontext(None).add_coords({"row": range(100), "term": ["a", "b"]})
     X = rng.normal(size=(100, 2))
     mean = (pmd.Data("X", X, dims=("row", "term")) * pmd.Normal("b", 0, 5, dims="term")).sum("term")
-    y = pmd.as_xtensor(X @ [1, -2] + rng.normal(size=100), dims="row")
+    y = pmd.as_xtensor(X @ [1, -2] + rng.normal(size=100), dims=("row",))
     pmd.Normal("y", pmd.Deterministic("mean", mean), pmd.HalfNormal("sigma", 3), observed=y)
     return {"b": [1, -2], "sigma": 1}
 
