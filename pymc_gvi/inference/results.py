@@ -55,7 +55,7 @@ def labelled(
 ) -> xr.Dataset:
     """Give arrays the model's dims and coords. With ``chains``, their first axis is the draws."""
     variables = {}
-    coords: dict[str, np.ndarray] = {}
+    coords: dict[str | None, np.ndarray] = {}
     for name, array in arrays.items():
         dims = []
         if chains:
