@@ -83,13 +83,13 @@ def sleep_study(centred, slipped=0):
 @pytest.fixture(scope="module")
 def sleep_nuts():
     options = {"chains": 1, "random_seed": 0, "progressbar": False, "target_accept": 0.9}
-    return pm.sample(3000, model=sleep_study(centred=False), **options).posterior
+    return pm.sample(15_000, model=sleep_study(centred=False), **options).posterior
 
 
 @pytest.mark.parametrize("centred", [True, False])
 def test_varying_slopes_match_nuts(sleep_nuts, centred):
     posterior, dims = (
-        gvi.sample(model=sleep_study(centred), random_seed=0).posterior,
+        gvi.sample(5000, model=sleep_study(centred), random_seed=0).posterior,
         ("chain", "draw"),
     )
     for name in ("mu", "c_stds", "sigma"):
