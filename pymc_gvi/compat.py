@@ -42,6 +42,11 @@ __all__ = ["Cholesky", "CholeskySolve", "SolveTriangular"]
 #: The compiler that PyMC itself would use.
 DEFAULT_COMPILER = "numba" if PYMC_6 else "c"
 
+#: The global flags that PyMC and PyTensor change for a moment as they build or compile a graph.
+TRANSIENT_FLAGS = ("cxx", "optdb__max_use_ratio", "traceback__limit", "warn_float64") + (
+    () if PYMC_6 else ("compute_test_value",)
+)
+
 #: An ``arviz.InferenceData`` under ArviZ 0.x, an ``xarray.DataTree`` under 1.x.
 ArviZData: TypeAlias = Any
 

@@ -1,5 +1,17 @@
 import os
 
+import pytest
+
 # The tests run in parallel on small arrays, where BLAS threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
+
+
+@pytest.fixture(autouse=True)
+def compiler_is_left_alone():
+    """Without it, a later pm.sample would run in Python, over a hundred times slower."""
+    import pytensor
+
+    before = pytensor.config.cxx
+    yield
+    assert pytensor.config.cxx == before

@@ -13,7 +13,7 @@ from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count
 from pymc_gvi.inference import record, results
 from pymc_gvi.inference.opvi import FormApproximation
 from pymc_gvi.inference.problem import Problem
-from pymc_gvi.inference.runtime import own_threads
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inference.state import State
 from pymc_gvi.inference.verdict import MAX_PARETO_K, Verdict, importance_ratios
 
@@ -77,7 +77,7 @@ class GVIApproximation(FormApproximation):
         seed = self.rng.randint(2**30) if random_seed is None else random_seed
         rng, count = get_random_generator(seed, copy=False), draws * chains
 
-        with own_threads():
+        with fit_settings():
             resampled = self._resample(count, rng) if resample else None
             thetas = self._draw(count, rng) if resampled is None else resampled
             thetas = state.target.complete(thetas, rng)

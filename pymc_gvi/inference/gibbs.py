@@ -13,8 +13,8 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.choices import Labels, LossChoice, losses_by_name
-from pymc_gvi.inference.data import LocalData
 from pymc_gvi.inference.gvi import GVI
+from pymc_gvi.inference.readings import local_data
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.losses import LogLoss
 
@@ -61,8 +61,7 @@ def gibbs_model(
             inference.fit(progressbar=False)
 
     problem, state = approx._problem, approx._state
-    graph, data = problem.graph, state.target.data
-    assert isinstance(data, LocalData)
+    graph, data = problem.graph, local_data(approx)
     if model is not None and model is not graph.model:
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
     losses = losses_by_name(graph, loss, problem.labels)

@@ -25,7 +25,7 @@ from pymc_gvi.inference.opvi import GVIOperator, gaussian_of
 from pymc_gvi.inference.partitioned import Partitioned, read_model
 from pymc_gvi.inference.problem import Problem, log
 from pymc_gvi.inference.progress import progress_bar
-from pymc_gvi.inference.runtime import own_threads
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inference.state import State
 from pymc_gvi.inference.verdict import judge, outgrows_gaussian
 from pymc_gvi.losses import LogLoss
@@ -111,7 +111,7 @@ class GVI(Inference):
             divergence = before.divergence if divergence is DEFAULT_DIVERGENCE else divergence
             potentials = before.potentials if potentials is None else potentials
 
-        with own_threads():
+        with fit_settings():
             graph, partitions = read_model(model, start)
             problem = Problem(
                 graph, loss, divergence, family, gradient, potentials, backend, partitions
@@ -222,7 +222,7 @@ class GVI(Inference):
         self._report()
 
     def _run(self, n: int | None, progressbar: bool, theme: Theme | None) -> None:
-        with own_threads(), progress_bar(progressbar, theme) as advance:
+        with fit_settings(), progress_bar(progressbar, theme) as advance:
             before = len(self.hist)
             self._iterate(n, advance)
             # A callback may hold the parameters of the first family.
@@ -283,7 +283,7 @@ class GVI(Inference):
         state, self._callbacks = self._fit, None
         self.approx._collect()
         if state.is_adaptive:
-            with own_threads():
+            with fit_settings():
                 for _ in fitting.solve(
                     self._problem, state, self._starts, self._rng, self._guess, weights_only=True
                 ):
@@ -302,7 +302,7 @@ class GVI(Inference):
             "PyMC's optimiser stopped short of the optimum. Call refine(), or leave out "
             "obj_optimizer."
         )
-        with own_threads():
+        with fit_settings():
             self._judge(self._unless_near(reason))
 
     def _unless_near(self, reason: str) -> str | None:

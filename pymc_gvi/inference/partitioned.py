@@ -14,6 +14,7 @@ from pymc_gvi.errors import GVIError, import_extra, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.inference.data import LocalData, Numbers, Subset
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inference.spilling import Partition, release, share_of_worker
 from pymc_gvi.losses import LogLoss, Loss
 
@@ -187,7 +188,8 @@ class _Call:
     arguments: tuple
 
     def __call__(self, partition: Partition) -> Any:
-        return getattr(partition.data, self.method)(*self.arguments)
+        with fit_settings():
+            return getattr(partition.data, self.method)(*self.arguments)
 
 
 def _build(build: Build, frame: pd.DataFrame) -> pm.Model:
@@ -197,10 +199,12 @@ def _build(build: Build, frame: pd.DataFrame) -> pm.Model:
     return model
 
 
+@fit_settings()
 def _load(frame: pd.DataFrame, build: Build, options: tuple[Mapping[str, Loss], str]) -> Partition:
     return Partition(LocalData(ModelGraph(_build(build, frame)), *options))
 
 
+@fit_settings()
 def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> int:
     """Refuse a partition that is not one term of a sum over rows. Return its number of rows."""
     if frame.empty:

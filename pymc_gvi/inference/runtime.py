@@ -1,11 +1,17 @@
 """Process settings that hold while a fit runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from threading import Lock
 
 import numpy as np
+import pytensor
 from threadpoolctl import ThreadpoolController
+
+from pymc_gvi.compat import TRANSIENT_FLAGS
+
+_lock, _undo, _holders = Lock(), ExitStack(), 0
 
 
 @cache
@@ -17,7 +23,24 @@ def _controller() -> ThreadpoolController:
 
 
 @contextmanager
-def own_threads() -> Iterator[None]:
-    """Keep BLAS to one thread, since the chunks of a term run on threads of their own."""
-    with _controller().limit(limits=1):
+def fit_settings() -> Iterator[None]:
+    """Keep BLAS to one thread, since the chunks of a term run on threads of their own.
+
+    The last thread to leave puts back what the first one found, PyTensor's flags included. PyTensor
+    changes those for a moment as it builds a graph, and threads that overlap undo that in the wrong
+    order, which would leave the process without its compiler.
+    """
+    global _holders
+    with _lock:
+        if not _holders:
+            flags = {name: getattr(pytensor.config, name) for name in TRANSIENT_FLAGS}
+            _undo.enter_context(pytensor.config.change_flags(**flags))
+            _undo.enter_context(_controller().limit(limits=1))
+        _holders += 1
+    try:
         yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _undo.close()

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pymc.util import RandomState, get_random_generator
 
 from pymc_gvi.errors import ConvergenceWarning, GVIError, import_extra
+from pymc_gvi.inference.runtime import fit_settings
 
 
 def check_client(client: Any) -> None:
@@ -17,7 +19,12 @@ def check_client(client: Any) -> None:
 def run_each(function: Callable[[Any], Any], items: Sequence[Any], client: Any) -> list[Any]:
     if client is None:
         return [function(item) for item in items]
-    return client.gather(client.map(function, list(items), pure=False))
+    return client.gather(client.map(partial(_on_worker, function), list(items), pure=False))
+
+
+@fit_settings()
+def _on_worker(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)
 
 
 def shared_seed(random_seed: RandomState) -> int:

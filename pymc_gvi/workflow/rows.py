@@ -18,7 +18,7 @@ from pymc_gvi.inference.approximation import GVIApproximation
 from pymc_gvi.inference.readings import graph_of, local_data, watcher
 from pymc_gvi.inference.refit import RowRefits
 from pymc_gvi.inference.restore import restore
-from pymc_gvi.inference.runtime import own_threads
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked, template, varying_sd
@@ -108,7 +108,7 @@ def influence(
     approx = restore(idata, model)
     terms = local_data(approx).terms
     terms = {x: terms[x] for x in select(observed, graph_of(approx).observations, "observed")}
-    with own_threads():
+    with fit_settings():
         refits = RowRefits(approx)
         shift = _shift_from(approx, names, refits.thetas)
         if values is None:

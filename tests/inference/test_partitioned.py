@@ -1,6 +1,7 @@
 """Fits on Dask, against the same fit in memory."""
 
 import gc
+import time
 import weakref
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 from distributed import Client, LocalCluster, get_worker, wait
 
@@ -152,6 +154,19 @@ def test_build_that_looks_across_rows_is_refused(table, client, options, message
     frame = dd.from_pandas(table, npartitions=2)
     with pytest.raises(gvi.GVIError, match=message):
         gvi.GVI(model=gvi.Partitioned(make_build(**options), frame, client))
+
+
+def test_workers_that_share_the_process_leave_it_its_compiler(table, client):
+    def build(rows):
+        with pytensor.config.change_flags(cxx=""):  # as PyTensor does, but for long enough to meet
+            time.sleep(0.05)
+        return make_build()(rows)
+
+    before = pytensor.config.cxx
+    model = gvi.Partitioned(build, dd.from_pandas(table, npartitions=4), client)
+    with pytest.raises(gvi.GVIError, match="model of a subsample"):
+        gvi.gibbs_model(gvi.LogLoss(), model=model)
+    assert pytensor.config.cxx == before
 
 
 def test_pandas_frame_is_refused(table):
