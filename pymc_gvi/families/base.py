@@ -82,6 +82,16 @@ class Form(ABC):
         """For each coordinate, the log scale that the pilot may centre it by, or -1."""
         return np.full(self.size, -1)
 
+    @property
+    def local_size(self) -> int:
+        """The number of coordinates in groups that are independent given the rest."""
+        return 0
+
+    @property
+    def driver_columns(self) -> np.ndarray:
+        """The coordinates that the groups' locations and spreads depend on."""
+        return np.zeros(0, dtype=int)
+
     @abstractmethod
     def from_gaussian(self, q: Gaussian) -> Params:
         """Return the member that is nearest to a Gaussian with the pilot's pattern."""

@@ -71,6 +71,14 @@ class ConditionalForm(Form):
     def pilot_scales(self) -> np.ndarray:
         return self.scaled_by
 
+    @property
+    def local_size(self) -> int:
+        return self.blocks.size
+
+    @property
+    def driver_columns(self) -> np.ndarray:
+        return self.core[: self.drivers]
+
     def from_gaussian(self, q: Gaussian) -> Params:
         g, r, mean = self.drivers, len(self.core), self.noise.pad(q.mean)
         rest, columns = len(mean) - g, np.vstack([q.core, q.border])

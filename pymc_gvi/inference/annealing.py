@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from pymc_gvi.families.conditional_form import ConditionalForm
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.shifts import largest_shifts, shifts
 from pymc_gvi.inference.state import State
@@ -26,15 +25,14 @@ DRIFT = 0.02
 
 
 def suits(problem: Problem) -> bool:
-    return isinstance(problem.form, ConditionalForm) and problem.form.blocks.size >= MANY_LOCALS
+    return problem.form.local_size >= MANY_LOCALS
 
 
 def anneal(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
     """Step until the fit stops drifting, and then more gently if the noise of the steps matters."""
     form = problem.form
-    assert isinstance(form, ConditionalForm)
     probe = form.noise.noise(rng, max(form.noise.min_draws, 128))
-    drivers, steps = form.core[: form.drivers], _Steps(problem, state, rng)
+    drivers, steps = form.driver_columns, _Steps(problem, state, rng)
     top_rate, is_final = STEP_RATE, False
     changes: list[np.ndarray] = []
     while len(changes) < MAX_EPOCHS and not state.is_done:
