@@ -110,11 +110,11 @@ class Settler:
             share = stage / min(stages, 4)
             powers = {name: 1 + (x - 1) * share for name, x in target.powers.items()}
             q = (yield from self.settle(replace(target, powers=powers), q, steps=6)).q
-        q = yield from self.loosened(target, q)
+        q = yield from self.loosened(target, q, steps=80)
         return (yield from self.anchored(target, q))
 
     def loosened(
-        self, target: Target, q: Gaussian
+        self, target: Target, q: Gaussian, steps: int = 20
     ) -> Generator[tuple[Target, Iterate], None, Gaussian]:
         """Pool centred effects less for a while, which lifts their scale out of the funnel's neck.
 
@@ -122,7 +122,7 @@ class Settler:
         """
         if self._loose is None:
             return q
-        return (yield from self.settle(replace(target, prior=self._loose), q, steps=20)).q
+        return (yield from self.settle(replace(target, prior=self._loose), q, steps=steps)).q
 
     def _narrowed(self, target: Target, q: Gaussian) -> Gaussian:
         """Shrink q until the loss is finite at all of its draws."""
