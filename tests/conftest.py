@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,11 @@ import pytest
 # The tests run in parallel on small arrays, where BLAS threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
+
+
+def pytest_collection_finish():
+    # Graphs set off many collections, each of which would walk all the imported modules.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

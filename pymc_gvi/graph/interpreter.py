@@ -22,14 +22,16 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.graph.elementwise import Kernel, elementwise, working_dtype
 from pymc_gvi.graph.kernels import Flags, kernel
+from pymc_gvi.graph.random_kernels import new_seeds
 
 
 class Program:
     """A function from ``inputs`` to ``outputs``.
 
     The ``batched`` inputs are passed with a leading axis of draws. If there are any, every output
-    has that axis too. Outputs may be views of the inputs, so do not write to them. With
-    ``zero_wins``, zero times infinity or NaN is zero, which is slower.
+    has that axis too. A batched random generator is passed as a seed for each draw. Outputs may
+    be views of the inputs, so do not write to them. With ``zero_wins``, zero times infinity or NaN
+    is zero, which is slower.
     """
 
     def __init__(
@@ -172,6 +174,12 @@ def _working(variable: Variable, value: Any) -> Any:
     return value
 
 
+def _declared(variable: Variable, value: Any) -> Any:
+    if isinstance(variable.type, TensorType):
+        return np.asarray(value, variable.dtype)
+    return np.random.default_rng(value) if isinstance(variable.type, RandomType) else value
+
+
 def _repeat(value: Any, draws: int) -> np.ndarray:
     return np.broadcast_to(value, (draws, *np.shape(value)))
 
@@ -188,8 +196,7 @@ def _one_draw_at_a_time(node: Apply, batched: Flags) -> Kernel:
     def once(values: Sequence[Any]) -> list[Any]:
         with lock:
             for variable, value in zip(node.inputs, values, strict=True):
-                is_array = isinstance(variable.type, TensorType)
-                storage[variable][0] = np.asarray(value, variable.dtype) if is_array else value
+                storage[variable][0] = _declared(variable, value)
             for variable in node.outputs:
                 storage[variable][0] = None
             thunk()
@@ -215,7 +222,7 @@ def simulate(
     """Evaluate graphs at each draw of the ``given`` variables, with fresh randomness for each."""
     draws = len(next(iter(given.values())))
     sources = [x for x in graph_inputs(outputs) if isinstance(x.type, RandomType)]
-    streams = [np.array(rng.spawn(draws), dtype=object) for _ in sources]
+    streams = [new_seeds(rng, draws) for _ in sources]
     inputs = [*given, *sources]
     program, arguments = Program(inputs, outputs, inputs), [*given.values(), *streams]
     if draws == 1:

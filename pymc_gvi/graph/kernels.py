@@ -64,7 +64,7 @@ def _all_batched(values: Sequence[np.ndarray], batched: Flags) -> list[np.ndarra
     ]
 
 
-def _align(x: np.ndarray, has_draws: bool, ndim: int) -> np.ndarray:
+def align(x: np.ndarray, has_draws: bool, ndim: int) -> np.ndarray:
     """Pad ``x`` behind its draws, so that it broadcasts against an array of ``ndim`` axes."""
     return x.reshape(len(x), *[1] * (ndim - x.ndim), *x.shape[1:]) if has_draws else x
 
@@ -143,7 +143,7 @@ def _alloc(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     if any(batched[1:]):
         return None
     return lambda x, *shape: np.broadcast_to(
-        _align(x, batched[0], len(shape) + 1), (*x.shape[: batched[0]], *map(int, shape))
+        align(x, batched[0], len(shape) + 1), (*x.shape[: batched[0]], *map(int, shape))
     )
 
 
@@ -198,7 +198,7 @@ def _update_slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
         x, y = _all_batched([x, y], batched[:2])
         out = x.copy()
         index = (ALL, *compat.index_of(op, indices))
-        y = _align(y, True, out[index].ndim)
+        y = align(y, True, out[index].ndim)
         out[index] = y if op.set_instead_of_inc else out[index] + y
         return out
 
@@ -213,7 +213,7 @@ def _positions(
     if not any(batched):
         return grid[compat.index_of(op, indices)][None]
     ndim = 1 + max(x.ndim - flag for x, flag in zip(indices, batched, strict=True))
-    return grid[tuple(_align(x, flag, ndim) for x, flag in zip(indices, batched, strict=True))]
+    return grid[tuple(align(x, flag, ndim) for x, flag in zip(indices, batched, strict=True))]
 
 
 def _can_index(op: Op, indices: Sequence[Any], batched: Flags) -> bool:
@@ -225,7 +225,7 @@ def _can_index(op: Op, indices: Sequence[Any], batched: Flags) -> bool:
 
 def _offset(positions: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Turn positions in one draw of ``x`` into positions in all of it."""
-    return positions + _align(np.arange(len(x)) * x[0].size, True, positions.ndim)
+    return positions + align(np.arange(len(x)) * x[0].size, True, positions.ndim)
 
 
 def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
@@ -249,7 +249,7 @@ def _scatter(op: Op, node: Apply, batched: Flags) -> Kernel | None:
         draws = len(values[batched.index(True)])
         x = np.broadcast_to(values[0], (draws, *values[0].shape[batched[0] :]))
         targets = _offset(_positions(op, x.shape[1:], values[2:], batched[2:]), x)
-        y = np.broadcast_to(_align(values[1], batched[1], targets.ndim), targets.shape)
+        y = np.broadcast_to(align(values[1], batched[1], targets.ndim), targets.shape)
         if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
             out = x.flatten()
             out[targets] = y if op.set_instead_of_inc else out[targets] + y

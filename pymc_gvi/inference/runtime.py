@@ -26,6 +26,8 @@ def _controller() -> ThreadpoolController:
 def fit_settings() -> Iterator[None]:
     """Keep BLAS to one thread, since the chunks of a term run on threads of their own.
 
+    PyTensor also stops storing a traceback with each new variable, which slows building graphs.
+
     The last thread to leave puts back what the first one found, PyTensor's flags included. PyTensor
     changes those for a moment as it builds a graph, and threads that overlap undo that in the wrong
     order, which would leave the process without its compiler.
@@ -34,7 +36,7 @@ def fit_settings() -> Iterator[None]:
     with _lock:
         if not _holders:
             flags = {name: getattr(pytensor.config, name) for name in TRANSIENT_FLAGS}
-            _undo.enter_context(pytensor.config.change_flags(**flags))
+            _undo.enter_context(pytensor.config.change_flags(**flags | {"traceback__limit": 0}))
             _undo.enter_context(_controller().limit(limits=1))
         _holders += 1
     try:

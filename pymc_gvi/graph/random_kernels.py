@@ -1,0 +1,47 @@
+"""Draw a random variable at all draws of its parameters in one call.
+
+Only for samplers that use up the same random numbers whatever their parameters. In any other, a
+small change to one draw would reshuffle all later ones, and an automatic weight would not settle.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Apply, Op
+from pytensor.tensor.random import basic
+
+from pymc_gvi.graph.elementwise import Kernel, working_dtype
+from pymc_gvi.graph.kernels import Flags, align, kernel
+
+
+def new_seeds(rng: np.random.Generator, draws: int) -> np.ndarray:
+    return rng.integers(2**63, size=draws)
+
+
+@kernel.register(basic.BernoulliRV)
+@kernel.register(basic.CauchyRV)
+@kernel.register(basic.ExponentialRV)
+@kernel.register(basic.GumbelRV)
+@kernel.register(basic.HalfNormalRV)
+@kernel.register(basic.LaplaceRV)
+@kernel.register(basic.LogisticRV)
+@kernel.register(basic.LogNormalRV)
+@kernel.register(basic.NormalRV)
+@kernel.register(basic.UniformRV)
+@kernel.register(basic.WeibullRV)
+def _all_at_once(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if not batched[0] or batched[1]:
+        return None
+    ndim, dtype = 1 + node.outputs[1].ndim, working_dtype(node.outputs[1].dtype)
+
+    def run(seeds: np.ndarray, size: Any, *values: np.ndarray) -> list[np.ndarray]:
+        parameters = [align(x, flag, ndim) for x, flag in zip(values, batched[2:], strict=True)]
+        if size is None:
+            size = np.broadcast_shapes((1,) * ndim, *map(np.shape, parameters))[1:]
+        # An Op with no kernel hands on a generator in the place of a seed.
+        rng = np.random.default_rng(deepcopy(seeds[0]))
+        drawn = op.rng_fn(rng, *parameters, (len(seeds), *size))
+        return [new_seeds(rng, len(seeds)), np.asarray(drawn, dtype)]
+
+    return run
