@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.losses.integrals import density_and_integral
 
 POWERS = [1.01, 1.5, 2.0]
@@ -21,9 +22,9 @@ def integrals(build, observed, powers=POWERS):
         pm.Normal("unused")
         build(observed=observed)
     observation = ModelGraph(model).observations["y"]
-    graphs = [
-        density_and_integral(observation, pt.constant(np.float64(c)), False)[1] for c in powers
-    ]
+    power = pt.dscalar()
+    graph = density_and_integral(observation, power, False)[1]
+    graphs = [substitute([graph], {power: pt.constant(np.float64(c))})[0] for c in powers]
     return np.exp([x.ravel()[0] for x in observation.evaluate(graphs)])
 
 
