@@ -35,6 +35,21 @@ def build(shift=0.0, prior_sd=5.0):
     return model
 
 
+def build_slopes():
+    """Blocks of two correlated effects, which use the parameters that ``build`` leaves empty."""
+    group, x = np.arange(48) % 6, np.cos(np.arange(48.0))
+    y = group / 3 + (1 + group % 2) * x + np.sin(np.arange(48.0) ** 2)
+    with pm.Model() as model:
+        mu, tau = pm.Normal("mu", 0, 5, shape=2), pm.LogNormal("tau", 0, 0.3, shape=2)
+        effect = pm.Deterministic("effect", mu + tau * pm.Normal("z", shape=(6, 2)))
+        mean = effect[group, 0] + effect[group, 1] * x
+        pm.Normal("y", mean, pm.LogNormal("sigma", 0, 0.5), observed=y)
+    return model
+
+
+MODELS = dict.fromkeys(CHOICES, build) | {"slopes": build_slopes}
+
+
 def fit(model=None, **choices):
     return gvi.sample(
         50, chains=2, model=model or build(), random_seed=0, progressbar=False, **choices
@@ -56,12 +71,12 @@ def assert_same_distribution(approx, idata):
         assert_allclose(stored.std(dims), sd, rtol=4 / np.sqrt(200))
 
 
-@pytest.mark.parametrize("family", CHOICES)
-def test_a_file_written_under_pymc_5_restores(family):
-    saved = az.from_netcdf(SAVED / f"format_1_{family}.nc")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_file_written_under_pymc_5_restores(name):
+    saved = az.from_netcdf(SAVED / f"format_1_{name}.nc")
     assert saved.posterior.attrs["pymc_version"].startswith("5.28")
 
-    approx = gvi.restore(saved, build())
+    approx = gvi.restore(saved, MODELS[name]())
 
     assert_same_distribution(approx, saved)
     attrs = approx.sample(1).posterior.attrs
@@ -137,8 +152,8 @@ def test_a_fit_that_needed_a_start_restores():
 
 if __name__ == "__main__":
     SAVED.mkdir(exist_ok=True)
-    for name, choices in CHOICES.items():
-        groups = from_arviz(fit(**choices))
+    for name, make in MODELS.items():
+        groups = from_arviz(fit(make(), **CHOICES.get(name, {})))
         groups["posterior"].attrs["pymc_version"] = pm.__version__
         path = SAVED / f"format_{gvi.inference.record.FORMAT_VERSION}_{name}.nc"
         to_arviz(groups).to_netcdf(path)
