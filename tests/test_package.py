@@ -10,7 +10,6 @@ import pytest
 
 import pymc_gvi as gvi
 from pymc_gvi import errors
-from pymc_gvi.inference.approximation import GVIApproximation
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 LAYERS = [
@@ -39,16 +38,25 @@ def describe(name, item):
         yield f"{name}{inspect.Signature(bare)}"
 
 
+def members(owner):
+    """Describe what a class has from this package, apart from the hooks that PyMC calls."""
+    ours = [x for x in owner.__mro__ if x.__module__.startswith("pymc_gvi")]
+    for base in (x for x in ours if not x.__module__.endswith("opvi")):
+        for name in {*vars(base), *inspect.get_annotations(base)}:
+            item = getattr(owner, name, None)
+            if not name.startswith("_"):
+                label = f"{owner.__name__}.{name}"
+                yield from describe(label, item) if inspect.isfunction(item) else [label]
+
+
 def interface():
     yield from describe("gvi", gvi)
-    for owner, methods in {
-        gvi.GVI: ["fit", "refine"],
-        GVIApproximation: ["sample"],
-        gvi.conjugate.GaussianLinear: ["update", "predict", "sample"],
-        gvi.conjugate.NormalInverseGamma: ["update", "predict", "sample"],
-    }.items():
-        for method in methods:
-            yield from describe(f"{owner.__name__}.{method}", getattr(owner, method))
+    exact = gvi.conjugate
+    makers = [exact.cross_validate, exact.empirical_bayes, exact.full_bayes]
+    makers += [exact.maximum_likelihood, gvi.fit, gvi.sweep, gvi.tune]
+    owners = [gvi.GVI, exact.GaussianLinear, exact.NormalInverseGamma]
+    owners += [inspect.get_annotations(x)["return"] for x in makers]
+    yield from {line for owner in owners for line in members(owner)}
 
 
 def test_public_names_and_signatures_are_pinned():
