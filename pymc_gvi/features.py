@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from pymc_gvi.errors import GVIError, check_count
-from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.inputs import Columns, as_matrix, row_index
 
 __all__ = ["FeatureMap", "Fourier", "GaussianBasis", "Identity", "Polynomial"]
 
@@ -32,7 +32,7 @@ Formula: TypeAlias = Callable[[Any, Any], Any]
 class FeatureMap:
     """A feature map that has learned from training rows, as ``fit`` returns it.
 
-    Call it on any rows to get their features as an array, with the centres and scaling of the
+    Call it on any rows to get their features, with the centres and scaling of the
     training rows. The columns of a data frame are matched by name.
 
     Attributes
@@ -46,9 +46,17 @@ class FeatureMap:
     formula: Formula = field(repr=False)
     symbolic: bool = field(default=True, repr=False)
 
-    def __call__(self, X: ArrayLike) -> np.ndarray:
-        """Return the features of X, with shape (rows, features)."""
-        return self.formula(np, as_matrix("X", X, self.columns)[0])
+    def __call__(self, X: ArrayLike) -> Any:
+        """Return the features of X, with shape (rows, features).
+
+        Pandas input gives a data frame, with the same index and ``names`` as its columns. Anything
+        else gives an array.
+        """
+        values = self.formula(np, as_matrix("X", X, self.columns)[0])
+        if (index := row_index(X)) is None:
+            return values
+        # A Series that is one row is indexed by its columns.
+        return pd.DataFrame(values, index if len(index) == len(values) else None, self.names)
 
 
 class _Basis(ABC):

@@ -1,6 +1,7 @@
 """Turn what users pass as data or as a Gaussian prior into checked arrays of floats."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,10 +42,12 @@ def as_matrix(name: str, table: Any, like: Columns | None = None) -> tuple[np.nd
     The columns are put in the order of ``like`` where both have labels. A 1-D input is one
     column, unless ``like`` has several, when it is one row.
     """
+    labels = tuple(table.columns) if hasattr(table, "columns") else None
+    if labels and like and like.labels:
+        _order(name, Columns(len(labels), labels), like)  # before any text in a spare column
     values = _floats(name, table)
     if values.ndim > 2:
         raise GVIError(f"{name} must have shape (rows, columns), got {values.shape}. Reshape it.")
-    labels = tuple(table.columns) if hasattr(table, "columns") else None
     if values.ndim < 2:
         is_row = like is not None and like.size == values.size > 1
         values = values.reshape((1, -1) if is_row else (-1, 1))
@@ -77,8 +80,23 @@ def as_data(
         )
     if len(design) < min_rows:
         raise GVIError(f"X and y have {len(design)} rows. Pass at least {min_rows}.")
-    _check_same_order(X, y)
+    check_same_order({"X": row_index(X), "y": row_index(y)})
     return design, targets.ravel(), columns
+
+
+def row_index(given: Any) -> pd.Index | None:
+    return given.index if isinstance(given, pd.DataFrame | pd.Series) else None
+
+
+def check_same_order(indexes: Mapping[str, pd.Index | None]) -> None:
+    """Refuse labelled inputs of which only some were sorted or shuffled."""
+    known = {name: index for name, index in indexes.items() if index is not None}
+    for (first, one), (second, other) in combinations(known.items(), 2):
+        if len(one) == len(other) and not one.equals(other) and set(one) == set(other):
+            raise GVIError(
+                f"{first} and {second} have the same row labels in different orders. Sort them "
+                "alike to pair the rows by label, or pass arrays to pair them by position."
+            )
 
 
 def prior_columns(mean: Any, cov: Any, cov_name: str) -> Columns | None:
@@ -172,6 +190,11 @@ def _floats(name: str, given: Any) -> np.ndarray:
         frame, shape = pd.DataFrame(given), given.shape
     else:
         values = _rectangular(name, given)
+        if values.dtype == object and not values.ndim and not pd.api.types.is_scalar(values.item()):
+            raise GVIError(
+                f"{name} must hold numbers, got a {type(given).__name__}. Pass an array, a list or "
+                "a data frame."
+            )
         if values.dtype.kind in "biuf":
             return values.astype(float, copy=False)
         if values.dtype.kind in "SU":  # One string turns a whole list to text: find its column.
@@ -246,17 +269,6 @@ def _check_finite(name: str, values: np.ndarray, columns: Columns) -> None:
         labels = columns.labels or range(columns.size)
         where += f", columns {_some(labels[j] for j in np.flatnonzero(~finite.all(axis=0)))}"
     raise GVIError(f"{name} is NaN or infinite in {where}. Drop or fill those values.")
-
-
-def _check_same_order(X: Any, y: Any) -> None:
-    """Refuse pandas inputs of which only one was sorted or shuffled."""
-    if not all(isinstance(given, pd.DataFrame | pd.Series) for given in (X, y)):
-        return
-    if len(X) == len(y) and not X.index.equals(y.index) and set(X.index) == set(y.index):
-        raise GVIError(
-            "X and y have the same row labels in different orders. Pass y.loc[X.index] to pair "
-            "rows by label, or y.to_numpy() to pair them by position."
-        )
 
 
 def _some(items: Iterable[object], limit: int = 10) -> str:

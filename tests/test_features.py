@@ -59,7 +59,7 @@ def test_maps_keep_what_they_learned_whatever_the_units(basis):
 
 @pytest.mark.parametrize("basis", [Polynomial(2), GaussianBasis(4)])
 def test_a_constant_column_gives_finite_features(basis):
-    assert np.abs(basis.fit(TRAIN.assign(b=0.1))(NEW)).max() < 100
+    assert np.abs(basis.fit(TRAIN.assign(b=0.1))(NEW).to_numpy()).max() < 100
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,11 @@ class MaximumLikelihood:
     sigma2: float
     _columns: Columns = field(repr=False)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each coefficient, in the order of ``theta``."""
+        return self._columns.names
+
     def predict(self, X: ArrayLike) -> Any:
         """Return a frozen ``scipy.stats.norm`` for the rows of X, equally wide at every one."""
         mean = as_matrix("X", X, self._columns)[0] @ self.theta

@@ -10,6 +10,9 @@ from pymc_gvi.compat import ArviZData, to_arviz
 from pymc_gvi.errors import check_count
 from pymc_gvi.inputs import Columns
 
+#: The ``inference_library`` of these draws.
+EXACT = "pymc_gvi.conjugate"
+
 Seed: TypeAlias = int | np.random.Generator | None
 
 
@@ -29,4 +32,4 @@ def sample_to_arviz(
         for name, values in draw(np.random.default_rng(random_seed), chains * draws).items()
     }
     coords = {"chain": range(chains), "draw": range(draws), "feature": list(columns.names)}
-    return to_arviz({"posterior": xr.Dataset(variables, coords)})
+    return to_arviz({"posterior": xr.Dataset(variables, coords, {"inference_library": EXACT})})

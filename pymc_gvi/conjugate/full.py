@@ -67,6 +67,11 @@ class FullBayes:
         return self._spectrum.basis @ (self._weights @ means)
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each coefficient, in the order of ``mean``."""
+        return self._columns.names
+
+    @property
     def cov(self) -> np.ndarray:
         """The posterior covariance of the coefficients."""
         means, variances = self._spectrum.shrink(self._sigma2 / self._rho2)

@@ -34,6 +34,11 @@ class Tuned:
         return self.posterior.mean
 
     @property
+    def names(self) -> tuple[str, ...] | None:
+        """The name of each coefficient, in the order of ``mean``."""
+        return self.posterior.names
+
+    @property
     def cov(self) -> np.ndarray:
         """The posterior covariance of the coefficients."""
         return self.posterior.cov

@@ -15,7 +15,7 @@ from pymc_gvi.conjugate.linear import GaussianLinear
 from pymc_gvi.conjugate.spectrum import Spectrum, graded_svd
 from pymc_gvi.conjugate.tuned import Tuned, best_index
 from pymc_gvi.errors import ConvergenceWarning, GVIError
-from pymc_gvi.inputs import as_data, as_matrix
+from pymc_gvi.inputs import as_data, as_matrix, check_same_order, row_index
 
 # From penalties to each row's held-out error and variance / sigma2, both (rows, penalties).
 HeldOut: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -88,6 +88,7 @@ def cross_validate(
     if folds is None:
         held_out = _leave_one_out(design, targets, spectrum)
     else:
+        check_same_order({"X": row_index(X), "y": row_index(y), "folds": row_index(folds)})
         held_out = _k_fold(design, targets, _fold_numbers(folds, len(targets)))
 
     def table(candidates: np.ndarray) -> pd.DataFrame:

@@ -231,9 +231,10 @@ def bind_family(family: str | Family, context: Context, blocks: Sequence[Block])
     if isinstance(family, str) and family in FAMILIES:
         family = FAMILIES[family]
     if not isinstance(family, Family):
+        got = repr(family) if isinstance(family, str | type) else f"a {type(family).__name__}"
         raise GVIError(
             f"family must be 'auto', {quoted(FAMILIES)}, an object from gvi.families or a PyMC "
-            f"Approximation, got {family!r}."
+            f"Approximation, got {got}. To go on from ArviZ data, pass gvi.restore(idata, model)."
         )
     form = family.bind(context)
     for block in blocks:

@@ -26,7 +26,8 @@ def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
     ConvergenceWarning
         If the fit should not be trusted. It is still returned.
     """
-    return _inference(choices).fit(progressbar=progressbar)
+    check_names(choices)
+    return GVI(**choices).fit(progressbar=progressbar)
 
 
 def sample(
@@ -66,18 +67,19 @@ def sample(
         If the fit should not be trusted. Its draws are still returned.
     """
     check_count("draws, the only argument without a keyword,", draws)
-    inference = _inference(choices)
+    check_names(choices)
+    inference = GVI(**choices)
     check_request(inference._problem, draws, chains, var_names, log_likelihood, resample)
     return inference.fit(progressbar=progressbar).sample(
         draws, chains=chains, var_names=var_names, log_likelihood=log_likelihood, resample=resample
     )
 
 
-def _inference(choices: dict[str, Any]) -> GVI:
+def check_names(choices: dict[str, Any]) -> None:
     known = signature(GVI).parameters
     if unknown := [name for name in choices if name not in known]:
         raise GVIError(
-            f"GVI has no argument {quoted(unknown)}: it needs no tuning and no step count. "
-            f"Its arguments are {quoted(known)}."
+            f"GVI has no argument {quoted(unknown)}. Its arguments are {quoted(known)}, where "
+            "start holds initial values. It needs no tuning and no step count, though "
+            "GVI(...).fit(n) caps the steps."
         )
-    return GVI(**choices)

@@ -44,6 +44,7 @@ def refit(
     divergence: DivergenceChoice | None = None,
     rows: Mapping[str, np.ndarray] | None = None,
     random_seed: RandomState = None,
+    progressbar: bool = False,
 ) -> GVIApproximation:
     """Return a new fit that starts at ``approx``, which is left as it was. It does not warn.
 
@@ -57,7 +58,7 @@ def refit(
     if rows is not None:
         problem.data = local_data(approx).rebuilt(problem.data.losses).keeping(rows)
     inference = QuietGVI._continuing(problem, approx, random_seed)
-    inference._run(None, progressbar=False, theme=None)
+    inference._run(None, progressbar, theme=None)
     return inference.approx
 
 

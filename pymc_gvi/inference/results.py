@@ -15,6 +15,7 @@ from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.inference.data import LocalData
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.target import Target
+from pymc_gvi.models.table import with_row_labels
 
 #: The most numbers that the returned draws may hold: 8 GB.
 MAX_ELEMENTS = 1e9
@@ -105,7 +106,7 @@ def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Datase
     for name, array in arrays.items():
         if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:
             dataset = dataset.assign_coords({dataset[name].dims[0]: labels})
-    return dataset
+    return with_row_labels(dataset, graph.model)
 
 
 def _observed_labels(graph: ModelGraph, name: str) -> np.ndarray | None:

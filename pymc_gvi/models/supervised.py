@@ -10,7 +10,8 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.inputs import Columns, as_data
+from pymc_gvi.inputs import Columns, as_data, row_index
+from pymc_gvi.models.table import model_with_table
 
 Task: TypeAlias = Literal["regression", "classification"]
 
@@ -33,6 +34,7 @@ class Training:
     targets: np.ndarray
     columns: Columns
     classes: list[Any] | None
+    index: pd.Index | None
 
     @classmethod
     def of(cls, X: Any, y: Any, task: Task) -> "Training":
@@ -48,7 +50,8 @@ class Training:
                 "y has the same value in every row, so there is nothing to learn. "
                 "Pass rows with at least two values of y."
             )
-        return cls(rows.copy(), targets.astype(int if classes else float), columns, classes)
+        targets = targets.astype(int if classes else float)
+        return cls(rows.copy(), targets, columns, classes, row_index(X))
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -60,11 +63,7 @@ class Training:
         coords = coords | {"column": self.columns.labels or range(self.columns.size)}
         if self.classes:
             coords["label"] = self.classes
-        # Rows get no coords, so that new data can have any number of them. model=None keeps the
-        # variables out of any model whose context is open.
-        with pm.Model(coords=coords, model=None) as model:
-            pm.Data("X", self.rows, dims=("row", "column"))
-        return model
+        return model_with_table(self.rows, self.index, coords)
 
     def inputs(self) -> TensorVariable:
         """Return the data ``X`` of the model in context."""

@@ -27,25 +27,22 @@ def observation_weights(
     Parameters
     ----------
     idata
-        What :func:`~pymc_gvi.sample` returned.
+        What :func:`~pymc_gvi.sample` or :func:`~pymc_gvi.observation_weights` returned.
     var_name
         The observed variable, if there are several.
     ax
         The axes to draw on, by default new ones.
     """
-    dataset = workflow.observation_weights(idata)
+    dataset = idata if isinstance(idata, xr.Dataset) else workflow.observation_weights(idata)
     variable = dataset[select_one(var_name, dataset.data_vars)]
-    weights, labels = variable.to_numpy().ravel(), entry_labels(variable)
+    weights = variable.to_numpy().ravel()
     rows, is_low = np.arange(weights.size), weights < LOW_WEIGHT
     ax = axes_or_new(ax)
     ax.plot(rows[~is_low], weights[~is_low], ".", label=f"counted ({(~is_low).sum()})")
     ax.plot(
         rows[is_low], weights[is_low], "x", color="C3", label=f"under {LOW_WEIGHT} ({is_low.sum()})"
     )
-    for row in np.argsort(weights)[: min(is_low.sum(), MAX_NAMED)]:
-        label = plain(labels[row][len(str(variable.name)) + 1 : -1])
-        style: dict[str, Any] = {"rotation": 90, "ha": "center", "fontsize": "x-small"}
-        ax.annotate(label, (row, weights[row]), (0, 6), textcoords="offset points", **style)
+    _name_rows(ax, variable, np.argsort(weights)[: min(is_low.sum(), MAX_NAMED)])
     ax.set_ylim(-0.05, 1.05)
     return finish(ax, _positions(variable), f"weight in the fit of {variable.name}")
 
@@ -56,7 +53,7 @@ def influence(
     *,
     ax: "Axes | None" = None,
 ) -> Axes:
-    """Draw the influence of each row, or influence curves.
+    """Draw the influence of each row and name the three largest, or draw influence curves.
 
     Parameters
     ----------
@@ -78,6 +75,8 @@ def influence(
             xlabel = f"{shift.name} of the added point"
         else:
             ax.plot(shift.to_numpy().ravel(), marker, label=plain(key))
+            _name_rows(ax, shift, np.argsort(-shift.to_numpy().ravel())[:3])
+            ax.margins(y=0.15)
             xlabel = _positions(shift)
     return finish(ax, xlabel, "shift of the posterior mean, in sds")
 
@@ -107,6 +106,14 @@ def convergence(fits: Any, *, ax: "Axes | None" = None) -> Axes:
     ax.set_yscale("symlog", linthresh=1e-3)
     ax.set_ylim(bottom=0)
     return finish(ax, "step", "distance from the last objective", getattr(fits, "parameter", None))
+
+
+def _name_rows(ax: Axes, variable: xr.DataArray, rows: np.ndarray) -> None:
+    heights, labels = variable.to_numpy().ravel(), entry_labels(variable)
+    style: dict[str, Any] = {"rotation": 90, "ha": "center", "fontsize": "x-small"}
+    for row in rows:
+        label = plain(labels[row][len(str(variable.name)) + 1 : -1])
+        ax.annotate(label, (row, heights[row]), (0, 6), textcoords="offset points", **style)
 
 
 def _positions(variable: xr.DataArray) -> str:

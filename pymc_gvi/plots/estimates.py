@@ -6,7 +6,7 @@ from scipy import stats
 
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.inputs import Columns, as_matrix, check_same_order, row_index
 from pymc_gvi.plots.axes import Axes, axes_or_new, by_name, finish, interval, interval_title, plain
 from pymc_gvi.workflow.draws import (
     Fits,
@@ -130,6 +130,9 @@ def predictive(
                 f"x has {len(places)} values, but {var_name!r} has shape {shape}. Pass one value "
                 "for each predicted row."
             )
+        rows = group.get_index(template(group[var_name]).dims[0])
+        if list(rows) != list(range(len(rows))):  # mere positions say nothing of the order
+            check_same_order({"x": row_index(x), "the predictions": rows})
         bands[key] = interval(stacked(group[var_name]), prob)[:, order]
     ax = axes_or_new(ax)
     for key, (low, median, high) in bands.items():

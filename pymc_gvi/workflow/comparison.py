@@ -9,10 +9,10 @@ import pymc as pm
 import xarray as xr
 from pymc.util import RandomState
 
-from pymc_gvi.compat import Scores, from_arviz
+from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.workflow import importance
-from pymc_gvi.workflow.draws import Fits, Names, draw_tables, varying_sd
+from pymc_gvi.workflow.draws import Fits, Names, draw_tables, entry_labels, posterior_of, varying_sd
 from pymc_gvi.workflow.parallel import shared_seed
 from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
 
@@ -61,12 +61,20 @@ def compare(
     Warns
     -----
     UserWarning
-        If a fit cannot be scored, or its score is unreliable.
+        If a fit cannot be scored, its score is unreliable, or its labels are not the reference's.
     """
     tables = draw_tables(fits, var_names)
     reference = next(iter(fits)) if reference is None else reference
     if reference not in tables:
         raise GVIError(f"reference is {reference!r}, but the fits are {quoted(fits)}.")
+    for key, idata in fits.items():
+        if names := _labelled_otherwise(idata, fits[reference], tables[key]):
+            warnings.warn(
+                f"The entries of {quoted(names)} have other labels in {key!r} than in "
+                f"{reference!r}, and the distance leaves out those that differ. Give the fits the "
+                "same coords.",
+                stacklevel=2,
+            )
     means = pd.concat([x.mean(skipna=False) for x in tables.values()], axis=1, sort=False)
     sds = pd.concat([x.std(skipna=False) for x in tables.values()], axis=1, sort=False)
     distances = [_distance(x, tables[reference]) for x in tables.values()]
@@ -86,6 +94,17 @@ def compare(
         sections["score"] = _score_table(fits, scores, trim)
     table = pd.concat(sections, names=["section", "name"]).astype(float)
     return table.set_axis(pd.Index(list(fits), tupleize_cols=False), axis=1)
+
+
+def _labelled_otherwise(idata: ArviZData, reference: ArviZData, table: pd.DataFrame) -> list[Any]:
+    """Name the variables in ``table`` that both fits have, but not with the same entries."""
+    ours, theirs = posterior_of(idata), posterior_of(reference)
+    shared = {name: set(entry_labels(x)) for name, x in ours.items() if name in theirs}
+    return [
+        name
+        for name, labels in shared.items()
+        if not labels.isdisjoint(table.columns) and labels != set(entry_labels(theirs[name]))
+    ]
 
 
 def _distance(draws: pd.DataFrame, reference: pd.DataFrame) -> dict[str, float]:

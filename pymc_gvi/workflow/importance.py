@@ -9,6 +9,7 @@ from pymc.util import RandomState
 from scipy import special
 
 from pymc_gvi.compat import ArviZData, from_arviz, smooth_weights
+from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference import record, results
@@ -78,6 +79,8 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
     if model is None:
         how = "pm.compute_log_likelihood" if saved is None else "gvi.sample(log_likelihood=True)"
         return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
+    if posterior_of(idata).attrs.get("inference_library") == EXACT:
+        return None  # These keep no rows to check.
     graph, observed = ModelGraph(model), groups.get("observed_data", xr.Dataset())
     for rv in model.observed_RVs:
         data = np.atleast_1d(graph.data_of(model.rvs_to_values[rv]))
@@ -85,8 +88,8 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
         is_batch = saved is None and graph.batch_size
         if rv.name not in observed or not (is_batch or np.array_equal(observed[rv.name], data)):
             return (
-                f"The observed_data of this fit differ from the model's {rv.name!r}. Pass the "
-                "model that was fitted, with its data."
+                f"The observed_data of this fit lack or differ from the model's {rv.name!r}. Pass "
+                "the model that was fitted, with its data."
             )
     return None
 

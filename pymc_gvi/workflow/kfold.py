@@ -25,7 +25,7 @@ def cross_validate(
     if single := [name for name in names if terms[name].rows < 2]:
         raise GVIError(
             f"{single[0]!r} is one row, as a whole time series is, so no part can be held out. "
-            "Leave it out of var_names."
+            "Leave it out of observed."
         )
     if folds > (most := max(terms[name].rows for name in names)):
         raise GVIError(f"folds is {folds}, but there are {most} rows. Pass at most that many.")

@@ -8,7 +8,7 @@ import pandas as pd
 import pymc as pm
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.inputs import Columns, as_matrix, check_same_order, row_index
 
 
 def dims_of(model: pm.Model, name: str) -> tuple[str | None, ...]:
@@ -54,7 +54,10 @@ class NewData:
             dim for rv in model.observed_RVs for dim in dims_of(model, rv.name)[:1] if dim
         }
         self.values = {name: self._array(name, given) for name, given in data.items()}
-        _check_same_order({x: data[x] for x in data if self._is_by_row(x)})
+        indexes = {repr(x): row_index(data[x]) for x in data if self._is_by_row(x)}
+        indexes |= {f"coords[{x!r}]": pd.Index(coords[x]) for x in self.named & self._row_dims}
+        check_same_order(indexes)
+        self._is_labelled = any(index is not None for index in indexes.values())
         for name, array in self.values.items():
             for axis, dim in enumerate(dims_of(model, name)):
                 if dim in self._row_dims and dim not in self.coords:
@@ -75,6 +78,18 @@ class NewData:
                     f"{name!r} still has {length} entries along {dim!r}, which now has "
                     f"{len(self.coords[dim])}. Pass new values for {name!r} too."
                 )
+            if dim in self.coords and self._has_moved(dim):
+                raise GVIError(
+                    f"{name!r} still follows the fitted labels of {dim!r}, which the new data or "
+                    f"coords change or reorder. Pass new values for {name!r} too."
+                )
+
+    def _has_moved(self, dim: str) -> bool:
+        """Say whether the fitted rows come in another order, or the groups are other ones."""
+        old, new = list(self._model.coords.get(dim) or ()), self.coords[dim]
+        if dim in self._row_dims:
+            return self._is_labelled and old != new and set(old) == set(new)
+        return bool(old) and old != new
 
     def _is_by_row(self, name: str) -> bool:
         return all(dim is None or dim in self._row_dims for dim in dims_of(self._model, name)[:1])
@@ -133,14 +148,3 @@ class NewData:
 def _has_index(given: Any, rows: int) -> bool:
     is_pandas = isinstance(given, pd.DataFrame | pd.Series)
     return is_pandas and len(given) == rows and given.index.is_unique
-
-
-def _check_same_order(data: Mapping[str, Any]) -> None:
-    indexes = {n: x.index for n, x in data.items() if isinstance(x, pd.DataFrame | pd.Series)}
-    for name, index in indexes.items():
-        first, other = next(iter(indexes.items()))
-        if not index.equals(other) and len(index) == len(other) and set(index) == set(other):
-            raise GVIError(
-                f"{first!r} and {name!r} have the same row labels in different orders. Sort them "
-                "alike, or pass arrays to pair the rows by position."
-            )

@@ -18,6 +18,7 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import simulate
 from pymc_gvi.inference.results import labelled
+from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward, by_value
 from pymc_gvi.workflow.new_data import NewData
@@ -97,6 +98,8 @@ def predict(
         named_vars_to_dims=model.named_vars_to_dims, coords={**model.coords, **new.coords}
     )
     predictions = labelled(labels, arrays, posterior.sizes["chain"])
+    if not new.coords:
+        predictions = with_row_labels(predictions, model)
     groups = {"predictions": predictions.assign_coords(chain=posterior.chain, draw=posterior.draw)}
     if new.values:
         groups["predictions_constant_data"] = labelled(labels, new.values)

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Hashable
-from numbers import Integral
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
@@ -20,9 +20,9 @@ from pymc_gvi.inference.refit import RowRefits
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked, template, varying_sd
-from pymc_gvi.workflow.new_data import dims_of
 from pymc_gvi.workflow.scores import unreliable
 
 
@@ -54,7 +54,7 @@ def influence(
     model: pm.Model | None = None,
     *,
     values: ArrayLike | None = None,
-    row: Hashable = 0,
+    row: Hashable | None = None,
     observed: Names = None,
     var_names: Names = None,
     random_seed: RandomState = None,
@@ -74,8 +74,8 @@ def influence(
     values
         Trace the influence curve of an added point whose response takes each of these values.
     row
-        The row whose predictors the added point shares: its position, or a label in the model's
-        coords that is not an integer.
+        The row whose predictors the added point shares, by default the first. Name it by its label
+        in :func:`observation_weights`, which is its position if the rows have no labels.
     observed
         The observed variables to go through, all by default.
     var_names
@@ -95,10 +95,13 @@ def influence(
     """
     model = model or pm.Model.get_context(error_if_none=False)
     names = select(var_names, posterior_of(idata).data_vars)
+    if values is None and row is not None:
+        raise GVIError("row places an added point, so it needs values=. Leave it out for all rows.")
     if values is None and (reason := importance.obstacle(idata, model)):
         raise GVIError(reason)
     if values is None and importance.has_ratios(idata):
-        return _reweighted(importance.pointwise(idata, model, random_seed), observed, names)
+        result = _reweighted(importance.pointwise(idata, model, random_seed), observed, names)
+        return _labelled_as_weights(result, idata, model)
     if model is None or importance.saved_fit(idata) is None:
         raise GVIError(
             "An influence curve fits the model again, so it needs a fit by gvi.sample and its "
@@ -116,10 +119,10 @@ def influence(
                 name: np.array([shift(refits.without(name, i)) for i in range(term.rows)])
                 for name, term in terms.items()
             }
-            result = results.labelled(model, shifts)
+            result = _labelled_as_weights(results.labelled(model, shifts), idata, model)
         else:
             points = _points(terms, values)
-            rows = {name: _position(model, name, term.rows, row) for name, term in terms.items()}
+            rows = {name: _position(observation_weights(idata)[name], row) for name in terms}
             curves = {
                 name: ("value", [shift(refits.adding(name, position, x)) for x in points])
                 for name, position in rows.items()
@@ -161,16 +164,27 @@ def _shift_from(
     return lambda other: float(np.nan_to_num(np.abs(watched(other).mean(axis=0) - mean) / sd).max())
 
 
-def _position(model: pm.Model, name: str, count: int, row: Hashable) -> int:
-    if isinstance(row, Integral) and 0 <= int(row) < count:
-        return int(row)
-    labels = list(model.coords.get((*dims_of(model, name), None)[0]) or ())
-    if isinstance(row, Integral) or len(labels) != count or labels.count(row) != 1:
-        raise GVIError(
-            f"row must be a position from 0 to {count - 1}, or the label of one row of {name!r}, "
-            f"got {row!r}."
-        )
-    return labels.index(row)
+def _labelled_as_weights(
+    shifts: xr.Dataset, idata: ArviZData, model: pm.Model | None
+) -> xr.Dataset:
+    """Use the labels of :func:`observation_weights`, which ArviZ's own groups may lack."""
+    weights = from_arviz(idata).get("observation_weights")
+    if weights is None:
+        return with_row_labels(shifts, model)
+    return shifts.assign_coords({x: weights[x] for x in shifts.dims if x in weights.coords})
+
+
+def _position(weights: xr.DataArray, row: Hashable | None) -> int:
+    if row is None:
+        return 0
+    labels = weights[weights.dims[0]].to_index()
+    places = pd.Series(range(len(labels)), labels)
+    if row in labels and np.size(places.loc[row]) == 1:
+        return int(np.ravel(places.loc[row])[0])
+    raise GVIError(
+        f"row must be the label of one row of {weights.name!r}, such as {labels[:3].tolist()}, "
+        f"got {row!r}."
+    )
 
 
 def _points(terms: dict[str, Term], values: ArrayLike) -> np.ndarray:

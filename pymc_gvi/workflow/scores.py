@@ -27,7 +27,7 @@ def loo(
     idata: ArviZData,
     model: pm.Model | None = None,
     *,
-    var_names: Names = None,
+    observed: Names = None,
     trim: float = 0.1,
     folds: int | None = None,
     client: Any = None,
@@ -45,7 +45,7 @@ def loo(
         A fit by GVI, or by any method that targets the ordinary posterior.
     model
         Needed for folds, and if ``idata`` does not hold each row's log likelihood and loss.
-    var_names
+    observed
         The observed variables to score, all by default. Their rows are pooled.
     trim
         The share of the rows, those predicted worst, that the robust score leaves out.
@@ -69,7 +69,7 @@ def loo(
         If importance sampling is unreliable for some rows.
     """
     model = model or pm.Model.get_context(error_if_none=False)
-    scores = score(idata, model, var_names, trim, folds, client, shared_seed(random_seed))
+    scores = score(idata, model, observed, trim, folds, client, shared_seed(random_seed))
     if scores.warning:
         warnings.warn(unreliable(scores.pareto_k, scores.good_k), stacklevel=2)
     return scores
@@ -78,7 +78,7 @@ def loo(
 def score(
     idata: ArviZData,
     model: pm.Model | None,
-    var_names: Names,
+    observed: Names,
     trim: float,
     folds: int | None,
     client: Any,
@@ -98,7 +98,7 @@ def score(
 
     if folds is None and importance.has_ratios(idata):
         rows = importance.pointwise(idata, model, seed)
-        names = select(var_names, rows.log_likelihood)
+        names = select(observed, rows.log_likelihood, "observed")
         held, seen, pareto_k = map(
             _pooled, zip(*(_reweighted(rows, x) for x in names), strict=True)
         )
@@ -106,7 +106,7 @@ def score(
         diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
     else:
         approx = restore(idata, model)
-        names = select(var_names, graph_of(approx).observations)
+        names = select(observed, graph_of(approx).observations, "observed")
         folds = folds or max(min(DEFAULT_FOLDS, max(local_data(approx).rows.values())), 2)
         densities = kfold.cross_validate(approx, names, folds, client, seed)
         held, seen = (_pooled([x[name] for name in names]) for x in densities)

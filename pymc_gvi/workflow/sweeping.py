@@ -14,6 +14,7 @@ from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference.approximation import GVIApproximation, check_request
 from pymc_gvi.inference.choices import check_kinds
+from pymc_gvi.inference.entry import check_names
 from pymc_gvi.inference.refit import QuietGVI, refit
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
@@ -50,6 +51,8 @@ def sweep(
     chains: int = 4,
     var_names: Names = None,
     log_likelihood: bool = False,
+    resample: bool = False,
+    progressbar: bool = True,
     client: Any = None,
     random_seed: RandomState = None,
     **choices: Any,
@@ -66,7 +69,7 @@ def sweep(
         choice is left out, it is ``BetaLoss``, ``GammaLoss``, ``LogLoss``, ``Renyi`` or ``KL``.
     values
         A beta or gamma of 1 is the log loss, and an alpha of 1 is KL.
-    draws, chains, var_names, log_likelihood, random_seed, **choices
+    draws, chains, var_names, log_likelihood, resample, progressbar, random_seed, **choices
         As in :func:`sample`.
     client
         A ``dask.distributed.Client`` to run the refits on. The results are the same.
@@ -89,10 +92,11 @@ def sweep(
         "chains": chains,
         "var_names": var_names,
         "log_likelihood": log_likelihood,
+        "resample": resample,
     }
-    check_request(path.inference.problem, draws, resample=False, **request)
+    check_request(path.inference.problem, draws, **request)
     read = partial(GVIApproximation.sample, draws=draws, random_seed=seed, **request)
-    found, problems = path.fit(read, client)
+    found, problems = path.fit(read, client, progressbar)
     warn_of({f"{parameter}={value:g}": problems[value] for value in grid})
     result = Sweep(found)
     result.parameter = parameter
@@ -112,6 +116,7 @@ class Path:
     def __init__(
         self, parameter: str, grid: list[float], first: float, choices: dict[str, Any], seed: int
     ) -> None:
+        check_names(choices)
         if parameter not in SETTINGS:
             raise GVIError(f"parameter must be one of {quoted(SETTINGS)}, got {parameter!r}.")
         argument, field, default = SETTINGS[parameter]
@@ -129,26 +134,28 @@ class Path:
         self.inference = QuietGVI(**choices | {argument: self.choices[first]}, random_seed=seed)
 
     def fit(
-        self, read: Callable[[GVIApproximation], Any], client: Any
+        self, read: Callable[[GVIApproximation], Any], client: Any, progressbar: bool
     ) -> tuple[dict[float, Any], dict[float, tuple[str, ...]]]:
         """Return what ``read`` finds in each fit, and the reasons not to trust each."""
-        approx = self.inference.fit(progressbar=False)
+        approx = self.inference.fit(progressbar=progressbar)
         others = {x: choice for x, choice in self.choices.items() if x != self._first}
         outcomes = {self._first: (read(approx), approx.warnings)}
-        task = partial(_refit_and_read, approx, self._argument, others, read, self._seed)
+        again = partial(
+            refit, approx, random_seed=self._seed, progressbar=progressbar and client is None
+        )
+        task = partial(_refit_and_read, again, self._argument, others, read)
         outcomes |= zip(others, run_each(task, list(others), client), strict=True)
         return {x: outcomes[x][0] for x in self.choices}, {x: outcomes[x][1] for x in self.choices}
 
 
 def _refit_and_read(
-    approx: GVIApproximation,
+    again: Callable[..., GVIApproximation],
     argument: str,
     choices: dict[float, Any],
     read: Callable[[GVIApproximation], Any],
-    seed: int,
     value: float,
 ) -> tuple[Any, tuple[str, ...]]:
-    fit = refit(approx, **{argument: choices[value]}, random_seed=seed)
+    fit = again(**{argument: choices[value]})
     return read(fit), fit.warnings
 
 

@@ -52,6 +52,7 @@ def tune(
     *,
     pilot: float = 1.5,
     var_names: Names = None,
+    progressbar: bool = True,
     client: Any = None,
     random_seed: RandomState = None,
     **choices: Any,
@@ -73,7 +74,7 @@ def tune(
         The continuous free variables whose error counts, all by default.
     client
         A ``dask.distributed.Client`` to run the refits on.
-    random_seed, **choices
+    progressbar, random_seed, **choices
         As in :func:`fit`, but the divergence is KL. With a dict as ``loss``, each ``BetaLoss`` in
         it takes the same beta.
 
@@ -99,7 +100,8 @@ def tune(
     local_data(fits.inference.approx)
     layout = graph_of(fits.inference.approx).layout
     columns = layout.indices(select(var_names, (slot.name for slot in layout.continuous)))
-    found, problems = fits.fit(partial(sandwich_moments, columns=columns, seed=seed), client)
+    read = partial(sandwich_moments, columns=columns, seed=seed)
+    found, problems = fits.fit(read, client, progressbar)
 
     unit = found[pilot][1]
     means = pd.DataFrame([found[beta][0] / unit for beta in grid], pd.Index(grid, name="beta"))

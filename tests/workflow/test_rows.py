@@ -67,13 +67,6 @@ def test_ignored_rows_have_little_influence(robust):
     assert shifts.sel(row=["r0", "r20", "r40"]).max() < shifts.median()
 
 
-def test_a_row_can_be_named_by_its_label(robust, sites):
-    by_label, by_position = (
-        gvi.influence(robust, sites, values=[3.0], row=row, var_names="slope") for row in ("r7", 7)
-    )
-    assert by_label.equals(by_position)
-
-
 def test_bad_values_are_refused(sample):
     with pm.Model() as model:
         pm.Poisson("y", pm.LogNormal("rate"), observed=[1, 4, 2, 3, 5])
@@ -81,7 +74,8 @@ def test_bad_values_are_refused(sample):
     for options, message in [
         ({"values": [1.5]}, "whole numbers"),
         ({"values": [-1]}, "cannot take the value -1"),
-        ({"values": [1], "row": 5}, "from 0 to 4"),
+        ({"values": [1], "row": 5}, r"such as \[0, 1, 2\]"),
+        ({"row": 1}, "needs values="),
         ({"values": [1], "row": "first"}, "label of one row of 'y'"),
         ({"values": [np.nan]}, "NaN"),
     ]:

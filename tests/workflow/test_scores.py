@@ -129,7 +129,7 @@ def test_several_observed_variables_are_pooled(sample):
     idata = sample(model, loss={"y": gvi.BetaLoss(1.25)}, log_likelihood=True)
     both = gvi.loo(idata)
     assert both.n_data_points == 50
-    assert_allclose(both.elpd, sum(gvi.loo(idata, var_names=x).elpd for x in ("y", "count")))
+    assert_allclose(both.elpd, sum(gvi.loo(idata, observed=x).elpd for x in ("y", "count")))
     assert_allclose(
         gvi.loo(idata, model, folds=10, random_seed=0).robust_elpd, both.robust_elpd, rtol=0.02
     )

@@ -94,6 +94,8 @@ def test_the_evidence_is_free_of_units_and_holds_the_sandwich(normal_model):
         (lambda: gvi.sweep("beta", []), "empty"),
         (lambda: gvi.sweep("beta", [1.5], loss=gvi.GammaLoss(1.5)), "no beta"),
         (lambda: gvi.tune(divergence=gvi.Renyi(0.5)), "KL only"),
+        (lambda: gvi.tune(seed=0), "no argument 'seed'.*'random_seed'"),
+        (lambda: gvi.tune(pm.modelcontext(None)), "betas must hold numbers, got a Model"),
     ],
 )
 def test_bad_input_is_refused(normal_model, call, message):

@@ -1,0 +1,33 @@
+"""The data ``X`` that every factory's model holds, and the labels of its rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+
+def model_with_table(rows: np.ndarray, index: pd.Index | None, coords: dict[str, Any]) -> pm.Model:
+    """Return a model that holds only the data ``X``."""
+    # model=None keeps the variables out of any model whose context is open.
+    with pm.Model(coords=coords, model=None) as model:
+        X = pm.Data("X", rows, dims=("row", "column"))
+    # As coords, the labels would stop pm.set_data from taking another number of rows.
+    if index is not None:
+        X.tag.labelled_rows = X.get_value(borrow=True), index
+    return model
+
+
+def with_row_labels(dataset: xr.Dataset, model: pm.Model | None) -> xr.Dataset:
+    """Label the rows by the data frame that a factory was given, while its model holds that."""
+    X = None if model is None else model.named_vars.get("X")
+    if X is None or not hasattr(X.tag, "labelled_rows") or "row" not in dataset.dims:
+        return dataset
+    rows, index = X.tag.labelled_rows
+    if not np.array_equal(rows, X.get_value(borrow=True)):
+        return dataset
+    labels = np.asarray(index)
+    # netCDF holds numbers, text and plain dates only.
+    labels = np.array([str(x) for x in labels]) if labels.dtype == object else labels
+    return dataset.assign_coords(row=labels)
