@@ -22,6 +22,8 @@ TRAVEL_JITTER, FINAL_JITTER = 1.0, 0.2
 SLOW_EPOCHS, MAX_EPOCHS = 8, 40
 #: A driver that moves this many sds in an epoch, and the same way as before, has not arrived.
 DRIFT = 0.02
+#: Centred effects lie in a funnel's neck if the log of their spread has an sd above this.
+NECK = 0.25
 
 
 def suits(problem: Problem) -> bool:
@@ -53,6 +55,22 @@ def anneal(problem: Problem, state: State, rng: np.random.Generator) -> Iterator
         late = changes[max(len(changes) // 2, SLOW_EPOCHS) :]
         moved[:, drivers] = np.maximum(np.abs(changes[-1]), np.abs(sum(late)))
         state.error = largest_shifts(moved)
+
+
+def cautions(problem: Problem, thetas: np.ndarray) -> Iterator[str]:
+    """Warn of centred effects in a funnel's neck, where these steps stop 0.2 to 0.4 sd short."""
+    if not suits(problem):
+        return
+    for slot in problem.graph.layout.continuous:
+        if slot.size < MANY_LOCALS or not problem.structure.involves[slot.name]:
+            continue
+        draws = thetas[:, slot.columns].reshape(len(thetas), *slot.shape)
+        spreads = (draws - draws.mean(axis=0)).std(axis=1 + int(np.argmax(slot.shape)))
+        if np.log(spreads).std(axis=0).max() > NECK:
+            yield (
+                f"The many centred effects {slot.name!r} barely differ, so the fit of their scale "
+                "is too high and too narrow. Write them non-centred, as mean + scale * z."
+            )
 
 
 class _Steps:

@@ -92,7 +92,8 @@ class GVIApproximation(FormApproximation):
 
     def _suits(self, problem: Problem) -> bool:
         """Say whether the parameters, as they are, make a good start for ``problem``."""
-        if problem.form.overfits and problem.loss != self._problem.loss:
+        before = self._problem.loss, self._problem.temperature
+        if problem.form.overfits and (problem.loss, problem.temperature) != before:
             return False  # on a long way its shape gets bent, so the pilot's Gaussian goes first
         ours, theirs = (
             ([(slot.value_name, slot.shape) for slot in x.graph.layout], x.form.name)

@@ -34,6 +34,7 @@ class Pilot:
         """Yield the steps of the main start, ``q`` if given, and return the best optimum."""
         problem, settler = self._problem, self._settler
         if q is not None:
+            q = yield from settler.loosened(problem.target(), q, steps=80)
             return (yield from settler.anchored(problem.target(), q))
         subset = self._subsample()
         plain = replace(problem.target(problem.likelihood), subset=subset)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gvi.compat import smooth_weights
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference import stochastic
+from pymc_gvi.inference import annealing, stochastic
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.state import State
 
@@ -53,7 +53,7 @@ def judge(problem: Problem, state: State, rng: np.random.Generator, stopped: str
     thetas, log_ratios = importance_ratios(problem, state, count, rng)
     finite = np.isfinite(log_ratios)
     warnings = [*_robustness(problem, state, thetas), *_solver(problem, state)]
-    warnings += stochastic.cautions(problem, thetas)
+    warnings += [*stochastic.cautions(problem, thetas), *annealing.cautions(problem, thetas)]
     if not finite.all():
         warnings += _support(problem, state, thetas, finite)
     noise = np.zeros((1, len(problem.form.noise.order)))

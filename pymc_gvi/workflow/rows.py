@@ -131,7 +131,7 @@ def influence(
     if not refits.converged:
         warnings.warn(
             "Some refits did not converge, so the influence is inaccurate. Try less extreme "
-            "values, tighter priors or a milder loss.",
+            "values, a milder loss or tighter priors, above all on a group scale near zero.",
             ConvergenceWarning,
             stacklevel=2,
         )
