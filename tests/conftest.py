@@ -9,8 +9,13 @@ os.environ.setdefault("MPLBACKEND", "agg")
 
 
 def pytest_collection_finish():
+    import pytensor
+
     # Graphs set off many collections, each of which would walk all the imported modules.
     gc.freeze()
+    gc.set_threshold(50_000)
+    # The C code that PyMC 5 compiles here takes longer to optimise than to run.
+    pytensor.config.gcc__cxxflags += " -O0"
 
 
 @pytest.fixture(autouse=True)
