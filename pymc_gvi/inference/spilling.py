@@ -6,6 +6,7 @@ That runs by the count of objects and not their size, and Dask pauses a full wor
 
 import gc
 import pickle
+import weakref
 
 import cloudpickle
 
@@ -38,20 +39,30 @@ class Partition:
     """What a worker keeps of a partition. It is in no cycle, so it ends when Dask lets it go."""
 
     def __init__(self, data: LocalData) -> None:
-        self.data, self._nbytes = data, sum(term.nbytes for term in data.terms.values())
-        self._share = share_of_worker(self._nbytes)
+        nbytes = sum(term.nbytes for term in data.terms.values())
+        self._hold(data, nbytes, share_of_worker(nbytes))
+
+    @property
+    def data(self) -> LocalData:
+        return self._held[0]
+
+    def _hold(self, data: LocalData, nbytes: int, share: float) -> None:
+        self._held, self._nbytes, self._share = [data], nbytes, share
+        # While a __del__ ran, Dask's weak cache would still hand the partition to other threads.
+        weakref.finalize(self, _drop, self._held, share).atexit = False
 
     def __getstate__(self) -> tuple:
         # Dask would bring the arrays back at any offset, and PyTensor refuses unaligned ones.
         return pickle.PickleBuffer(cloudpickle.dumps(self.data)), self._nbytes, self._share
 
     def __setstate__(self, state: tuple) -> None:
-        self.data, self._nbytes, self._share = pickle.loads(state[0]), *state[1:]
+        self._hold(pickle.loads(state[0]), *state[1:])
 
     def __sizeof__(self) -> int:
         # The model may hold the rows in one form, and its terms in another.
         return 2 * self._nbytes
 
-    def __del__(self) -> None:
-        del self.data
-        release(self._share)
+
+def _drop(held: list[LocalData], share: float) -> None:
+    held.clear()
+    release(share)

@@ -16,6 +16,7 @@ from distributed import Client, LocalCluster, get_worker, wait
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.inference import spilling
 from pymc_gvi.inference.data import LocalData
 from pymc_gvi.inference.spilling import Partition
 
@@ -136,10 +137,25 @@ def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, 
         future = cramped_client.submit(load, table, workers=[worker.address])
         wait(future)
         assert future.key in worker.data.slow
+        for _ in range(300):  # the worker lets go on a thread of its own
+            if worker.watched() is None:
+                break
+            time.sleep(0.1)
         assert worker.watched() is None
         assert worker.data[future.key].data.terms["y"].data.flags.aligned
     finally:
         gc.enable()
+
+
+def test_a_partition_that_is_being_freed_cannot_be_reached(table, monkeypatch):
+    seen = []
+    monkeypatch.setattr(spilling, "share_of_worker", lambda nbytes: 1.0)
+    data = LocalData(ModelGraph(make_build()(table)), {"y": gvi.LogLoss()}, "numpy")
+    partition = Partition(data)
+    cached = weakref.ref(partition)
+    monkeypatch.setattr(spilling, "release", lambda share: seen.append(cached()))
+    del partition
+    assert seen == [None]
 
 
 @pytest.mark.parametrize(
