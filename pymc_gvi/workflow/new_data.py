@@ -146,5 +146,5 @@ class NewData:
 
 
 def _has_index(given: Any, rows: int) -> bool:
-    is_pandas = isinstance(given, pd.DataFrame | pd.Series)
-    return is_pandas and len(given) == rows and given.index.is_unique
+    index = row_index(given)
+    return index is not None and len(index) == rows and index.is_unique

@@ -35,6 +35,14 @@ def test_a_factory_reports_rows_by_the_index_of_its_frame(sample, index, tmp_pat
     assert gvi.predict(idata, model).predictions["row"].to_index().equals(weights.index)
 
 
+def test_the_row_plots_name_an_outlier_by_its_label(sample):
+    model = gvi.models.linear_regression(X, Y + 4 * (INDEX == 7), **PRIOR)
+    weights = gvi.observation_weights(sample(model, loss=gvi.BetaLoss(1.25)))
+    shifts = gvi.influence(sample(model), model)
+    for ax in (gvi.plots.observation_weights(weights), gvi.plots.influence(shifts)):
+        assert ax.texts[0].get_text() == "7"
+
+
 def test_other_rows_do_not_inherit_the_labels(sample):
     model = gvi.models.linear_regression(X, Y, **PRIOR)
     pm.set_data({"X": X.sort_index()}, model=model)
