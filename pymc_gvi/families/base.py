@@ -122,6 +122,8 @@ class Form(ABC):
     def moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
         """Return the mean, the standard deviations and the covariance."""
         mean, cov = self.marginal(params, np.arange(self.size))
+        if self.is_diagonal:
+            return mean, pt.sqrt(cov), pt.diag(cov)
         return mean, pt.sqrt(pt.diagonal(cov)), cov
 
 

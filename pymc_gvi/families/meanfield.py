@@ -58,7 +58,3 @@ class MeanFieldForm(Form):
 
     def marginal(self, params: Symbols, index: np.ndarray) -> tuple[Variable, Variable]:
         return params["mean"][index], pt.exp(2 * params["log_sd"][index])
-
-    def moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
-        sd = pt.exp(params["log_sd"])
-        return params["mean"], sd, pt.diag(sd**2)

@@ -252,7 +252,24 @@ def options_of(form: Form, layout: Layout) -> str | Family:
     if isinstance(form, ConditionalForm):
         local = set(form.noise.order[form.drivers :][form.local == 1])
         return Conditional([slot.name for slot in layout if slot.start in local])
-    return LowRank(max(form.rank, 1)) if isinstance(form, LowRankForm) else form.name
+    if isinstance(form, LowRankForm):
+        return LowRank(max(form.rank, 1))
+    return form.name if form.name in FAMILIES else _SameForm(form)
+
+
+@dataclass(frozen=True)
+class _SameForm(Family):
+    """Stands for any other family, whose options a fit does not keep."""
+
+    form: Form
+
+    def bind(self, context: Context) -> Form:
+        if context.layout.size != self.form.size:
+            raise GVIError(
+                f"The Approximation has {self.form.size} parameters, and this model has "
+                f"{context.layout.size}. Pass the model that was fitted, or a new family."
+            )
+        return self.form
 
 
 def _automatic_family(context: Context) -> Family:

@@ -145,6 +145,11 @@ def read(idata: ArviZData) -> Record:
         part, numbers = np.split(numbers, [np.prod(shape, dtype=int)])
         arguments[name] = part.reshape(shape) if shape else int(part[0])
     forms = {form.name: form for form in Form.__subclasses__()}
+    if settings["family"] not in forms:
+        raise GVIError(
+            f"This fit is in the family {settings['family']!r}, which is not part of pymc_gvi. "
+            "Import the module that defines it first."
+        )
     form = forms[settings["family"]](**arguments)
     return Record(
         settings, form, *(group[x].to_numpy() for x in ("parameters", "start", "history"))
