@@ -62,7 +62,7 @@ def linear_regression(
     """
     check_number("sigma", sigma)
     rows, targets, phi = _prepare(X, y, features)
-    with _new_model(rows, X, phi) as model:
+    with _new_model(rows, X, phi, features) as model:
         theta = _coefficients(phi, mean, cov, "cov", scale=1.0)
         _observe(model["X"], phi, theta, np.float64(sigma), targets)
     return model
@@ -108,7 +108,7 @@ def nig_regression(
     check_number("a", a)
     check_number("b", b)
     rows, targets, phi = _prepare(X, y, features)
-    with _new_model(rows, X, phi) as model:
+    with _new_model(rows, X, phi, features) as model:
         sigma = pt.sqrt(_variance("sigma2", (a, b)))
         theta = _coefficients(phi, mean, unscaled_cov, "unscaled_cov", scale=sigma)
         _observe(model["X"], phi, theta, sigma, targets)
@@ -152,7 +152,7 @@ def hierarchical_regression(
         defaults = default_priors(Spectrum.of(phi(rows), targets), targets)
         sigma2_prior = defaults["sigma2"] if sigma2_prior is None else sigma2_prior
         rho2_prior = defaults["rho2"] if rho2_prior is None else rho2_prior
-    with _new_model(rows, X, phi) as model:
+    with _new_model(rows, X, phi, features) as model:
         sigma2, rho2 = _variance("sigma2", sigma2_prior), _variance("rho2", rho2_prior)
         theta = pm.Normal("theta", 0.0, pt.sqrt(rho2), dims="feature")
         _observe(model["X"], phi, theta, pt.sqrt(sigma2), targets)
@@ -184,11 +184,11 @@ def _prepare(
     return rows.copy(), targets.copy(), fit_features(features, rows, columns)
 
 
-def _new_model(rows: np.ndarray, X: ArrayLike, phi: FeatureMap) -> pm.Model:
+def _new_model(rows: np.ndarray, X: ArrayLike, phi: FeatureMap, features: Any) -> pm.Model:
     coords: dict[str, Any] = {"feature": phi.names}
     if phi.columns.labels is not None:
         coords["column"] = phi.columns.labels
-    return model_with_table(rows, row_index(X), coords)
+    return model_with_table(rows, row_index(X), coords, learns=hasattr(features, "fit"))
 
 
 def _coefficients(

@@ -63,7 +63,7 @@ class Training:
         coords = coords | {"column": self.columns.labels or range(self.columns.size)}
         if self.classes:
             coords["label"] = self.classes
-        return model_with_table(self.rows, self.index, coords)
+        return model_with_table(self.rows, self.index, coords, learns=True)
 
     def inputs(self) -> TensorVariable:
         """Return the data ``X`` of the model in context."""

@@ -1,4 +1,4 @@
-"""The data ``X`` that every factory's model holds, and the labels of its rows."""
+"""The data ``X`` that every factory's model holds, and what it remembers of its first rows."""
 
 from typing import Any
 
@@ -8,15 +8,27 @@ import pymc as pm
 import xarray as xr
 
 
-def model_with_table(rows: np.ndarray, index: pd.Index | None, coords: dict[str, Any]) -> pm.Model:
-    """Return a model that holds only the data ``X``."""
+def model_with_table(
+    rows: np.ndarray, index: pd.Index | None, coords: dict[str, Any], *, learns: bool
+) -> pm.Model:
+    """Return a model that holds only the data ``X``.
+
+    ``learns`` says whether the rest of the model will take centres or scales from these rows.
+    """
     # model=None keeps the variables out of any model whose context is open.
     with pm.Model(coords=coords, model=None) as model:
         X = pm.Data("X", rows, dims=("row", "column"))
+    if learns:
+        X.tag.learnt_from = X.get_value(borrow=True)
     # As coords, the labels would stop pm.set_data from taking another number of rows.
     if index is not None:
         X.tag.labelled_rows = X.get_value(borrow=True), index
     return model
+
+
+def learnt_from(model: pm.Model) -> np.ndarray | None:
+    """Return the rows that a factory took the model's centres and scales from, if it did."""
+    return getattr(model["X"].tag, "learnt_from", None) if "X" in model.named_vars else None
 
 
 def with_row_labels(dataset: xr.Dataset, model: pm.Model | None) -> xr.Dataset:

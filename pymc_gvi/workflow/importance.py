@@ -10,15 +10,16 @@ from scipy import special
 
 from pymc_gvi.compat import ArviZData, from_arviz, smooth_weights
 from pymc_gvi.conjugate.draws import EXACT
-from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference import record, results
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.workflow.draws import posterior_of, stacked
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
+from pymc_gvi.workflow.same_data import changed_data
 
 MIN_DRAWS = 100
+SAME_MODEL = "Pass the model that was fitted, with its data: after pm.set_data, set them back."
 
 
 @dataclass(frozen=True)
@@ -81,16 +82,11 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
         return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
     if posterior_of(idata).attrs.get("inference_library") == EXACT:
         return None  # These keep no rows to check.
-    graph, observed = ModelGraph(model), groups.get("observed_data", xr.Dataset())
-    for rv in model.observed_RVs:
-        data = np.atleast_1d(graph.data_of(model.rvs_to_values[rv]))
-        # Of a minibatch model, PyMC stores one batch.
-        is_batch = saved is None and graph.batch_size
-        if rv.name not in observed or not (is_batch or np.array_equal(observed[rv.name], data)):
-            return (
-                f"The observed_data of this fit lack or differ from the model's {rv.name!r}. Pass "
-                "the model that was fitted, with its data."
-            )
+    observed = groups.get("observed_data", ())
+    if lacking := [rv.name for rv in model.observed_RVs if rv.name not in observed]:
+        return f"The observed_data of this fit lack {quoted(lacking)}. {SAME_MODEL}"
+    if changed := changed_data(idata, model):
+        return f"The model's {quoted(changed)} is not what this fit saw. {SAME_MODEL}"
     return None
 
 

@@ -22,6 +22,7 @@ from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward, by_value
 from pymc_gvi.workflow.new_data import NewData
+from pymc_gvi.workflow.same_data import check_same_scaling
 
 
 def predict(
@@ -40,7 +41,8 @@ def predict(
     idata
         A fit by any method.
     model
-        The model that was fitted. By default, the model in context.
+        The model that was fitted. By default, the model in context. As in
+        ``pm.sample_posterior_predictive``, any model with the same free variables is run forward.
     data
         New values by ``pm.Data`` name; containers that are left out keep theirs. The columns of a
         data frame are matched by name. No values are needed for the observed variables. Without
@@ -68,6 +70,7 @@ def predict(
             f"data must be a dict by pm.Data name, such as {{'X': new_rows}}, got "
             f"{type(data).__name__}."
         )
+    check_same_scaling(idata, model)
     new = NewData(model, {} if data is None else dict(data.items()), coords or {})
     if var_names is None and not model.observed_RVs:
         raise GVIError("The model has no observed variable to predict. Pass var_names.")

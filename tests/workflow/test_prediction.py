@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -148,3 +150,31 @@ def test_pymc_s_own_functions_work_on_a_fit(normal_model, sample):
     again = pm.sample_posterior_predictive(idata, model, random_seed=0, **INTERPRETED)
     noise = (again.posterior_predictive["y"].values - mu) / sigma
     assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        partial(gvi.models.hierarchical_regression, features=gvi.features.Polynomial(2)),
+        partial(gvi.models.neural_network, hidden=2),
+        partial(gvi.models.sparse_gp, inducing=3),
+    ],
+)
+def test_a_factory_that_learnt_its_scaling_from_other_rows_is_refused(factory):
+    model = factory(X, Y)
+    idata = gvi.GVI(model=model, random_seed=0).approx.sample(20, random_seed=0)
+    expected = gvi.predict(idata, model, {"X": X + 5}, random_seed=0).predictions["y"]
+
+    for other, name in [(factory(X + 5, Y), "X"), (factory(X, 0.1 * Y), "y")]:
+        with pytest.raises(gvi.GVIError, match=f"built on another '{name}'"):
+            gvi.predict(idata, other)
+    again = factory(X, Y)
+    pm.set_data({"X": X + 5}, again)
+    assert_allclose(gvi.predict(idata, again, random_seed=0).predictions["y"], expected)
+
+
+def test_a_factory_that_learns_nothing_from_its_rows_may_be_built_on_new_ones(sample):
+    factory = partial(gvi.models.linear_regression, sigma=0.5, mean=0, cov=4)
+    exact = gvi.conjugate.GaussianLinear(0, 4, 0.5).update(X, Y).predict(X + 5)
+    y = gvi.predict(sample(factory(X, Y)), factory(X + 5, 0 * Y), random_seed=0).predictions["y"]
+    assert_allclose((y.mean(DRAWS) - exact.mean()) / exact.std(), 0, atol=0.06)

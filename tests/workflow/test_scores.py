@@ -186,3 +186,23 @@ def test_a_row_that_moves_the_fit_too_far_earns_a_warning(foreign):
 def test_bad_input_is_refused(robust, sites, call, message):
     with pytest.raises(gvi.GVIError, match=message):
         call(robust, sites)
+
+
+@pytest.mark.parametrize(("group", "name"), [("constant_data", "x"), ("observed_data", "y")])
+@pytest.mark.parametrize("function", [gvi.loo, gvi.influence])
+def test_another_sampler_is_not_scored_on_other_data(sites, robust, function, group, name):
+    groups = from_arviz(robust)
+    plain = {x: groups[x].drop_attrs() for x in ("posterior", "observed_data", "constant_data")}
+    plain[group][name] = plain[group][name] + 1
+    with pytest.raises(gvi.GVIError, match=f"'{name}' is not what this fit saw"):
+        function(to_arviz(plain), sites)
+
+
+def test_the_documented_fields_exist_under_every_arviz(robust):
+    scores = gvi.loo(robust)
+    assert scores.method == "importance sampling"
+    assert scores.elpd_i.shape == scores.pareto_k.shape == (120,)
+    assert_allclose(scores.elpd, scores.elpd_i.sum())
+    assert_allclose(scores.se, 120 * stats.sem(scores.elpd_i))
+    assert_allclose(scores.robust_elpd, 120 * stats.trim1(scores.elpd_i, 0.1, "left").mean())
+    assert scores.p > 0 and 0 < scores.robust_se < scores.se

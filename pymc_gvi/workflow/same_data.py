@@ -1,0 +1,45 @@
+"""Compare the data that a fit by any method saw with those that a model holds."""
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.models.table import learnt_from
+
+
+def changed_data(idata: ArviZData, model: pm.Model) -> list[str]:
+    """Return the observed variables and containers for which the fit stored other values."""
+    groups, graph = from_arviz(idata), ModelGraph(model)
+    held = {"constant_data": {x.name: x for x in model.data_vars}}
+    # Of a minibatch model, PyMC stores one batch.
+    if "variational" in groups or not graph.batch_size:
+        held["observed_data"] = {rv.name: model.rvs_to_values[rv] for rv in model.observed_RVs}
+    return [
+        name
+        for group, variables in held.items()
+        for name, x in variables.items()
+        if name in groups.get(group, ()) and not _is_same(groups[group][name], graph.data_of(x))
+    ]
+
+
+def check_same_scaling(idata: ArviZData, model: pm.Model) -> None:
+    """Refuse a factory's model that took its centres and scales from other rows than the fit."""
+    if (rows := learnt_from(model)) is None:
+        return
+    changed = changed_data(idata, model)
+    # pm.set_data replaces the rows, but not what was learnt from them.
+    if "X" in changed and _is_same(from_arviz(idata)["constant_data"]["X"], rows):
+        changed.remove("X")
+    if changed:
+        raise GVIError(
+            f"This model was built on another {changed[0]!r} than the fit saw, so it may centre "
+            "and scale differently. Pass the model that was fitted, and the new rows as data: "
+            "gvi.predict(idata, model, {'X': new_rows})."
+        )
+
+
+def _is_same(stored: xr.DataArray, held: np.ndarray) -> bool:
+    return np.array_equal(np.atleast_1d(stored), np.atleast_1d(held), equal_nan=True)
