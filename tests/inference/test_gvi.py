@@ -153,6 +153,10 @@ def test_draws_are_labelled_and_recorded():
         (2 * np.pi) ** 0.125 * 1.2**1.5, rel=0.03
     )
     assert all(isinstance(value, str | int | float) for value in attrs.values())
+    assert set(attrs) >= {
+        *("inference_library", "inference_library_version", "loss", "divergence", "family"),
+        *("gradient", "weights", "converged", "warnings", "pareto_k", "resampled"),
+    }
 
 
 def test_names_that_look_like_code():
@@ -225,6 +229,7 @@ def test_progress_bar_and_log(monkeypatch, capsys, caplog):
         (lambda: gvi.fit(loss={"theta": gvi.LogLoss()}), "'theta', which is not observed"),
         (lambda: gvi.fit(divergence={"y": gvi.KL()}), "names 'y'"),
         (lambda: gvi.fit(family="flow"), "family must be"),
+        (lambda: gvi.fit(family=gvi.sample(5)), r"pass gvi.restore\(idata, model\)"),
         (lambda: gvi.fit(backend="gpu"), "backend must be"),
         (lambda: gvi.fit(starts=0), "starts"),
         (lambda: gvi.fit(start={"beta": 0}), "'beta'"),

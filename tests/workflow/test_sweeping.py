@@ -2,6 +2,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.term import Term
@@ -101,3 +102,13 @@ def test_the_evidence_is_free_of_units_and_holds_the_sandwich(normal_model):
 def test_bad_input_is_refused(normal_model, call, message):
     with normal_model([0.0, 1.0]), pytest.raises(gvi.GVIError, match=message):
         call()
+
+
+def test_a_sweep_resamples_towards_each_tempered_posterior():
+    with pm.Model():
+        pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=[1] * 3 + [0] * 30)
+        fits = gvi.sweep("weight", [1, 2], draws=5000, resample=True, random_seed=0)
+    for weight, idata in fits.items():
+        exact = stats.beta(1 + 3 * weight, 1 + 30 * weight)
+        assert idata.posterior.attrs["resampled"] == 1
+        assert_allclose(idata.posterior["p"].quantile(0.99), exact.ppf(0.99), rtol=0.03)
