@@ -75,9 +75,16 @@ class Calibration:
     def _under_data(
         self, centre: np.ndarray, deviations: np.ndarray, power: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Use the observed rows, and steps as wide as q, which smooth over kinks in the loss."""
-        up, down, far_up, far_down = (
+        """Use the observed rows, and average over q, which smooths over kinks in the loss.
+
+        No step is wider than q. Beyond it, a hierarchy or a network curves far more steeply.
+        """
+        up, down, near_up, near_down = (
             self._term.pointwise(["loss"], centre + step * deviations, power, self._rows)[0]
-            for step in (1, -1, np.sqrt(2), -np.sqrt(2))
+            for step in (1, -1, 0.5**0.5, -(0.5**0.5))
         )
-        return far_up + far_down - up - down, ((up - down) / 2) ** 2
+        odd, even = (up - down) / 2, (up + down) / 2
+        is_finite = np.isfinite(even)
+        spread = even - even.sum(axis=0, where=is_finite) / is_finite.sum(axis=0)
+        # Under a Gaussian, a quadratic's mean squared gradient is twice its variance.
+        return 2 * (up + down - near_up - near_down), odd**2 + 2 * spread**2

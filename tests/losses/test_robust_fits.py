@@ -281,3 +281,19 @@ def test_losses_for_densities_refuse_counts(loss):
 def test_faulty_custom_loss_is_refused(function, message):
     with pytest.raises(gvi.GVIError, match=message):
         gvi.GVI(gvi.losses.CustomLoss(function), model=location_and_scale([1.0, 2.0]))
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_the_weight_from_the_data_holds_in_a_hierarchy(centred, unit):
+    """With Normal noise, a squared error wants the weight that makes it the log likelihood."""
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(40), 3)
+    y = unit * rng.normal(rng.normal(size=40)[group])
+    within = y.reshape(40, 3).var(axis=1, ddof=1).mean()
+    with pm.Model():
+        mu, tau = pm.Normal("mu", 0, 5 * unit), pm.HalfNormal("tau", 2 * unit)
+        a = pm.Normal("a", mu, tau, shape=40) if centred else mu + tau * pm.Normal("z", shape=40)
+        pm.Normal("y", a[group], unit, observed=y)
+        squared = gvi.losses.CustomLoss(lambda y, parameters, logp: (y - parameters[0]) ** 2)
+        approx = gvi.fit(loss=squared, starts=1, random_seed=0)
+    assert approx.weights["y"] == pytest.approx(1 / (2 * within), rel=0.2)

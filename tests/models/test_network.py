@@ -3,6 +3,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from scipy import stats
 from sklearn.datasets import make_moons
 from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -242,3 +243,13 @@ def test_a_users_network_in_large_units_earns_a_warning(rows, y, cause):
 
     with pytest.warns(gvi.ConvergenceWarning, match=cause):
         fit(regression(mean, y[:30]))
+
+
+def test_a_custom_loss_gets_the_weight_that_the_noise_calls_for():
+    """An absolute error is calibrated by twice the density of the noise at zero."""
+    model = neural_network(X, CORRUPTED, hidden=10)
+    loss = gvi.losses.CustomLoss(lambda y, parameters, logp: abs(y - parameters[0]))
+    idata = fit(model, loss=loss)
+    ratio = gvi.restore(idata, model, loss=loss).weights["y"] / (1.8 * stats.norm(0, NOISE).pdf(0))
+    assert 1 / 1.5 < ratio < 1.5
+    assert error(model, idata) < NOISE
