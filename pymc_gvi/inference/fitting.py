@@ -38,22 +38,30 @@ def solve(
     rng: np.random.Generator,
     guess: Gaussian | None = None,
     weights_only: bool = False,
+    searches_again: bool = False,
 ) -> Iterator[float]:
     """Update ``state`` step by step, and yield the objective after each.
 
     A state that has been fitted is carried on from. Otherwise the search starts at ``guess``, or
     at the model's initial point. With ``weights_only``, it ends once the weights have settled.
+    With ``searches_again``, a fitted state is kept only if it lies at the optimum that is found.
     """
     state.reset()
     pilot, is_cold = Pilot(problem, starts, rng), not state.is_fitted
     is_network = problem.structure.is_network
-    has_weights = False
+    searches_again &= problem.has_gradient and not is_network
+    guess, has_weights = None if searches_again else guess, False
     if is_cold and guess is not None and (is_network or problem.by_score):
         state.params = problem.form.from_gaussian(guess)
     elif is_cold and is_network:
         state.params = stochastic.cold_start(problem, rng)
     elif is_cold and problem.has_gradient:
         has_weights = yield from _search(problem, state, pilot, guess)
+    elif searches_again:
+        warm, noise = state.params, problem.form.noise.noise(rng, problem.form.noise.min_draws)
+        has_weights = yield from _search(problem, state, pilot, None)
+        if largest_shifts(shifts(problem, state.params, warm, noise)).max(initial=0) < 1:
+            state.params = warm
     state.is_fitted = True
     if problem.by_score or is_network:
         yield from stochastic.solve(problem, state, rng)
@@ -67,7 +75,9 @@ def solve(
 
 def _settle(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
     """Alternate short runs of L-BFGS with new weights, where the pilot has not settled them."""
-    noise = problem.form.noise.noise(rng, max(problem.form.noise.min_draws, 32))
+    pattern = problem.form.noise
+    draws = _first_draws(problem, state) if problem.form.overfits else max(pattern.min_draws, 32)
+    noise = pattern.noise(rng, draws)
     state.unsettled, is_near = list(state.target.weights), False
     for _ in range(20):
         if state.refresh(problem, noise) < WEIGHT_TOLERANCE and is_near:
@@ -131,12 +141,20 @@ def _search(
     return optimum.settled and not problem.without_gradient
 
 
+def _cost(problem: Problem, state: State) -> int:
+    """Return the number of elements computed for each draw."""
+    return state.target.cost + 30 * problem.form.size
+
+
+def _first_draws(problem: Problem, state: State) -> int:
+    least = problem.form.noise.min_draws
+    affordable = int(FIRST_BUDGET / _cost(problem, state)) // 2 * 2
+    return max(min(max(256, 2 * least), affordable), least, 32)
+
+
 def _polish(problem: Problem, state: State, rng: np.random.Generator) -> Iterator[float]:
     """Minimise the true objective on fixed draws, and add draws until fresh ones agree."""
-    pattern = problem.form.noise
-    cost = state.target.cost + 30 * problem.form.size
-    wanted = max(256, 2 * pattern.min_draws)
-    draws = max(min(wanted, int(FIRST_BUDGET / cost) // 2 * 2), pattern.min_draws, 32)
+    pattern, cost, draws = problem.form.noise, _cost(problem, state), _first_draws(problem, state)
     most = max(min(MAX_DRAWS, int(LAST_BUDGET / cost)), 2 * draws)
     noise, before = pattern.noise(rng, draws), None
 

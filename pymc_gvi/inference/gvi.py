@@ -78,7 +78,7 @@ class GVI(Inference):
 
     hist: np.ndarray
     objective: Any
-    _may_upgrade = False
+    _may_upgrade = _searches_again = False
 
     def __init__(
         self,
@@ -126,11 +126,17 @@ class GVI(Inference):
 
     @classmethod
     def _continuing(
-        cls, problem: Problem, previous: GVIApproximation, random_seed: RandomState
+        cls,
+        problem: Problem,
+        previous: GVIApproximation,
+        starts: int | None,
+        searches_again: bool,
+        random_seed: RandomState,
     ) -> "GVI":
         """Go on from ``previous`` on a problem that is already built."""
         inference = cls.__new__(cls)
-        inference._begin(problem, previous, 1, random_seed)
+        inference._begin(problem, previous, starts, random_seed)
+        inference._searches_again = searches_again
         return inference
 
     def _begin(
@@ -235,7 +241,14 @@ class GVI(Inference):
         approx, state = self.approx, self._fit
         if self._steps is None:
             approx._collect()
-            self._steps = fitting.solve(self._problem, state, self._starts, self._rng, self._guess)
+            self._steps = fitting.solve(
+                self._problem,
+                state,
+                self._starts,
+                self._rng,
+                self._guess,
+                searches_again=self._searches_again,
+            )
         history: list[float] = []
         stopped = None
         try:

@@ -33,6 +33,12 @@ class QuietGVI(GVI):
     def problem(self) -> Problem:
         return self._problem
 
+    @property
+    def search(self) -> dict[str, Any]:
+        """The arguments with which :func:`refit` looks for an optimum as this fit will."""
+        has_one_start = self._fit.is_fitted or self._guess is not None
+        return {"starts": self._starts, "searches_again": not has_one_start}
+
     def _report(self) -> GVIApproximation:
         return self.approx
 
@@ -43,12 +49,15 @@ def refit(
     loss: LossChoice | None = None,
     divergence: DivergenceChoice | None = None,
     rows: Mapping[str, np.ndarray] | None = None,
+    starts: int | None = 1,
+    searches_again: bool = False,
     random_seed: RandomState = None,
     progressbar: bool = False,
 ) -> GVIApproximation:
     """Return a new fit that starts at ``approx``, which is left as it was. It does not warn.
 
     ``rows`` keeps only those rows, on the first axis, of the observed variables that it names.
+    With ``searches_again``, it leaves ``approx`` if ``starts`` lead to an optimum elsewhere.
     """
     before = approx._problem
     problem = before.changed(
@@ -57,7 +66,7 @@ def refit(
     )
     if rows is not None:
         problem.data = local_data(approx).rebuilt(problem.data.losses).keeping(rows)
-    inference = QuietGVI._continuing(problem, approx, random_seed)
+    inference = QuietGVI._continuing(problem, approx, starts, searches_again, random_seed)
     inference._run(None, progressbar, theme=None)
     return inference.approx
 

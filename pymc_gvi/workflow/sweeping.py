@@ -59,7 +59,8 @@ def sweep(
 ) -> Sweep:
     """Fit a model at several values of one setting, on graphs that are built once.
 
-    The middle value is fitted as :func:`sample` would, and the others start from that fit.
+    Each value gets the search for an optimum that :func:`sample` makes, since a robust loss has
+    several. Where that leads near the fit of the middle value, it goes on from that fit.
 
     Parameters
     ----------
@@ -111,7 +112,7 @@ def as_grid(name: str, values: ArrayLike) -> list[float]:
 
 
 class Path:
-    """The fits along a grid: one in full at ``first``, and the others started from it."""
+    """The fits along a grid: one at ``first``, whose graphs and result the others reuse."""
 
     def __init__(
         self, parameter: str, grid: list[float], first: float, choices: dict[str, Any], seed: int
@@ -137,12 +138,11 @@ class Path:
         self, read: Callable[[GVIApproximation], Any], client: Any, progressbar: bool
     ) -> tuple[dict[float, Any], dict[float, tuple[str, ...]]]:
         """Return what ``read`` finds in each fit, and the reasons not to trust each."""
+        options = self.inference.search | {"progressbar": progressbar and client is None}
         approx = self.inference.fit(progressbar=progressbar)
         others = {x: choice for x, choice in self.choices.items() if x != self._first}
         outcomes = {self._first: (read(approx), approx.warnings)}
-        again = partial(
-            refit, approx, random_seed=self._seed, progressbar=progressbar and client is None
-        )
+        again = partial(refit, approx, random_seed=self._seed, **options)
         task = partial(_refit_and_read, again, self._argument, others, read)
         outcomes |= zip(others, run_each(task, list(others), client), strict=True)
         return {x: outcomes[x][0] for x in self.choices}, {x: outcomes[x][1] for x in self.choices}
