@@ -89,13 +89,23 @@ def row_index(given: Any) -> pd.Index | None:
 
 
 def check_same_order(indexes: Mapping[str, pd.Index | None]) -> None:
-    """Refuse labelled inputs of which only some were sorted or shuffled."""
+    """Refuse labelled inputs that were sorted, shuffled or filtered apart from each other."""
     known = {name: index for name, index in indexes.items() if index is not None}
     for (first, one), (second, other) in combinations(known.items(), 2):
-        if len(one) == len(other) and not one.equals(other) and set(one) == set(other):
+        if len(one) != len(other) or one.equals(other):
+            continue
+        if set(one) == set(other):
             raise GVIError(
                 f"{first} and {second} have the same row labels in different orders. Sort them "
                 "alike to pair the rows by label, or pass arrays to pair them by position."
+            )
+        # An index that was reset says nothing of which rows it holds.
+        is_reset = any(x.equals(pd.RangeIndex(len(x))) for x in (one, other))
+        if not is_reset and not set(one).isdisjoint(other):
+            raise GVIError(
+                f"{first} and {second} share only some row labels: "
+                f"{_some(one.symmetric_difference(other, sort=False))} are in one alone. Drop the "
+                "same rows from both, or pass arrays to pair them by position."
             )
 
 

@@ -163,7 +163,7 @@ def full_bayes(
     """
     design, targets, columns = as_data(X, y)
     spectrum = Spectrum.of(design, targets)
-    defaults = default_priors(spectrum, targets)
+    defaults = default_priors(spectrum, design, targets)
     priors = (
         _hyperprior("sigma2_prior", defaults["sigma2"] if sigma2_prior is None else sigma2_prior),
         _hyperprior("rho2_prior", defaults["rho2"] if rho2_prior is None else rho2_prior),

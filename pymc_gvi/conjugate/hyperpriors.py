@@ -12,9 +12,13 @@ from pymc_gvi.errors import GVIError, check_number
 # The posterior of rho2 is about inverse-gamma, with shape a + (effective coefficients) / 2. Its
 # sd exists above a shape of 2, but a few thousand draws estimate it well only from about here.
 _POSTERIOR_SHAPE = 7.0
+# Outliers may raise the sd that scales the prior of sigma2 to this many median residuals.
+_FENCE = 10
 
 
-def default_priors(spectrum: Spectrum, y: np.ndarray) -> dict[str, tuple[float, float]]:
+def default_priors(
+    spectrum: Spectrum, X: np.ndarray, y: np.ndarray
+) -> dict[str, tuple[float, float]]:
     """Return the shape and scale of each hyper-prior, in the units of the data.
 
     An inverse-gamma all but rules out values far below its scale, so a fixed scale, or one taken
@@ -28,6 +32,9 @@ def default_priors(spectrum: Spectrum, y: np.ndarray) -> dict[str, tuple[float, 
         freedom = spectrum.count - spectrum.rank
         noise = spectrum.rss / freedom
         clear = spectrum.rotated**2 > noise * stats.f.isf(1e-3 / spectrum.rank, 1, freedom)
+        # A missing-value code would otherwise reach a robust fit through its prior.
+        if (typical := _median_residual(X, y, spectrum.rank)) > 1e-10 * np.median(np.abs(y)):
+            noise = min(noise, (_FENCE * typical) ** 2)
 
     # Too small a rho2 shrinks real effects away, while too large a one only shrinks less. So take
     # the most that is asked for: by the evidence; for the columns to explain y between them; and
@@ -41,9 +48,20 @@ def default_priors(spectrum: Spectrum, y: np.ndarray) -> dict[str, tuple[float, 
     effective = np.sum(singular**2 / (singular**2 + sigma2 / size))
     shape = max(1.0, _POSTERIOR_SHAPE - effective / 2)
 
-    # sigma2's prior is worth one row with a tenth of the typical residual, so that outliers, which
-    # inflate that residual, do not reach a robust fit through its prior.
+    # sigma2's prior is worth one row with a tenth of the noise's sd.
     return {"sigma2": (0.5, float(noise / 200)), "rho2": (float(shape), float(shape * size))}
+
+
+def _median_residual(X: np.ndarray, y: np.ndarray, rank: int) -> float:
+    """Return the size of a residual from least squares on the half of the rows that fit best."""
+    rows = np.argsort(y)[:: max(len(y) // max(2000, 10 * rank), 1)]
+    X, y = X[rows], y[rows]
+    X = X / np.maximum(np.abs(X).max(axis=0), np.finfo(float).tiny)
+    half, misfits = (len(y) + rank + 1) // 2, np.abs(y - np.median(y))
+    for _ in range(4):
+        kept = np.argsort(misfits)[:half]
+        misfits = np.abs(y - X @ np.linalg.lstsq(X[kept], y[kept])[0])
+    return float(np.sort(misfits)[half - 1])
 
 
 def as_shape_and_scale(name: str, prior: Any, alternative: str) -> tuple[float, float]:

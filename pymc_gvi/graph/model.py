@@ -232,9 +232,18 @@ class ModelGraph:
         if isinstance(rv.owner.op, PartialObservedRV):
             distribution, (logp,) = None, self._lower(self.model.logp([rv], sum=False))
         else:
-            # A copy of the node, since the variable itself would be replaced by its data.
-            (distribution,) = self.express([rv.owner.clone().outputs[rv.index]])
-            logp = pm.logp(distribution, value)
+            try:
+                # A copy of the node, since the variable itself would be replaced by its data.
+                (distribution,) = self.express([rv.owner.clone().outputs[rv.index]])
+                logp = pm.logp(distribution, value)
+            except GVIError:
+                raise
+            except ValueError as error:
+                raise GVIError(
+                    f"The likelihood of {name!r} does not fit its data, of shape {data.shape}: "
+                    f"{error}. After pm.set_data, set the inputs back or replace the responses "
+                    "too; a factory's model has to be built again."
+                ) from error
         logp = _not_random(name, logp)
         return Observation(name, distribution, value, data, logp, scale, self.layout, self.start)
 

@@ -149,7 +149,8 @@ def hierarchical_regression(
     """
     rows, targets, phi = _prepare(X, y, features)
     if sigma2_prior is None or rho2_prior is None:
-        defaults = default_priors(Spectrum.of(phi(rows), targets), targets)
+        design = phi(rows)
+        defaults = default_priors(Spectrum.of(design, targets), design, targets)
         sigma2_prior = defaults["sigma2"] if sigma2_prior is None else sigma2_prior
         rho2_prior = defaults["rho2"] if rho2_prior is None else rho2_prior
     with _new_model(rows, X, phi, features) as model:

@@ -209,3 +209,22 @@ def test_coords_come_from_column_names():
 def test_bad_input_is_refused(name, options, message):
     with pytest.raises(gvi.GVIError, match=message):
         build(name, **options)
+
+
+@pytest.mark.parametrize("noise", [0.7, 1e-3])
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_missing_value_code_does_not_reach_a_robust_fit_through_the_prior(noise, count):
+    y = 2 * X.a - X.b + np.random.default_rng(1).normal(0, noise, 40)
+    (rss,) = np.linalg.lstsq(X[count:], y[count:])[1]
+    model = models.hierarchical_regression(X, y.mask(y.index < count, 99999))
+    idata = gvi.sample(model=model, loss=gvi.BetaLoss(1.25), random_seed=0)
+    expected = np.sqrt(rss / (38 - count))
+    assert np.sqrt(idata.posterior["sigma2"].median()) == pytest.approx(expected, rel=0.15)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_fit_after_setting_other_rows_is_refused(rows):
+    model = models.linear_regression(X, Y, sigma=1, mean=0, cov=1)
+    pm.set_data({"X": X[:rows]}, model)
+    with pytest.raises(gvi.GVIError, match=r"'y' does not fit its data.*set_data"):
+        gvi.GVI(model=model)
