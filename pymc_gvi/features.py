@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from itertools import combinations_with_replacement
 from numbers import Integral, Number
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -74,6 +74,11 @@ class _Basis(ABC):
             A function from any rows to their features.
         """
         return fit_features(self, *as_matrix("X", X))
+
+    def __call__(self, X: ArrayLike) -> NoReturn:
+        raise GVIError(
+            f"{self!r} has not seen the training rows. Call phi = {self!r}.fit(X), and then phi(X)."
+        )
 
     @abstractmethod
     def _learn(self, X: np.ndarray, columns: Columns) -> tuple[Formula, list[str]]:

@@ -81,3 +81,8 @@ def test_a_constant_column_gives_finite_features(basis):
 def test_bad_input_is_refused(build, message):
     with pytest.raises(GVIError, match=message):
         build()
+
+
+def test_a_map_that_was_not_fitted_says_how_to_fit_it():
+    with pytest.raises(GVIError, match=r"\.fit\(X\)"):
+        Polynomial(2)([1, 2, 3])

@@ -40,7 +40,8 @@ def gibbs_model(
         By default, the model in context, or that of ``fit``. It is left unchanged.
     fit
         An approximation or ArviZ data, fitted under ``loss``, that supplies automatic weights.
-        Without one, a fit is made now if it is needed.
+        An approximation also supplies the data, as they were when it was fitted. Without a fit, one
+        is made now if it is needed.
     potentials
         As in :class:`GVI`. They matter only under a ``LogLoss`` with a weight.
     random_seed

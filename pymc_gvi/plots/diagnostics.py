@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_gvi import workflow
-from pymc_gvi.compat import ArviZData
+from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.inference import record
 from pymc_gvi.inference.data import LOW_WEIGHT
@@ -96,9 +96,15 @@ def convergence(fits: Any, *, ax: "Axes | None" = None) -> Axes:
     """
     histories = {}
     for key, fit in by_name(fits, "objective").items():
-        histories[key] = np.asarray(fit.hist if hasattr(fit, "hist") else record.read(fit).history)
-        if not histories[key].size:
-            raise GVIError(f"{key!r} has no history of its objective. Fit it first.")
+        if hasattr(fit, "hist"):
+            histories[key] = np.asarray(fit.hist)
+        elif "variational" in from_arviz(fit):
+            histories[key] = record.read(fit).history
+        if not len(histories.get(key, ())):
+            raise GVIError(
+                f"{key!r} has no history of an objective. Fit it first, or leave it out if its "
+                "draws are not from gvi.sample."
+            )
     ax = axes_or_new(ax)
     for key, history in histories.items():
         steps = np.arange(1, len(history) + 1)

@@ -109,7 +109,7 @@ def predictive(
         What :func:`~pymc_gvi.predict` or ``pm.sample_posterior_predictive`` returned, or a dict of
         those by name.
     x
-        The predictor's value at each predicted row. The name of a Series labels the axis.
+        The predictor's value at each predicted row. The name of a column labels the axis.
     var_name
         The predicted variable, if there are several.
     prob
@@ -117,7 +117,8 @@ def predictive(
     ax
         The axes to draw on, by default new ones.
     """
-    places, bands = as_matrix("x", x, Columns(1))[0].ravel(), {}
+    values, columns = as_matrix("x", x, Columns(1))
+    places, bands = values.ravel(), {}
     order = np.argsort(places)
     for key, idata in by_name(predictions, "prediction").items():
         groups = from_arviz(idata)
@@ -138,4 +139,4 @@ def predictive(
     for key, (low, median, high) in bands.items():
         (line,) = ax.plot(places[order], median, label=plain(key))
         ax.fill_between(places[order], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    return finish(ax, getattr(x, "name", None) or "x", var_name, interval_title(prob))
+    return finish(ax, (columns.labels or ["x"])[0], var_name, interval_title(prob))

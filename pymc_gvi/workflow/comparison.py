@@ -1,6 +1,7 @@
 """Several fits in one table."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,28 @@ from pymc.util import RandomState
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.workflow import importance
-from pymc_gvi.workflow.draws import Fits, Names, draw_tables, entry_labels, posterior_of, varying_sd
+from pymc_gvi.workflow.draws import (
+    Fits,
+    Names,
+    draw_tables,
+    entry_labels,
+    posterior_of,
+    select,
+    varying_sd,
+)
 from pymc_gvi.workflow.parallel import shared_seed
 from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
 
 
 def compare(
     fits: Fits,
-    model: pm.Model | None = None,
+    model: pm.Model | Mapping[Any, pm.Model] | None = None,
     *,
     var_names: Names = None,
     reference: Any = None,
+    observed: Names = None,
     trim: float = 0.1,
+    folds: int | None = None,
     client: Any = None,
     random_seed: RandomState = None,
 ) -> pd.DataFrame:
@@ -35,12 +46,13 @@ def compare(
         ArviZ data by name, from any method, with any numbers of chains and draws.
     model
         Lets :func:`loo` score fits that did not store their log likelihood, or that need folds.
+        For fits of different models, a dict with the names in ``fits``.
     var_names
         The posterior variables to list and to take distances over, all by default.
     reference
         The name of the fit that distances are taken from, by default the first.
-    trim, client, random_seed
-        As in :func:`loo`.
+    observed, trim, folds, client, random_seed
+        As in :func:`loo`. Only fits by GVI take folds, and the others keep importance sampling.
 
     Returns
     -------
@@ -80,20 +92,31 @@ def compare(
     distances = [_distance(x, tables[reference]) for x in tables.values()]
     sections = {"mean": means, "sd": sds, "distance": pd.DataFrame(distances).T}
 
-    model = model or pm.Model.get_context(error_if_none=False)
-    if model is not None or any("log_likelihood" in from_arviz(x) for x in fits.values()):
+    models = _model_of_each(fits, model)
+    if models or any("log_likelihood" in from_arviz(x) for x in fits.values()):
         scores, seed = {}, shared_seed(random_seed)
         for key, idata in fits.items():
-            if reason := importance.obstacle(idata, model):
+            if reason := importance.obstacle(idata, models.get(key)):
                 warnings.warn(f"The fit {key!r} has no score. {reason}", stacklevel=2)
                 continue
-            scores[key] = found = score(idata, model, None, trim, None, client, seed)
+            own_folds = folds if importance.saved_fit(idata) else None
+            found = score(idata, models.get(key), observed, trim, own_folds, client, seed)
+            scores[key] = found
             if found.warning:
                 reason = unreliable(found.pareto_k, found.good_k)
                 warnings.warn(f"The score of {key!r} is unreliable. {reason}", stacklevel=2)
-        sections["score"] = _score_table(fits, scores, trim)
+        sections["score"] = _score_table(fits, scores, observed, trim)
     table = pd.concat(sections, names=["section", "name"]).astype(float)
     return table.set_axis(pd.Index(list(fits), tupleize_cols=False), axis=1)
+
+
+def _model_of_each(fits: Fits, model: Any) -> Mapping[Any, pm.Model]:
+    if not isinstance(model, Mapping):
+        model = model or pm.Model.get_context(error_if_none=False)
+        return {} if model is None else dict.fromkeys(fits, model)
+    if unknown := [key for key in model if key not in fits]:
+        raise GVIError(f"model has {quoted(unknown)}, but the fits are {quoted(fits)}.")
+    return model
 
 
 def _labelled_otherwise(idata: ArviZData, reference: ArviZData, table: pd.DataFrame) -> list[Any]:
@@ -115,7 +138,9 @@ def _distance(draws: pd.DataFrame, reference: pd.DataFrame) -> dict[str, float]:
     return {"mean_shift": shift, "sd_ratio": furthest}
 
 
-def _score_table(fits: Fits, scores: dict[Any, Scores], trim: float) -> pd.DataFrame:
+def _score_table(
+    fits: Fits, scores: dict[Any, Scores], observed: Names, trim: float
+) -> pd.DataFrame:
     fields = ["robust_elpd", "robust_se", "elpd", "se", "p"]
     rows = ["rank", *fields[:2], "robust_dse", *fields[2:], "pareto_k"]
     table = pd.DataFrame(np.nan, rows, range(len(fits)))
@@ -124,7 +149,7 @@ def _score_table(fits: Fits, scores: dict[Any, Scores], trim: float) -> pd.DataF
         table.loc[fields, place] = [getattr(found, field) for field in fields]
         if getattr(found, "pareto_k", None) is not None:
             table.loc["pareto_k", place] = float(found.pareto_k.max())
-    if others := _on_other_data(fits, scores):
+    if others := _on_other_data(fits, scores, observed):
         warnings.warn(
             f"The fits are not ranked, since {quoted(others)} scored other data than "
             f"{next(iter(scores))!r}. Fit them all to the same rows, in the same order.",
@@ -138,12 +163,13 @@ def _score_table(fits: Fits, scores: dict[Any, Scores], trim: float) -> pd.DataF
     return table
 
 
-def _on_other_data(fits: Fits, scores: dict[Any, Scores]) -> list[Any]:
+def _on_other_data(fits: Fits, scores: dict[Any, Scores], observed: Names) -> list[Any]:
     """Name the scored fits whose rows differ from those of the first, as far as can be told."""
     data = {}
     for key in scores:
-        observed = from_arviz(fits[key]).get("observed_data", xr.Dataset())
-        parts = [observed[name].to_numpy().ravel() for name in sorted(observed, key=str)]
+        stored = from_arviz(fits[key]).get("observed_data", xr.Dataset())
+        names = sorted(select(observed, stored, "observed")) if stored else []
+        parts = [stored[name].to_numpy().ravel() for name in names]
         data[key] = np.concatenate(parts) if parts else None
     known = next((x for x in data.values() if x is not None), np.zeros(0))
     sizes = [x.n_data_points for x in scores.values()]

@@ -6,10 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.models.table import with_row_labels
 
 Names: TypeAlias = str | Sequence[str] | None
 Fits: TypeAlias = Mapping[Any, ArviZData]
@@ -63,6 +65,14 @@ def entry_labels(variable: xr.DataArray) -> list[str]:
     axes = [map(str, variable[x].to_index()) for x in variable.dims if x not in SAMPLE_DIMS]
     name = str(variable.name)
     return [f"{name}[{', '.join(place)}]" for place in product(*axes)] if axes else [name]
+
+
+def labelled_as_weights(rows: xr.Dataset, idata: ArviZData, model: pm.Model | None) -> xr.Dataset:
+    """Use the labels of :func:`observation_weights`, which ArviZ's own groups may lack."""
+    weights = from_arviz(idata).get("observation_weights")
+    if weights is None:
+        return with_row_labels(rows, model)
+    return rows.assign_coords({x: weights[x] for x in rows.dims if x in weights.coords})
 
 
 def draw_tables(fits: Fits, var_names: Names) -> dict[Any, pd.DataFrame]:

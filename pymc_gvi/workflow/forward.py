@@ -25,11 +25,13 @@ class Forward:
     """Rebuilds a model's variables around new data, with posterior draws as the inputs."""
 
     def __init__(self, model: pm.Model, posterior: xr.Dataset, new: NewData) -> None:
-        self._model, self._posterior, self._new = model, posterior, new
+        self._model, self._posterior, self.new = model, posterior, new
         self._graph = ModelGraph(model)
         #: The draws of each input. The first only counts them.
         self.given = {pt.dscalar(): np.zeros(posterior.sizes["chain"] * posterior.sizes["draw"])}
         self.constants = {name: pt.constant(x) for name, x in new.values.items()}
+        #: Each input whose fitted groups stand in other places than before, with their dimension.
+        self.moved: list[tuple[Variable, str]] = []
         self._known = {
             model[name]: with_dims_of(model[name], x) for name, x in self.constants.items()
         }
@@ -70,12 +72,12 @@ class Forward:
             elif x in model.observed_RVs:
                 self._known[x] = self._observed(x)
             elif x in model.data_vars:
-                self._new.check_left_out(x.name)
+                self.new.check_left_out(x.name)
         return substitute(variables, self._known)
 
     def _observed(self, rv: Variable) -> Variable:
         name, old = rv.name, self._graph.data_of(self._model.rvs_to_values[rv]).shape
-        dims, coords = dims_of(self._model, name), self._new.coords
+        dims, coords = dims_of(self._model, name), self.new.coords
         shape = [len(coords[x]) if x in coords else n for x, n in zip(dims, old, strict=True)]
         if old and (rows := self._new_rows(rv, dims[0], old[0])):
             shape[0] = rows
@@ -92,7 +94,7 @@ class Forward:
 
     def _new_rows(self, rv: Variable, dim: str | None, old: int) -> int | None:
         """Return the number of rows in the new data that feed ``rv``, if any do."""
-        model, new = self._model, self._new
+        model, new = self._model, self.new
         used = by_value([rv], model.free_RVs)
         lengths = {
             name: len(new.values[name]) if name in new.values else old
@@ -142,16 +144,19 @@ class Forward:
     def _free(self, rv: Variable) -> Variable:
         """Return the draws of a free variable, with new entries drawn from the population."""
         draws, dims = self._draws(rv), dims_of(self._model, rv.name)
-        is_new = np.zeros(draws.shape[1:], dtype=bool)
+        is_new, moved = np.zeros(draws.shape[1:], dtype=bool), []
         for axis, dim in enumerate(dims):
-            if dim in self._new.coords:
+            if dim in self.new.coords:
                 places = self._places(dim, is_new.shape[axis])
                 draws, is_new = draws.take(places, axis + 1), is_new.take(places, axis)
                 np.moveaxis(is_new, axis, 0)[places < 0] = True
                 if (places < 0).any():
                     self._check_exchangeable(rv, axis)
+                if ((places >= 0) & (places != np.arange(len(places)))).any():
+                    moved.append(dim)
         fitted = pt.tensor(dtype=rv.dtype, shape=is_new.shape)
         self.given[fitted] = draws
+        self.moved += [(fitted, str(dim)) for dim in moved]
         if not is_new.any():
             return with_dims_of(rv, fitted)
         fresh = change_dist_size(rv, is_new.shape[: rv.ndim - rv.owner.op.ndim_supp])
@@ -159,8 +164,8 @@ class Forward:
 
     def _places(self, dim: str, length: int) -> np.ndarray:
         """Return where each new label stands among the fitted ones, or -1."""
-        labels, old = self._new.coords[dim], self._model.coords.get(dim) or range(length)
-        if dim not in self._new.named:
+        labels, old = self.new.coords[dim], self._model.coords.get(dim) or range(length)
+        if dim not in self.new.named:
             return np.full(len(labels), -1)
         if len(set(labels)) < len(labels):
             raise GVIError(f"coords repeats labels of {dim!r}. Name each group once.")

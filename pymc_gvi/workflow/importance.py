@@ -16,10 +16,9 @@ from pymc_gvi.inference.restore import restore
 from pymc_gvi.workflow.draws import posterior_of, stacked
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
-from pymc_gvi.workflow.same_data import changed_data
+from pymc_gvi.workflow.same_model import changed_data, spare_variables
 
 MIN_DRAWS = 100
-SAME_MODEL = "Pass the model that was fitted, with its data: after pm.set_data, set them back."
 
 
 @dataclass(frozen=True)
@@ -80,13 +79,24 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
     if model is None:
         how = "pm.compute_log_likelihood" if saved is None else "gvi.sample(log_likelihood=True)"
         return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
+    if spare := spare_variables(idata, model) if saved is None else []:
+        return (
+            f"This fit has {quoted(spare)}, which the model lacks. Pass the model that was fitted, "
+            "or drop from the posterior what was added to it afterwards."
+        )
     if posterior_of(idata).attrs.get("inference_library") == EXACT:
         return None  # These keep no rows to check.
     observed = groups.get("observed_data", ())
     if lacking := [rv.name for rv in model.observed_RVs if rv.name not in observed]:
-        return f"The observed_data of this fit lack {quoted(lacking)}. {SAME_MODEL}"
+        return (
+            f"The observed_data of this fit lack {quoted(lacking)}. Pass the model that was "
+            "fitted. Draws from a gibbs_model cannot be scored: score the fit by GVI instead."
+        )
     if changed := changed_data(idata, model):
-        return f"The model's {quoted(changed)} is not what this fit saw. {SAME_MODEL}"
+        return (
+            f"The model's {quoted(changed)} is not what this fit saw. Pass the model that was "
+            "fitted, with its data: after pm.set_data, set them back."
+        )
     return None
 
 

@@ -1,5 +1,6 @@
 """Predictions for new data, from a copy of the model's graph."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +23,7 @@ from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward, by_value
 from pymc_gvi.workflow.new_data import NewData
-from pymc_gvi.workflow.same_data import check_same_scaling
+from pymc_gvi.workflow.same_model import check_same_scaling, spare_variables
 
 
 def predict(
@@ -61,6 +62,11 @@ def predict(
     ArviZ data
         ``predictions`` has one draw for each posterior draw, and ``predictions_constant_data``
         has the new data.
+
+    Warns
+    -----
+    UserWarning
+        If the posterior has variables that the model lacks.
     """
     posterior, model = posterior_of(idata), pm.modelcontext(model)
     if not isinstance(model, pm.Model):
@@ -81,7 +87,7 @@ def predict(
     forward = Forward(model, posterior, new)
     try:
         graphs = forward.build([model[name] for name in names])
-        _check_indices(graphs, forward.given, forward.constants)
+        _check_indices(graphs, forward)
         rng = get_random_generator(random_seed, copy=False)
         arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
     except GVIError:
@@ -94,9 +100,16 @@ def predict(
     except (ValueError, IndexError, TypeError, AssertionError) as error:
         raise GVIError(
             f"{quoted(names)} cannot be computed from the new data ({str(error).splitlines()[0]}). "
-            "Hold every input that has an entry per row in pm.Data, and pass new values for each."
+            "Hold every input that has an entry per row in pm.Data, and pass new values for each. "
+            "If responses were imputed, pass the same model built on complete rows only."
         ) from error
 
+    if spare := spare_variables(idata, model):
+        warnings.warn(
+            f"The fit has {quoted(spare)}, which the model lacks, so they have no part in these "
+            "predictions. Pass the model that was fitted, unless they were added afterwards.",
+            stacklevel=2,
+        )
     labels: Any = SimpleNamespace(
         named_vars_to_dims=model.named_vars_to_dims, coords={**model.coords, **new.coords}
     )
@@ -109,24 +122,38 @@ def predict(
     return compat.to_arviz(groups)
 
 
-def _check_indices(
-    graphs: list[Variable], given: dict[Variable, np.ndarray], constants: dict[str, Variable]
-) -> None:
-    """Refuse an index from the new data that is out of range. NumPy would wrap a negative one."""
-    first = {variable: draws[:1] for variable, draws in given.items()}
+def _check_indices(graphs: list[Variable], forward: Forward) -> None:
+    """Refuse a new index that is out of range, and an old one into groups that have moved."""
+    first = {variable: draws[:1] for variable, draws in forward.given.items()}
     for node in toposort(graphs):
         if not isinstance(node.op, (Subtensor, *compat.GATHER_OPS)):
             continue
         axis = 0
         for entry in compat.index_of(node.op, node.inputs[1:]):
             dtype = str(getattr(getattr(entry, "type", None), "dtype", ""))
-            names = [n for n, x in constants.items() if "int" in dtype and x in by_value([entry])]
-            if names:
+            if "int" in dtype:
+                used, sources = by_value([entry]), by_value(node.inputs[:1])
+                names = [name for name, x in forward.constants.items() if x in used]
+                moved = [dim for x, dim in forward.moved if x in sources and entry.ndim]
+            if "int" in dtype and (names or moved):
                 parts = [node.inputs[0], pt.as_tensor(entry)]
                 (source,), (index,) = simulate(parts, first, np.random.default_rng(0))
-                _check_range(names, np.asarray(index), source.shape[axis])
+                if names:
+                    _check_range(names, np.asarray(index), source.shape[axis])
+                else:
+                    _check_unmoved(moved, forward.new.coords, source.shape[axis])
             is_new_axis = entry is None or entry is pt.NoneConst
             axis += entry.ndim if dtype == "bool" else not is_new_axis
+
+
+def _check_unmoved(moved: list[str], coords: Mapping[str, Sequence], size: int) -> None:
+    for dim in moved:
+        if len(coords[dim]) == size:
+            raise GVIError(
+                f"coords moves fitted labels of {dim!r}, but the rows keep their old group index, "
+                "which would point to other groups. Put new labels after the fitted ones, or pass "
+                "a new index in data."
+            )
 
 
 def _check_range(names: list[str], index: np.ndarray, size: int) -> None:

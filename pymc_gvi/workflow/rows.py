@@ -20,9 +20,16 @@ from pymc_gvi.inference.refit import RowRefits
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inputs import Columns, as_matrix
-from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.workflow import importance
-from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked, template, varying_sd
+from pymc_gvi.workflow.draws import (
+    Names,
+    labelled_as_weights,
+    posterior_of,
+    select,
+    stacked,
+    template,
+    varying_sd,
+)
 from pymc_gvi.workflow.scores import unreliable
 
 
@@ -101,7 +108,7 @@ def influence(
         raise GVIError(reason)
     if values is None and importance.has_ratios(idata):
         result = _reweighted(importance.pointwise(idata, model, random_seed), observed, names)
-        return _labelled_as_weights(result, idata, model)
+        return labelled_as_weights(result, idata, model)
     if model is None or importance.saved_fit(idata) is None:
         raise GVIError(
             "An influence curve fits the model again, so it needs a fit by gvi.sample and its "
@@ -119,7 +126,7 @@ def influence(
                 name: np.array([shift(refits.without(name, i)) for i in range(term.rows)])
                 for name, term in terms.items()
             }
-            result = _labelled_as_weights(results.labelled(model, shifts), idata, model)
+            result = labelled_as_weights(results.labelled(model, shifts), idata, model)
         else:
             points = _points(terms, values)
             rows = {name: _position(observation_weights(idata)[name], row) for name in terms}
@@ -164,16 +171,6 @@ def _shift_from(
     return lambda other: float(np.nan_to_num(np.abs(watched(other).mean(axis=0) - mean) / sd).max())
 
 
-def _labelled_as_weights(
-    shifts: xr.Dataset, idata: ArviZData, model: pm.Model | None
-) -> xr.Dataset:
-    """Use the labels of :func:`observation_weights`, which ArviZ's own groups may lack."""
-    weights = from_arviz(idata).get("observation_weights")
-    if weights is None:
-        return with_row_labels(shifts, model)
-    return shifts.assign_coords({x: weights[x] for x in shifts.dims if x in weights.coords})
-
-
 def _position(weights: xr.DataArray, row: Hashable | None) -> int:
     if row is None:
         return 0
@@ -181,6 +178,11 @@ def _position(weights: xr.DataArray, row: Hashable | None) -> int:
     places = pd.Series(range(len(labels)), labels)
     if row in labels and np.size(places.loc[row]) == 1:
         return int(np.ravel(places.loc[row])[0])
+    if row in labels:
+        raise GVIError(
+            f"{np.size(places.loc[row])} rows of {weights.name!r} have the label {row!r}. Fit a "
+            "model whose rows have distinct labels, as after reset_index()."
+        )
     raise GVIError(
         f"row must be the label of one row of {weights.name!r}, such as {labels[:3].tolist()}, "
         f"got {row!r}."

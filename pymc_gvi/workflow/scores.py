@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,14 @@ from pymc_gvi.inference.readings import graph_of, local_data
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.inference.verdict import MAX_PARETO_K
 from pymc_gvi.workflow import importance, kfold
-from pymc_gvi.workflow.draws import Names, entry_labels, select, stacked, template
+from pymc_gvi.workflow.draws import (
+    Names,
+    entry_labels,
+    labelled_as_weights,
+    select,
+    stacked,
+    template,
+)
 from pymc_gvi.workflow.parallel import check_client, shared_seed
 
 DEFAULT_FOLDS = 10
@@ -96,12 +104,11 @@ def score(
     elif reason := importance.obstacle(idata, model):
         raise GVIError(reason)
 
+    pooled = partial(_pooled, idata, model)
     if folds is None and importance.has_ratios(idata):
         rows = importance.pointwise(idata, model, seed)
         names = select(observed, rows.log_likelihood, "observed")
-        held, seen, pareto_k = map(
-            _pooled, zip(*(_reweighted(rows, x) for x in names), strict=True)
-        )
+        held, seen, pareto_k = map(pooled, zip(*(_reweighted(rows, x) for x in names), strict=True))
         method, count, good_k = "importance sampling", rows.count, rows.good_k
         diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
     else:
@@ -109,7 +116,7 @@ def score(
         names = select(observed, graph_of(approx).observations, "observed")
         folds = folds or max(min(DEFAULT_FOLDS, max(local_data(approx).rows.values())), 2)
         densities = kfold.cross_validate(approx, names, folds, client, seed)
-        held, seen = (_pooled([x[name] for name in names]) for x in densities)
+        held, seen = (pooled([x[name] for name in names]) for x in densities)
         method, count, good_k = f"{folds}-fold cross-validation", kfold.DRAWS, MAX_PARETO_K
         diagnostics = {"warning": False}
 
@@ -158,8 +165,11 @@ def _reweighted(rows: importance.Pointwise, name: str) -> list[xr.DataArray]:
     return [like.copy(data=x.reshape(like.shape)) for x in (held, seen, pareto_k)]
 
 
-def _pooled(variables: Sequence[xr.DataArray]) -> xr.DataArray:
+def _pooled(
+    idata: ArviZData, model: pm.Model | None, variables: Sequence[xr.DataArray]
+) -> xr.DataArray:
     """Join several observed variables, in an order that does not depend on the fit."""
+    variables = [labelled_as_weights(x.to_dataset(), idata, model)[x.name] for x in variables]
     if len(variables) == 1:
         return variables[0]
     variables = sorted(variables, key=lambda x: str(x.name))

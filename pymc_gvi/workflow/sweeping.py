@@ -138,11 +138,11 @@ class Path:
         self, read: Callable[[GVIApproximation], Any], client: Any, progressbar: bool
     ) -> tuple[dict[float, Any], dict[float, tuple[str, ...]]]:
         """Return what ``read`` finds in each fit, and the reasons not to trust each."""
-        options = self.inference.search | {"progressbar": progressbar and client is None}
+        search, shows = self.inference.search, progressbar and client is None
         approx = self.inference.fit(progressbar=progressbar)
         others = {x: choice for x, choice in self.choices.items() if x != self._first}
         outcomes = {self._first: (read(approx), approx.warnings)}
-        again = partial(refit, approx, random_seed=self._seed, **options)
+        again = partial(refit, approx, random_seed=self._seed, progressbar=shows, **search)
         task = partial(_refit_and_read, again, self._argument, others, read)
         outcomes |= zip(others, run_each(task, list(others), client), strict=True)
         return {x: outcomes[x][0] for x in self.choices}, {x: outcomes[x][1] for x in self.choices}

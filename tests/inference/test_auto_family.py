@@ -45,8 +45,8 @@ def test_a_named_family_or_a_callback_keeps_the_gaussian():
 def test_ctrl_c_in_the_second_family_is_reported(monkeypatch):
     solve = fitting.solve
 
-    def interrupted(problem, *arguments):
-        for value in solve(problem, *arguments):
+    def interrupted(problem, *arguments, **options):
+        for value in solve(problem, *arguments, **options):
             yield value
             if problem.form.name == "conditional":
                 raise KeyboardInterrupt

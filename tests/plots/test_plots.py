@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from matplotlib import pyplot as plt
 from matplotlib.text import Text
 from numpy.testing import assert_allclose
@@ -12,6 +13,7 @@ from scipy import stats
 
 import pymc_gvi as gvi
 from pymc_gvi import plots
+from pymc_gvi.compat import to_arviz
 
 # Matplotlib would fail to draw these as mathematics, and would hide the last from a legend.
 NAME, OBSERVED, LABEL, KEY = "a$_^$", "y$^_$", "$__$ [x]", "_fit $^^$"
@@ -118,3 +120,15 @@ def test_the_package_imports_without_matplotlib():
         "import pymc_gvi; pymc_gvi.plots.forest"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_convergence_names_a_fit_that_has_no_history():
+    idata = gvi.conjugate.GaussianLinear([0], 1, 1).sample(5)
+    with pytest.raises(gvi.GVIError, match="'exact' has no history"):
+        gvi.plots.convergence({"exact": idata})
+
+
+def test_a_named_column_labels_the_predictive_axis():
+    group = xr.Dataset({"y": (("chain", "draw", "row"), np.zeros((1, 5, 2)))})
+    ax = gvi.plots.predictive(to_arviz({"predictions": group}), pd.DataFrame({"dose": [1, 2]}))
+    assert ax.get_xlabel() == "dose"

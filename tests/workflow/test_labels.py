@@ -33,6 +33,7 @@ def test_a_factory_reports_rows_by_the_index_of_its_frame(sample, index, tmp_pat
     assert str(weights.idxmin()) == str(index[5])
     assert gvi.influence(idata, model)["y"].to_series().index.equals(weights.index)
     assert gvi.predict(idata, model).predictions["row"].to_index().equals(weights.index)
+    assert gvi.loo(idata, model).elpd_i.to_series().index.equals(weights.index)
 
 
 def test_the_row_plots_name_an_outlier_by_its_label(sample):
@@ -106,3 +107,16 @@ def test_new_data_in_another_order_are_refused(sample):
 def test_spare_columns_are_named_before_their_text():
     with pytest.raises(gvi.GVIError, match="has the unknown 'town'"):
         gvi.conjugate.maximum_likelihood(X, Y).predict(X.assign(town="Leeds"))
+
+
+def test_inputs_that_were_filtered_apart_are_refused():
+    with pytest.raises(gvi.GVIError, match=f"only some row labels: {INDEX[1]}, {INDEX[0]} are"):
+        gvi.conjugate.maximum_likelihood(X.drop(INDEX[0]), Y.drop(INDEX[1]))
+    kept = gvi.conjugate.maximum_likelihood(X.iloc[1:], Y.iloc[1:].reset_index(drop=True))
+    assert_allclose(kept.theta, np.linalg.lstsq(X.iloc[1:], Y.iloc[1:])[0])
+
+
+def test_a_repeated_label_names_no_row(sample):
+    model = gvi.models.linear_regression(X.set_axis(INDEX // 2), Y.to_numpy(), **PRIOR)
+    with pytest.raises(gvi.GVIError, match="2 rows of 'y' have the label 3"):
+        gvi.influence(sample(model, 10), model, values=[0], row=3)

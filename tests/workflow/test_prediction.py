@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import pymc_gvi as gvi
+from pymc_gvi.compat import to_arviz
 
 DRAWS = ("chain", "draw")
 RNG = np.random.default_rng(0)
@@ -178,3 +180,24 @@ def test_a_factory_that_learns_nothing_from_its_rows_may_be_built_on_new_ones(sa
     exact = gvi.conjugate.GaussianLinear(0, 4, 0.5).update(X, Y).predict(X + 5)
     y = gvi.predict(sample(factory(X, Y)), factory(X + 5, 0 * Y), random_seed=0).predictions["y"]
     assert_allclose((y.mean(DRAWS) - exact.mean()) / exact.std(), 0, atol=0.06)
+
+
+def test_a_model_that_lacks_a_fitted_variable_warns(normal_model, sample):
+    with pytest.warns(UserWarning, match="'sigma', which the model lacks"):
+        gvi.predict(sample(normal_model(Y), 10), normal_model(Y, 1.0))
+
+
+@pytest.mark.parametrize("contain", [pm.Data, lambda name, x: x], ids=["container", "constant"])
+def test_an_old_index_is_refused_once_the_groups_have_moved(foreign, contain):
+    with pm.Model(coords={"site": ["b", "c"]}) as model:
+        effect = pm.Deterministic("effect", 2 * pm.Normal("z", dims="site"), dims="site")
+        pm.Normal("y", effect[contain("index", np.array([0, 1, 1]))], 1e-6, observed=np.zeros(3))
+    posterior = xr.Dataset({"z": (("chain", "draw", "site"), [[[1.0, 2.0]]])}, {"site": ["b", "c"]})
+    predict = partial(gvi.predict, to_arviz({"posterior": posterior}), model)
+
+    y = predict(coords={"site": ["b", "c", "a"]}).predictions["y"]
+    assert_allclose(y[0, 0], [2, 4, 4], atol=1e-4)
+    effects = predict(coords={"site": ["a", "b", "c"]}, var_names="effect").predictions["effect"]
+    assert_allclose(effects[0, 0, 1:], [2, 4])
+    with pytest.raises(gvi.GVIError, match="moves fitted labels of 'site'"):
+        predict(coords={"site": ["a", "b", "c"]})

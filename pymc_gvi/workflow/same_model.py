@@ -1,4 +1,4 @@
-"""Compare the data that a fit by any method saw with those that a model holds."""
+"""Compare the variables and data of a fit by any method with those of a model."""
 
 import numpy as np
 import pymc as pm
@@ -8,6 +8,14 @@ from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.models.table import learnt_from
+from pymc_gvi.workflow.draws import posterior_of
+
+
+def spare_variables(idata: ArviZData, model: pm.Model) -> list[str]:
+    """Return the variables of a posterior that the model knows nothing of."""
+    # Transformed values say nothing more, and imputed ones are absent from a model of new rows.
+    names = (str(x) for x in posterior_of(idata).data_vars if x not in model.named_vars)
+    return [name for name in names if not name.endswith(("__", "_unobserved"))]
 
 
 def changed_data(idata: ArviZData, model: pm.Model) -> list[str]:
