@@ -19,6 +19,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def close_figures():
+    from matplotlib import pyplot
+
+    yield
+    pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
 def compiler_is_left_alone():
     """Without it, a later pm.sample would run in Python, over a hundred times slower."""
     import pytensor

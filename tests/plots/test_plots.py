@@ -39,12 +39,6 @@ def fits(model):
     }
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
 PLOTS = {
     "posterior": lambda fits, model: (fits, f"{NAME}[{LABEL}]"),
     "forest": lambda fits, model: (fits,),
