@@ -33,8 +33,7 @@ def default_priors(
         noise = spectrum.rss / freedom
         clear = spectrum.rotated**2 > noise * stats.f.isf(1e-3 / spectrum.rank, 1, freedom)
         # A missing-value code would otherwise reach a robust fit through its prior.
-        if (typical := _median_residual(X, y, spectrum.rank)) > 1e-10 * np.median(np.abs(y)):
-            noise = min(noise, (_FENCE * typical) ** 2)
+        noise = min(noise, (_FENCE * _median_residual(X, y, spectrum.rank)) ** 2)
 
     # Too small a rho2 shrinks real effects away, while too large a one only shrinks less. So take
     # the most that is asked for: by the evidence; for the columns to explain y between them; and
@@ -61,7 +60,11 @@ def _median_residual(X: np.ndarray, y: np.ndarray, rank: int) -> float:
     for _ in range(4):
         kept = np.argsort(misfits)[:half]
         misfits = np.abs(y - X @ np.linalg.lstsq(X[kept], y[kept])[0])
-    return float(np.sort(misfits)[half - 1])
+    # Ties can leave half of the rows with no residual, and then the others give the size.
+    typical, rounding = np.sort(misfits)[half - 1], 1e-10 * np.abs(y[kept]).max()
+    if typical > rounding:
+        return float(typical)
+    return float(np.median(misfits[misfits > rounding])) if misfits.max() > rounding else np.inf
 
 
 def as_shape_and_scale(name: str, prior: Any, alternative: str) -> tuple[float, float]:

@@ -137,7 +137,7 @@ def _search(
         state.target = optimum.target
     if pilot.rival:
         state.rival = optimum.q, pilot.rival.q
-    state.plain_mean = pilot.plain.q.mean if pilot.plain else None
+    state.plain = pilot.plain.q if pilot.plain else None
     return optimum.settled and not problem.without_gradient
 
 

@@ -18,8 +18,8 @@ class State:
 
     def __init__(self, params: Params, target: Target, is_fitted: bool = False) -> None:
         self.params, self.target, self.is_fitted = params, target, is_fitted
-        #: The mean of the log-loss fit, to tell a collapsed scale by.
-        self.plain_mean: np.ndarray | None = None
+        #: The log-loss fit, to tell a collapse by.
+        self.plain: Gaussian | None = None
         #: The optimum that was chosen, and another that is nearly as good.
         self.rival: tuple[Gaussian, Gaussian] | None = None
         self.reset()

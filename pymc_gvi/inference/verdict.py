@@ -8,6 +8,7 @@ import numpy as np
 from pymc_gvi.compat import smooth_weights
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference import annealing, stochastic
+from pymc_gvi.inference.data import LOW_WEIGHT, LocalData
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.state import State
 
@@ -19,6 +20,10 @@ MAX_ERROR = 0.2
 BUDGET = 2e7
 #: The most parameters for which ``family="auto"`` goes on from a Gaussian that falls short.
 MAX_UPGRADE_SIZE = 150
+RUNAWAY = (
+    "The automatic weight of {} grew without bound, since the fit passes through tied values, and "
+    "left q no spread. Give the loss a number as its weight, or model the ties."
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ def judge(problem: Problem, state: State, rng: np.random.Generator, stopped: str
     thetas, log_ratios = importance_ratios(problem, state, count, rng)
     finite = np.isfinite(log_ratios)
     warnings = [*_robustness(problem, state, thetas), *_solver(problem, state)]
+    if _is_a_point(state, thetas):
+        return Verdict(tuple(warnings or [RUNAWAY.format(quoted(state.target.automatic))]))
     warnings += [*stochastic.cautions(problem, thetas), *annealing.cautions(problem, thetas)]
     if not finite.all():
         warnings += _support(problem, state, thetas, finite)
@@ -121,9 +128,10 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
     centre = target.complete(thetas.mean(axis=0)[None])
     ignored = target.data.ignored(centre[0], {})
     is_troubled = state.unsettled or not state.is_done or max(ignored.values(), default=0) > 0.5
-    if is_troubled and state.plain_mean is not None:
+    if state.plain is not None:
         for name in sorted(problem.structure.scales):
-            if np.min((centre[0, : layout.size] - state.plain_mean)[layout[name].columns]) < -7:
+            rise = np.min((centre[0, : layout.size] - state.plain.mean)[layout[name].columns])
+            if (is_troubled and rise < -7) or (rise < -2 and _fits_exactly(state, centre)):
                 yield (
                     f"The scale {name!r} collapsed towards zero, around rows that the model fits "
                     "exactly, such as tied values. Give it a prior that vanishes at zero "
@@ -136,6 +144,8 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
                 "minority. Check the likelihood against the data, or use a milder loss."
             )
     for name, observation in problem.graph.observations.items():
+        if caution := target.data.losses[name].caution(target.data.rows[name]):
+            yield f"In {name!r}, {caution}"
         is_one_row = observation.logp.ndim == 0 and observation.data.size > 1
         if is_one_row and target.data.losses[name].redescends:
             yield (
@@ -153,6 +163,25 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
                 f"The integral of the density of {name!r} is inaccurate at the fit: it should "
                 "be 1, so the loss is wrong. Add a rule with gvi.losses.register_power_integral."
             )
+
+
+def _fits_exactly(state: State, centre: np.ndarray) -> bool:
+    """Say whether the rows that count all have one density, as they do with no residuals."""
+    data = state.target.data
+    for name, term in data.terms.items() if isinstance(data, LocalData) else ():
+        if "weight" in term.names and term.data.dtype.kind == "f":
+            logp, weight = term.pointwise(["logp", "weight"], centre, state.target.powers[name])
+            counted = logp[weight > LOW_WEIGHT]
+            if counted.size >= 10 and counted.std() < 0.02:
+                return True
+    return False
+
+
+def _is_a_point(state: State, thetas: np.ndarray) -> bool:
+    """Say whether an automatic weight has grown until only rounding is left of a spread."""
+    if state.plain is None or not state.target.automatic:
+        return False
+    return bool((thetas.std(axis=0) < 1e-11 * state.plain.sd).any())
 
 
 def _support(problem: Problem, state: State, thetas: np.ndarray, finite: np.ndarray) -> list[str]:

@@ -45,6 +45,10 @@ class Loss(ABC):
             and all(getattr(self, name) == getattr(other, name) for name in names)
         )
 
+    def caution(self, rows: int) -> str | None:
+        """Say why a fit to this many rows should not be trusted, if that is so."""
+        return None
+
     @abstractmethod
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         """Return graphs with one entry per row.

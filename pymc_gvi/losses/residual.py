@@ -47,6 +47,16 @@ class QuantileLoss(Loss):
         check_number("quantile", self.quantile, below=1)
         super().__post_init__()
 
+    def caution(self, rows: int) -> str | None:
+        beyond = rows * min(self.quantile, 1 - self.quantile)
+        if self.weight != "auto" or beyond > 2.5:
+            return None
+        return (
+            f"about {beyond:.1f} of {rows} rows lie beyond the {self.quantile:g} quantile, too few "
+            "to set the spread of the fit. Use a quantile nearer to 0.5, or a likelihood that "
+            "models the tail."
+        )
+
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         residual, _ = _residual_and_scale(self, observation)
         return {"loss": (self.quantile - 0.5) * residual + 0.5 * pt.abs(residual)}

@@ -90,7 +90,8 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
     if lacking := [rv.name for rv in model.observed_RVs if rv.name not in observed]:
         return (
             f"The observed_data of this fit lack {quoted(lacking)}. Pass the model that was "
-            "fitted. Draws from a gibbs_model cannot be scored: score the fit by GVI instead."
+            "fitted, or call pm.compute_log_likelihood if the sampler stores no data. Draws from a "
+            "gibbs_model cannot be scored: score the fit by GVI instead."
         )
     if changed := changed_data(idata, model):
         return (

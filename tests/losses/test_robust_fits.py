@@ -297,3 +297,16 @@ def test_the_weight_from_the_data_holds_in_a_hierarchy(centred, unit):
         squared = gvi.losses.CustomLoss(lambda y, parameters, logp: (y - parameters[0]) ** 2)
         approx = gvi.fit(loss=squared, starts=1, random_seed=0)
     assert approx.weights["y"] == pytest.approx(1 / (2 * within), rel=0.2)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_a_quantile_on_tied_values_warns_of_its_weight(level):
+    y = level + np.round(np.random.default_rng(0).normal(0, 0.6, 100))
+    with pytest.warns(gvi.ConvergenceWarning, match="automatic weight of 'y'"):
+        gvi.fit(loss=QuantileLoss(), model=location_and_scale(y), random_seed=0)
+
+
+def test_a_quantile_with_hardly_a_row_beyond_it_warns():
+    model = location_and_scale(np.random.default_rng(0).normal(size=100))
+    with pytest.warns(gvi.ConvergenceWarning, match="1.0 of 100 rows lie beyond"):
+        gvi.fit(loss=QuantileLoss(0.99), model=model, random_seed=0)

@@ -222,6 +222,16 @@ def test_a_missing_value_code_does_not_reach_a_robust_fit_through_the_prior(nois
     assert np.sqrt(idata.posterior["sigma2"].median()) == pytest.approx(expected, rel=0.15)
 
 
+def test_tied_scores_keep_a_code_out_of_the_prior_and_warn_of_a_collapse():
+    groups = np.eye(4)[np.arange(100) % 4]
+    y = np.round(groups @ [1, 2, 3, 4] + np.random.default_rng(0).normal(0, 0.45, 100))
+    with pytest.warns(gvi.ConvergenceWarning, match="'sigma2' collapsed"):
+        model = models.hierarchical_regression(groups, y)
+        gvi.fit(model=model, loss=gvi.BetaLoss(1.25), random_seed=0)
+    y[:3] = 9999
+    assert gvi.conjugate.full_bayes(groups, y).sigma2_prior.median() < 10
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 def test_a_fit_after_setting_other_rows_is_refused(rows):
     model = models.linear_regression(X, Y, sigma=1, mean=0, cov=1)
