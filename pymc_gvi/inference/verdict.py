@@ -57,9 +57,11 @@ def judge(problem: Problem, state: State, rng: np.random.Generator, stopped: str
     count = int(np.clip(BUDGET / (state.target.cost + 10 * problem.form.size), 128, 4000))
     thetas, log_ratios = importance_ratios(problem, state, count, rng)
     finite = np.isfinite(log_ratios)
-    warnings = [*_robustness(problem, state, thetas), *_solver(problem, state)]
+    warnings = list(_robustness(problem, state, thetas))
     if _is_a_point(state, thetas):
-        return Verdict(tuple(warnings or [RUNAWAY.format(quoted(state.target.automatic))]))
+        # The remaining checks measure in sds, and there are none left.
+        return Verdict((RUNAWAY.format(quoted(state.target.automatic)), *warnings))
+    warnings += _solver(problem, state)
     warnings += [*stochastic.cautions(problem, thetas), *annealing.cautions(problem, thetas)]
     if not finite.all():
         warnings += _support(problem, state, thetas, finite)
