@@ -24,7 +24,14 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import evaluate, simulate
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import is_elementwise, rewrite, split_checks, substitute, with_dims_of
+from pymc_gvi.graph.rewrites import (
+    infer_shapes,
+    is_elementwise,
+    rewrite,
+    split_checks,
+    substitute,
+    with_dims_of,
+)
 
 
 class ModelGraph:
@@ -185,8 +192,8 @@ class ModelGraph:
             initval_strategies=overrides,
             return_transformed=True,
         )
-        once = {pt.scalar(): np.zeros(1)}
-        values = simulate(split_checks(self._lower(graphs))[0], once, np.random.default_rng(0))
+        graphs = infer_shapes(split_checks(self._lower(graphs))[0])
+        values = simulate(graphs, {pt.scalar(): np.zeros(1)}, np.random.default_rng(0))
         return {name: value[0] for name, value in zip(self._inputs, values, strict=True)}
 
     def _initial_values(self, start: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -117,10 +117,16 @@ def _copy(outputs: Sequence[Variable]) -> list[Variable]:
     return [copies[output] for output in outputs]
 
 
-def rewrite(outputs: Sequence[Variable], group: str) -> list[Variable]:
-    """Apply one group of PyTensor's rewrites, to a copy of the graphs."""
+def rewrite(outputs: Sequence[Variable], *groups: str) -> list[Variable]:
+    """Apply PyTensor's rewrites of the given names, to a copy of the graphs."""
     with _no_compiler():
-        return list(rewrite_graph(_copy(outputs), include=(group,)))
+        return list(rewrite_graph(_copy(outputs), include=groups))
+
+
+def infer_shapes(outputs: Sequence[Variable]) -> list[Variable]:
+    """Drop what is computed for its shape alone, such as a draw that needs a compiled ``scan``."""
+    fills = "local_fill_to_alloc", "local_second_to_alloc"  # as PyTensor 2 and 3 name it
+    return rewrite(outputs, "ShapeOpt", *fills, "local_shape_to_shape_i", "local_track_shape_i")
 
 
 def stabilise(outputs: Sequence[Variable]) -> list[Variable]:

@@ -10,6 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.variational.updates import adam
+from pytensor.scan.op import Scan
 from scipy import special, stats
 
 import pymc_gvi as gvi
@@ -144,6 +145,13 @@ def test_recovers_the_truth_and_clean_data_cost_a_robust_loss_little(build):
             assert np.all(abs(fit[name].mean(dims) - value) < 3.5 * fit[name].std(dims))
         ratio = robust[name].std(dims) / plain[name].std(dims)
         assert np.all((ratio > 0.7) & (ratio < 1.7))
+
+
+def test_an_lkj_prior_is_fitted_without_compiling_its_sampler(monkeypatch):
+    monkeypatch.setattr(Scan, "make_thunk", lambda *args, **kwargs: pytest.fail("compiled a scan"))
+    with pm.Model():
+        multivariate(np.random.default_rng(0))
+        assert gvi.fit(random_seed=0).converged
 
 
 def test_missing_responses_are_drawn_and_not_scored():
