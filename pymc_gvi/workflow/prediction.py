@@ -124,7 +124,6 @@ def predict(
 
 def _check_indices(graphs: list[Variable], forward: Forward) -> None:
     """Refuse a new index that is out of range, and an old one into groups that have moved."""
-    first = {variable: draws[:1] for variable, draws in forward.given.items()}
     for node in toposort(graphs):
         if not isinstance(node.op, (Subtensor, *compat.GATHER_OPS)):
             continue
@@ -132,28 +131,27 @@ def _check_indices(graphs: list[Variable], forward: Forward) -> None:
         for entry in compat.index_of(node.op, node.inputs[1:]):
             dtype = str(getattr(getattr(entry, "type", None), "dtype", ""))
             if "int" in dtype:
-                used, sources = by_value([entry]), by_value(node.inputs[:1])
-                names = [name for name, x in forward.constants.items() if x in used]
-                moved = [dim for x, dim in forward.moved if x in sources and entry.ndim]
-            if "int" in dtype and (names or moved):
-                parts = [node.inputs[0], pt.as_tensor(entry)]
-                (source,), (index,) = simulate(parts, first, np.random.default_rng(0))
-                if names:
-                    _check_range(names, np.asarray(index), source.shape[axis])
-                else:
-                    _check_unmoved(moved, forward.new.coords, source.shape[axis])
+                _check_index(node.inputs[0], entry, axis, forward)
             is_new_axis = entry is None or entry is pt.NoneConst
             axis += entry.ndim if dtype == "bool" else not is_new_axis
 
 
-def _check_unmoved(moved: list[str], coords: Mapping[str, Sequence], size: int) -> None:
-    for dim in moved:
-        if len(coords[dim]) == size:
-            raise GVIError(
-                f"coords moves fitted labels of {dim!r}, but the rows keep their old group index, "
-                "which would point to other groups. Put new labels after the fitted ones, or pass "
-                "a new index in data."
-            )
+def _check_index(source: Variable, index: Variable, axis: int, forward: Forward) -> None:
+    used, sources = by_value([index]), by_value([source])
+    names = [name for name, x in forward.constants.items() if x in used]
+    moved = [dim for x, dim in forward.moved if x in sources and index.type.ndim]
+    if not names and not moved:
+        return
+    first = {variable: draws[:1] for variable, draws in forward.given.items()}
+    (array,), (places,) = simulate([source, pt.as_tensor(index)], first, np.random.default_rng(0))
+    if names:
+        _check_range(names, np.asarray(places), array.shape[axis])
+    elif stale := [dim for dim in moved if len(forward.new.coords[dim]) == array.shape[axis]]:
+        raise GVIError(
+            f"coords moves fitted labels of {stale[0]!r}, but the rows keep their old group index, "
+            "which would point to other groups. Put new labels after the fitted ones, or pass "
+            "a new index in data."
+        )
 
 
 def _check_range(names: list[str], index: np.ndarray, size: int) -> None:
