@@ -53,8 +53,8 @@ class QuantileLoss(Loss):
             return None
         return (
             f"about {beyond:.1f} of {rows} rows lie beyond the {self.quantile:g} quantile, too few "
-            "to set the spread of the fit. Use a quantile nearer to 0.5, or a likelihood that "
-            "models the tail."
+            "to set the spread of the fit. Use more rows, a less extreme quantile, or a "
+            "likelihood that models the tail."
         )
 
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:

@@ -303,7 +303,8 @@ def test_the_weight_from_the_data_holds_in_a_hierarchy(centred, unit):
 def test_a_quantile_on_tied_values_warns_of_its_weight(level):
     y = level + np.round(np.random.default_rng(0).normal(0, 0.6, 100))
     with pytest.warns(gvi.ConvergenceWarning, match="automatic weight of 'y'"):
-        gvi.fit(loss=QuantileLoss(), model=location_and_scale(y), random_seed=0)
+        approx = gvi.fit(loss=QuantileLoss(), model=location_and_scale(y), random_seed=0)
+    assert "grew without bound" in approx.warnings[0]
 
 
 def test_a_quantile_with_hardly_a_row_beyond_it_warns():
