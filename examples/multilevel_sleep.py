@@ -39,17 +39,13 @@ def build(reaction):
 
 
 model = build(recorded)
-fig, axes = plt.subplots(2, 2, figsize=(11, 8), layout="constrained")
 
 # %%
 # First check the priors. They expect some hundreds of milliseconds, and nothing like the errors.
 
 prior = pm.sample_prior_predictive(500, model, random_seed=0).prior_predictive["reaction"]
 low, high = np.quantile(prior.to_numpy().reshape(-1, 10), [0.05, 0.95], axis=0)  # by day
-axes[0, 0].fill_between(range(10), low, high, alpha=0.3, label="prior predictive, 90% interval")
-axes[0, 0].plot(sleep["Days"], recorded, "k.", label="recorded")
-axes[0, 0].set(xlabel="days", ylabel="reaction")
-axes[0, 0].legend()
+print(f"Priors: {low.min():.0f} to {high.max():.0f} ms. Largest record: {recorded.max():.0f} ms.")
 
 # %%
 # Fit under the log loss and the beta loss. The fit to the clean data shows what there was to find.
@@ -62,7 +58,6 @@ fits = {
 }
 shown = ["intercept", "slope", "intercept_sd", "slope_sd", "sigma"]
 print(gvi.compare(fits, var_names=shown).round(1))
-gvi.plots.posterior(fits, "slope", ax=axes[0, 1])
 
 # %%
 # The weights find the slipped rows, and a few that were unusual in the study itself.
@@ -70,7 +65,6 @@ gvi.plots.posterior(fits, "slope", ax=axes[0, 1])
 weights = gvi.observation_weights(fits["beta loss"])["reaction"].to_series()
 print("Slipped:", slipped.tolist())
 print("Ignored:", weights.index[weights < 0.01].tolist())
-gvi.plots.observation_weights(fits["beta loss"], ax=axes[1, 0])
 
 # %%
 # Predict for a person in the study, and for a new one, who is drawn from the population.
@@ -83,6 +77,17 @@ bands = {
     )
     for label in (people[4], "unseen")
 }
+
+# %%
+# Draw the four steps: the priors, the fits, the weights and the predictions.
+
+fig, axes = plt.subplots(2, 2, figsize=(11, 8), layout="constrained")
+axes[0, 0].fill_between(range(10), low, high, alpha=0.3, label="prior predictive, 90% interval")
+axes[0, 0].plot(sleep["Days"], recorded, "k.", label="recorded")
+axes[0, 0].set(xlabel="days", ylabel="reaction")
+axes[0, 0].legend()
+gvi.plots.posterior(fits, "slope", ax=axes[0, 1])
+gvi.plots.observation_weights(fits["beta loss"], ax=axes[1, 0])
 axes[1, 1].plot(sleep["Days"][person == 4], sleep["Reaction"][person == 4], "k.", label="measured")
 gvi.plots.predictive(bands, days, ax=axes[1, 1])
 fig.savefig("multilevel_sleep.png", dpi=120)
