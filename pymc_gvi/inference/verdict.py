@@ -61,7 +61,7 @@ def judge(problem: Problem, state: State, rng: np.random.Generator, stopped: str
     if _is_a_point(state, thetas):
         # The remaining checks measure in sds, and there are none left.
         return Verdict((RUNAWAY.format(quoted(state.target.automatic)), *warnings))
-    warnings += _solver(problem, state)
+    warnings += [*_solver(problem, state), *_conflicts(problem, state, thetas)]
     warnings += [*stochastic.cautions(problem, thetas), *annealing.cautions(problem, thetas)]
     if not finite.all():
         warnings += _support(problem, state, thetas, finite)
@@ -164,6 +164,31 @@ def _robustness(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[
             yield (
                 f"The integral of the density of {name!r} is inaccurate at the fit: it should "
                 "be 1, so the loss is wrong. Add a rule with gvi.losses.register_power_integral."
+            )
+
+
+def _conflicts(problem: Problem, state: State, thetas: np.ndarray) -> Iterator[str]:
+    """Find the weights that took a prior's pull for noise in the data, and so gave way to it."""
+    target = state.target
+    names = [name for name in target.automatic if not target.data.losses[name].trusts_likelihood]
+    if state.plain is None or not names:
+        return
+    mean = thetas.mean(axis=0)
+    means, steps = target.complete(np.stack([mean, state.plain.mean])), thetas[:32] - mean
+    # A weight that has given way hides the gap, so it is also found where the log loss ends up.
+    at_plain, _ = target.calibrated(state.plain.mean + np.vstack([steps, -steps]))
+    for name in names:
+        losses, _ = target.data.total(means, {name: 1.0}, target.powers, {}, False)
+        weight = max(target.weights[name], at_plain.weights[name]) / target.temperature
+        # Under its own loss, a fit trails another by about half a nat a parameter at most.
+        trails = weight * (losses[0] - losses[1]) > 3 + problem.form.size
+        # With every row on one side of a kink, the curvature and the weight are only rounding.
+        has_vanished = 0 < target.weights[name] * np.abs(losses).max() < 1e-6
+        if trails or has_vanished:
+            yield (
+                f"The prior conflicts with {name!r}, and the automatic weight gave way to it, so "
+                "the fit is far from the data. Widen the prior, or give the loss a number as its "
+                "weight."
             )
 
 

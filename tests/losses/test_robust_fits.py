@@ -307,6 +307,48 @@ def test_a_quantile_on_tied_values_warns_of_its_weight(level):
     assert "grew without bound" in approx.warnings[0]
 
 
+def squared_error(y, parameters, logp):
+    return (y - parameters[0]) ** 2 / 2
+
+
+def smooth_absolute_error(y, parameters, logp):
+    return (1 + (y - parameters[0]) ** 2) ** 0.5
+
+
+def under_a_prior_at(centre, x=1.0):
+    y = np.random.default_rng(0).normal(size=50)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("b", centre, 0.3) * x, 1, observed=y)
+    return model, y
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        gvi.losses.CustomLoss(squared_error),
+        gvi.losses.CustomLoss(smooth_absolute_error),
+        gvi.losses.HuberLoss(),
+        QuantileLoss(),
+    ],
+    ids=["squared", "smooth", "huber", "quantile"],
+)
+@pytest.mark.parametrize(
+    ("centre", "x"), [(4, 1.0), (30, 1.0), (5, np.linspace(-2, 2, 50))], ids=["4", "30", "slope"]
+)
+def test_a_weight_that_gives_way_to_a_conflicting_prior_warns(loss, centre, x):
+    with pytest.warns(gvi.ConvergenceWarning):
+        approx = gvi.fit(loss=loss, model=under_a_prior_at(centre, x)[0], random_seed=0)
+    assert any("The prior conflicts with 'y'" in warning for warning in approx.warnings)
+
+
+def test_a_fixed_weight_holds_against_a_conflicting_prior():
+    model, y = under_a_prior_at(4)
+    approx = gvi.fit(loss=gvi.losses.CustomLoss(squared_error, 1), model=model, random_seed=0)
+    conjugate_mean = (4 / 0.3**2 + y.sum()) / (1 / 0.3**2 + len(y))
+    assert approx.converged
+    assert approx.sample(4000).posterior["b"].mean() == pytest.approx(conjugate_mean, abs=0.01)
+
+
 def test_a_quantile_with_hardly_a_row_beyond_it_warns():
     model = location_and_scale(np.random.default_rng(0).normal(size=100))
     with pytest.warns(gvi.ConvergenceWarning, match="1.0 of 100 rows lie beyond"):
