@@ -9,9 +9,8 @@ from pymc_gvi.inference.gvi import GVI
 from pymc_gvi.inference.partitioned import Partitioned
 from pymc_gvi.inference.restore import restore
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
+from pymc_gvi.version import __version__ as __version__
 from pymc_gvi.workflow import compare, influence, loo, observation_weights, predict, sweep, tune
-
-__version__ = "0.1.0"
 
 __all__ = [
     "GVI",

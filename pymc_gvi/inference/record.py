@@ -7,7 +7,6 @@ Format 1 has, in the ``variational`` group, the vectors ``parameters``, ``patter
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from pymc_gvi.families.functions import flatten
 from pymc_gvi.inference.problem import Problem
 from pymc_gvi.inference.state import State
 from pymc_gvi.inference.verdict import Verdict
+from pymc_gvi.version import __version__
 
 FORMAT_VERSION = 1
 
@@ -67,7 +67,7 @@ def attributes(problem: Problem, state: State, verdict: Verdict) -> dict[str, st
     """Return the summary that goes into ``idata.posterior.attrs``."""
     return {
         "inference_library": "pymc_gvi",
-        "inference_library_version": version("pymc-gvi"),
+        "inference_library_version": __version__,
         "loss": repr(problem.loss),
         "divergence": repr(problem.divergence),
         "family": problem.form.name,
