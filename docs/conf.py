@@ -1,7 +1,7 @@
-from importlib.metadata import version as installed
+import pymc_gvi
 
 project = "pymc_gvi"
-version = release = installed("pymc-gvi")
+version = release = pymc_gvi.__version__
 copyright = "the pymc_gvi developers"
 
 extensions = [

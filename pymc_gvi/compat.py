@@ -1,14 +1,18 @@
-"""All that differs between PyMC 5 and 6, and between ArviZ 0.x and 1.x."""
+"""All that differs between PyMC 5 and 6 or ArviZ 0.x and 1.x, and PyMC's private names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import arviz as az
 import numpy as np
 import pymc as pm
+import scipy.special
 import xarray as xr
+from pymc.distributions.mixture import _HurdleRV as HurdleRV
+from pymc.distributions.transforms import _default_transform as default_transform
 from pytensor.graph import Op
-from pytensor.tensor import subtensor
+from pytensor.tensor import special, subtensor
+from pytensor.tensor.basic import Join
 
 from pymc_gvi.errors import GVIError
 
@@ -17,16 +21,36 @@ PYMC_6 = not pm.__version__.startswith("5.")
 
 if PYMC_6:
     from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+    from pytensor.tensor.linalg.inverse import MatrixInverse
+    from pytensor.tensor.linalg.solvers.general import Solve
     from pytensor.tensor.linalg.solvers.psd import CholeskySolve
     from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
     GATHER_OPS: tuple[type[Op], ...] = (subtensor.AdvancedSubtensor,)
     SCATTER_OPS: tuple[type[Op], ...] = (subtensor.AdvancedIncSubtensor,)
+    #: Ops with an inner graph that work element by element, and that reduce an axis.
+    ELEMENTWISE_GRAPHS: tuple[type[Op], ...] = (special.LogAddExp, special.XLogY, special.XLog1PY)
+    REDUCING_GRAPHS: tuple[type[Op], ...] = (special.LogSumExp,)
+    #: NumPy functions for the Ops that have no inner graph in PyTensor 2.
+    SCALAR_FUNCTIONS: dict[type, Callable] = {}
+    AXIS_FUNCTIONS: dict[type, Callable] = {}
 else:
-    from pytensor.tensor.slinalg import Cholesky, CholeskySolve, SolveTriangular
+    from pytensor.tensor import xlogx
+    from pytensor.tensor.nlinalg import MatrixInverse
+    from pytensor.tensor.slinalg import Cholesky, CholeskySolve, Solve, SolveTriangular
 
     GATHER_OPS = (subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
     SCATTER_OPS = (subtensor.AdvancedIncSubtensor, subtensor.AdvancedIncSubtensor1)
+    ELEMENTWISE_GRAPHS = REDUCING_GRAPHS = ()
+    SCALAR_FUNCTIONS = {
+        xlogx.XlogX: lambda x: scipy.special.xlogy(x, x),
+        xlogx.XlogY0: scipy.special.xlogy,
+    }
+    AXIS_FUNCTIONS = {
+        special.Softmax: scipy.special.softmax,
+        special.LogSoftmax: scipy.special.log_softmax,
+        special.SoftmaxGrad: lambda dy, sm, axis: sm * (dy - (dy * sm).sum(axis, keepdims=True)),
+    }
 
 if ARVIZ_1:
     from arviz_stats import utils
@@ -37,7 +61,12 @@ if ARVIZ_1:
 else:
     _ELPDData = az.ELPDData
 
-__all__ = ["Cholesky", "CholeskySolve", "SolveTriangular"]
+__all__ = ["Cholesky", "CholeskySolve", "HurdleRV", "SolveTriangular", "default_transform"]
+
+SOLVES = (Solve, SolveTriangular, CholeskySolve, MatrixInverse)
+
+#: The rewrite that turns ``fill`` into ``alloc``.
+FILL_TO_ALLOC = "local_second_to_alloc" if PYMC_6 else "local_fill_to_alloc"
 
 #: The compiler that PyMC itself would use.
 DEFAULT_COMPILER = "numba" if PYMC_6 else "c"
@@ -75,6 +104,21 @@ def index_of(op: Op, indices: Sequence[Any]) -> tuple[Any, ...]:
     if isinstance(op, subtensor.Subtensor | subtensor.IncSubtensor):
         return tuple(subtensor.indices_from_subtensor(indices, op.idx_list))
     return tuple(indices)
+
+
+def axis_of(op: Op, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Return the axis of an Op, and its other inputs. PyTensor 2 passes some axes as inputs."""
+    if hasattr(op, "axis"):
+        return op.axis, list(inputs)
+    place = 0 if isinstance(op, Join) else 1
+    return inputs[place], [*inputs[:place], *inputs[place + 1 :]]
+
+
+class OpWithPullback(Op):
+    """An Op that defines ``pullback``, which PyTensor 2 calls ``L_op``."""
+
+    def L_op(self, inputs: list, outputs: list, slopes: list) -> list:
+        return self.pullback(inputs, outputs, slopes)
 
 
 def smooth_weights(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

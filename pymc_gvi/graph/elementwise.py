@@ -5,8 +5,11 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 import scipy.special
 from pytensor.graph import Apply
+
+from pymc_gvi.compat import SCALAR_FUNCTIONS
 
 Kernel = Callable[..., Any]
 
@@ -46,21 +49,20 @@ def _smallest_first(ufunc: np.ufunc) -> Kernel:
     return lambda *terms: reduce(ufunc, sorted(terms, key=np.size))
 
 
-_FUNCTIONS: dict[str, Kernel] = {
-    "Add": _smallest_first(np.add),
-    "Mul": _smallest_first(np.multiply),
-    "Cast": lambda x: x,
-    "Identity": lambda x: x,
-    "Clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
-    "Log1mexp": _log1mexp,
-    "Pow": _power,
-    "Second": _fill,
-    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "Softplus": _softplus,
-    "Switch": _switch,
-    "TriGamma": lambda x: scipy.special.zeta(2, x),
-    "XlogX": lambda x: scipy.special.xlogy(x, x),
-    "XlogY0": scipy.special.xlogy,
+_FUNCTIONS: dict[type, Kernel] = {
+    ps.Add: _smallest_first(np.add),
+    ps.Mul: _smallest_first(np.multiply),
+    ps.Cast: lambda x: x,
+    ps.Identity: lambda x: x,
+    ps.Clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    ps.Log1mexp: _log1mexp,
+    ps.Pow: _power,
+    ps.Second: _fill,
+    ps.Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    ps.Softplus: _softplus,
+    ps.Switch: _switch,
+    ps.TriGamma: lambda x: scipy.special.zeta(2, x),
+    **SCALAR_FUNCTIONS,
 }
 
 
@@ -70,9 +72,9 @@ def _zero_times_anything(*factors: np.ndarray) -> np.ndarray:
 
 
 #: For gradients in which a zero, from the unused branch of a switch, meets an infinite slope.
-_ZERO_WINS: dict[str, Kernel] = {
-    "Mul": _zero_times_anything,
-    "TrueDiv": lambda x, y: np.where(x == 0, 0.0, x / y),
+_ZERO_WINS: dict[type, Kernel] = {
+    ps.Mul: _zero_times_anything,
+    ps.TrueDiv: lambda x, y: np.where(x == 0, 0.0, x / y),
 }
 
 
@@ -92,20 +94,20 @@ def library_function(scalar_op: Any) -> Kernel | None:
 
 def elementwise(node: Apply, zero_wins: bool = False) -> Kernel | None:
     """Return a function of whole arrays for an ``Elemwise`` node, or None if there is none."""
-    name = type(node.op.scalar_op).__name__
-    function = _FUNCTIONS.get(name) or library_function(node.op.scalar_op)
+    kind = type(node.op.scalar_op)
+    function = _FUNCTIONS.get(kind) or library_function(node.op.scalar_op)
     if function is None or len(node.outputs) > 1:
         return None
-    if name in ("Add", "Mul") and len(node.inputs) == 2:
+    if kind in (ps.Add, ps.Mul) and len(node.inputs) == 2:
         function = library_function(node.op.scalar_op)
         assert function is not None
     if zero_wins:
-        function = _ZERO_WINS.get(name, function)
+        function = _ZERO_WINS.get(kind, function)
 
     dtype = working_dtype(node.outputs[0].dtype)
-    is_comparison = dtype.kind == "b" and name != "Cast"
+    is_comparison = dtype.kind == "b" and kind is not ps.Cast
     needs_cast = [not is_comparison and working_dtype(x.dtype) != dtype for x in node.inputs]
-    if name in ("Switch", "Second"):
+    if kind in (ps.Switch, ps.Second):
         needs_cast[0] = False
     if not any(needs_cast):
         return function

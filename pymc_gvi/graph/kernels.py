@@ -5,7 +5,7 @@ function of arrays, or None to have the interpreter call the Op once per draw.
 """
 
 from collections.abc import Sequence
-from functools import singledispatch
+from functools import partial, singledispatch
 from math import prod
 from typing import Any
 
@@ -29,7 +29,6 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.sort import SortOp
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
-from scipy import special
 from scipy.linalg import lapack
 
 from pymc_gvi import compat
@@ -41,14 +40,10 @@ ALL = slice(None)
 
 @singledispatch
 def kernel(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    # These are Ops of their own in PyTensor 2, and inner graphs in PyTensor 3.
-    name = type(op).__name__
-    if name in ("Softmax", "LogSoftmax", "SoftmaxGrad") and isinstance(op.axis, int):
-        axis = _from_end(op.axis, node)
-        if name == "SoftmaxGrad":
-            return lambda dy, sm: sm * (dy - (dy * sm).sum(axis, keepdims=True))
-        return lambda x: (special.softmax if name == "Softmax" else special.log_softmax)(x, axis)
-    return None
+    function = compat.AXIS_FUNCTIONS.get(type(op))
+    if function is None or not isinstance(op.axis, int):
+        return None
+    return partial(function, axis=_from_end(op.axis, node))
 
 
 def _from_end(axis: int, node: Apply) -> int:
@@ -128,7 +123,7 @@ def _cumulative(op: Op, node: Apply, batched: Flags) -> Kernel | None:
 
 @kernel.register(SortOp)
 def _sort(op: Op, node: Apply, batched: Flags) -> Kernel:
-    return lambda x, *axis: np.sort(x, _from_end(int(axis[0]) if axis else op.axis, node))
+    return lambda *values: np.sort(values[0], _from_end(int(compat.axis_of(op, values)[0]), node))
 
 
 @kernel.register(Reshape)
@@ -158,21 +153,25 @@ def _make_vector(op: Op, node: Apply, batched: Flags) -> Kernel | None:
 def _join(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     if not any(batched):
         return None
-    first = 0 if hasattr(op, "axis") else 1
-    ndim = node.outputs[0].ndim
-    return lambda *values: np.concatenate(
-        _all_batched(values[first:], batched[first:]),
-        axis=int(values[0] if first else op.axis) % ndim - ndim,
-    )
+    ndim, flags = node.outputs[0].ndim, compat.axis_of(op, batched)[1]
+
+    def run(*values: Any) -> np.ndarray:
+        axis, parts = compat.axis_of(op, values)
+        return np.concatenate(_all_batched(parts, flags), int(axis) % ndim - ndim)
+
+    return run
 
 
 @kernel.register(Split)
 def _split(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     if any(batched[1:]) or len(node.outputs) == 1:
         return None
-    return lambda x, *rest: np.split(
-        x, np.cumsum(rest[-1])[:-1], _from_end(int(rest[0]) if rest[1:] else op.axis, node)
-    )
+
+    def run(*values: Any) -> list[np.ndarray]:
+        axis, (x, sizes) = compat.axis_of(op, values)
+        return np.split(x, np.cumsum(sizes)[:-1], _from_end(int(axis), node))
+
+    return run
 
 
 @kernel.register(ExtractDiag)

@@ -20,6 +20,8 @@ from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 
+from pymc_gvi.compat import FILL_TO_ALLOC
+
 _FLAGS_LOCK = RLock()
 
 
@@ -125,8 +127,9 @@ def rewrite(outputs: Sequence[Variable], *groups: str) -> list[Variable]:
 
 def infer_shapes(outputs: Sequence[Variable]) -> list[Variable]:
     """Drop what is computed for its shape alone, such as a draw that needs a compiled ``scan``."""
-    fills = "local_fill_to_alloc", "local_second_to_alloc"  # as PyTensor 2 and 3 name it
-    return rewrite(outputs, "ShapeOpt", *fills, "local_shape_to_shape_i", "local_track_shape_i")
+    return rewrite(
+        outputs, "ShapeOpt", FILL_TO_ALLOC, "local_shape_to_shape_i", "local_track_shape_i"
+    )
 
 
 def stabilise(outputs: Sequence[Variable]) -> list[Variable]:

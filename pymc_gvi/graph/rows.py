@@ -10,12 +10,15 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.sort import SortOp
+from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
-from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.graph.interpreter import Program, evaluate
 
 Rows = slice | np.ndarray
 ALL_ROWS = slice(None)
@@ -91,8 +94,7 @@ class RowSlicer:
             taken = [self._take(x, axes[i]) if i in axes else x for i, x in enumerate(inputs)]
             return op(*taken, return_list=True)[node.outputs.index(out)]
 
-        name = type(op).__name__
-        if isinstance(op, Elemwise) or name in ("LogAddExp", "XLogY", "XLog1PY"):
+        if isinstance(op, (Elemwise, *compat.ELEMENTWISE_GRAPHS)):
             return rebuild(
                 {
                     i: axis - out.ndim + x.ndim
@@ -109,11 +111,12 @@ class RowSlicer:
             return rebuild({0: axis})
         if isinstance(op, DimShuffle):
             return rebuild({0: op.new_order[axis]})
-        if isinstance(op, CAReduce) or name == "LogSumExp":
+        if isinstance(op, (CAReduce, *compat.REDUCING_GRAPHS)):
             reduced = {a % first.ndim for a in op.axis}
             return rebuild({0: [a for a in range(first.ndim) if a not in reduced][axis]})
-        if name in ("Softmax", "LogSoftmax", "CumOp", "SortOp"):
-            along = getattr(op, "axis", inputs[-1].eval() if inputs[1:] else None)
+        if isinstance(op, Softmax | LogSoftmax | CumOp | SortOp):
+            along = compat.axis_of(op, inputs)[0]
+            along = evaluate([along])[0] if isinstance(along, Variable) else along
             crosses = along is None or axis in np.atleast_1d(along) % out.ndim
             return None if crosses else rebuild({0: axis})
         if isinstance(op, Dot):

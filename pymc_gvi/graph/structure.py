@@ -8,10 +8,11 @@ import pytensor.scalar as ps
 from pytensor.graph import Constant, Op, Variable, ancestors
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.einsum import Einsum
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
+from pymc_gvi.compat import SOLVES, Cholesky
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.rewrites import is_elementwise
@@ -20,15 +21,23 @@ Names = frozenset[str]
 NONE: Names = frozenset()
 Uses = dict[Variable, Names]
 
-#: Scalar Ops, by name, of which activations are made. Sums of exponentials or of waves are not
+#: The scalar Ops of which activations are made. Sums of exponentials or of waves are not
 #: networks but nonlinear regressions, whose parameters have a meaning.
-ACTIVATIONS = {"Tanh", "Sigmoid", "Softplus", "Erf", "Erfc"}
-ACTIVATIONS |= {"Abs", "Clip", "Switch", "GT", "GE", "Maximum", "ScalarMaximum"}
+ACTIVATIONS: tuple[type, ...] = (
+    ps.Tanh,
+    ps.Sigmoid,
+    ps.Softplus,
+    ps.Erf,
+    ps.Erfc,
+    ps.Abs,
+    ps.Clip,
+    ps.Switch,
+)
+ACTIVATIONS += (ps.GT, ps.GE, ps.Maximum)
 #: With fewer hidden units than this, a model is a nonlinear regression too.
 MIN_UNITS = 4
 #: More scales than this on one variable are local scales, and not those of a group's terms.
 MAX_TERMS = 10
-SOLVES = ("Solve", "SolveTriangular", "CholeskySolve", "MatrixInverse")
 
 
 @dataclass(frozen=True)
@@ -195,14 +204,10 @@ def _is_bounded(constrained: Variable, uses: Uses) -> bool:
 
 def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
     """Return the data that reach ``features`` by a learnt projection and its activations."""
-    if any(type(_op(x)).__name__ in (*SOLVES, "Cholesky") for x in ancestors([features])):
+    if any(isinstance(_op(x), (*SOLVES, Cholesky)) for x in ancestors([features])):
         return set()  # a kernel matrix, whose distances are clipped
     activations = [
-        x
-        for x in ancestors([features])
-        if isinstance(op := _op(x), Elemwise)
-        and type(op.scalar_op).__name__ in ACTIVATIONS
-        and _axes(x) > 1
+        x for x in ancestors([features]) if is_elementwise(x, ACTIVATIONS) and _axes(x) > 1
     ]
     return {
         data
@@ -215,7 +220,7 @@ def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
 
 def _is_learnt_basis(features: Variable, product: Variable, uses: Uses) -> bool:
     """Say whether ``features`` depends only on what sets a matrix that ``product`` solves with."""
-    solves = [x for x in ancestors([product]) if type(_op(x)).__name__ in SOLVES]
+    solves = [x for x in ancestors([product]) if isinstance(_op(x), SOLVES)]
     matrices = [uses.get(x.owner.inputs[0], NONE) for x in solves]
     is_kernel = any(uses[features] <= used < uses[product] for used in matrices)
     return is_kernel and _axes(features) > 1 and _has_learnt_dot(features, uses)

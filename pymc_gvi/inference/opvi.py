@@ -10,8 +10,9 @@ import pytensor.tensor as pt
 from pymc.variational import opvi
 from pymc.variational.approximations import SingleGroupApproximation
 from pytensor.gradient import DisconnectedType
-from pytensor.graph import Apply, Op, Variable
+from pytensor.graph import Apply, Variable
 
+from pymc_gvi.compat import OpWithPullback
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families.base import Params
 from pymc_gvi.graph.interpreter import evaluate
@@ -91,7 +92,7 @@ class FormApproximation(SingleGroupApproximation):
         self._state.params = {name: np.asarray(x.get_value()) for name, x in shared.items()}
 
 
-class _Evaluate(Op):
+class _Evaluate(OpWithPullback):
     """A NumPy function that returns a value and its gradient, as a differentiable Op."""
 
     def __init__(self, function: Callable[..., tuple[float, list[np.ndarray]]]) -> None:
@@ -111,8 +112,6 @@ class _Evaluate(Op):
 
     def pullback(self, inputs: list, outputs: list, slopes: list) -> list[Variable]:
         return [DisconnectedType()(), *(slopes[0] * gradient for gradient in outputs[1:])]
-
-    L_op = pullback  # its name in PyTensor 2
 
 
 class GVIOperator(opvi.Operator):

@@ -5,13 +5,15 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.mixture import MixtureRV, _HurdleRV
+from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import DimShuffle
 
-MIXTURES = (MixtureRV, _HurdleRV)
+from pymc_gvi.compat import HurdleRV
+
+MIXTURES = (MixtureRV, HurdleRV)
 CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
 
 #: Families on the real line, with the places of the location and the scale in their parameters.
@@ -33,7 +35,7 @@ def kind(rv: Variable) -> str:
 
 
 def is_discrete(rv: Variable) -> bool:
-    # Under PyMC 5, an infinite bound makes a censored count a float.
+    # An infinite bound can make a censored count a float.
     inner = base_of(rv) if isinstance(rv.owner.op, CensoredRV) else rv
     return not inner.dtype.startswith("float")
 

@@ -6,7 +6,6 @@ from typing import TypeAlias
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.transforms import _default_transform
 from pymc.logprob import transforms
 from pytensor.graph import Variable
 
@@ -84,7 +83,7 @@ def domain_of(rv: Variable) -> Domain:
         if is_a(rv, pm.DiscreteUniform):
             return Domain(parameters(rv)[0] - 0.5, parameters(rv)[1] + 0.5)
         return COUNTS
-    transform = _default_transform(op, rv)
+    transform = default_transform(op, rv)
     if isinstance(transform, transforms.IntervalTransform):
         return Domain(*transform.args_fn(*rv.owner.inputs))
     return {

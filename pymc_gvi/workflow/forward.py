@@ -7,6 +7,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from pymc.distributions import transforms
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable, ancestors
@@ -19,6 +20,14 @@ from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.rewrites import split_checks, substitute, with_dims_of
 from pymc_gvi.workflow.draws import stacked, template
 from pymc_gvi.workflow.new_data import NewData, dims_of
+
+#: Transforms that tie the entries of a variable to each other.
+TYING_TRANSFORMS = (
+    transforms.Ordered,
+    transforms.Chain,
+    transforms.SumTo1,
+    transforms.ZeroSumTransform,
+)
 
 
 class Forward:
@@ -175,8 +184,7 @@ class Forward:
     def _check_exchangeable(self, rv: Variable, axis: int) -> None:
         model, op = self._model, rv.owner.op
         is_batch = isinstance(rv.type, TensorType) and axis < rv.ndim - op.ndim_supp
-        transform = type(model.rvs_to_transforms[rv]).__name__
-        is_tied = any(word in transform for word in ("Ordered", "Chain", "Sum"))
+        is_tied = isinstance(model.rvs_to_transforms[rv], TYING_TRANSFORMS)
         if not is_batch or is_tied or rv in by_value(model.potentials, model.free_RVs):
             raise GVIError(
                 f"The entries of {rv.name!r} along {dims_of(model, rv.name)[axis]!r} are tied to "
