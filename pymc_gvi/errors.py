@@ -1,5 +1,6 @@
 """The refusal and the warning that every part of the package shares."""
 
+import warnings
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +15,12 @@ class GVIError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """The fit was returned, but should not be trusted. The message says what to try."""
+
+
+def warn_of_each(messages: Iterable[str], stacklevel: int) -> None:
+    """Give each message as a ``ConvergenceWarning``, with ``stacklevel`` as the caller would."""
+    for message in messages:
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel + 1)
 
 
 def quoted(names: Iterable[object]) -> str:

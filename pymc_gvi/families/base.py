@@ -1,4 +1,4 @@
-"""What every family provides."""
+"""What the solvers need of a family, once it is bound to a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -43,18 +43,10 @@ class Context:
     theta: np.ndarray
 
 
-class Family(ABC):
-    """The options of a family. Subclasses are frozen dataclasses."""
-
-    @abstractmethod
-    def bind(self, context: Context) -> "Form":
-        """Return the family for one model, or refuse."""
-
-
-class Form(ABC):
+class BoundFamily(ABC):
     """A family for one model: pure functions from parameters to graphs.
 
-    Subclasses are frozen dataclasses whose fields are integers or integer arrays, and are saved.
+    Subclasses are frozen dataclasses whose fields are numbers or arrays, and are saved.
     Parameters are unconstrained arrays, so that any optimiser can move them.
     """
 
@@ -96,6 +88,10 @@ class Form(ABC):
     def from_gaussian(self, q: Gaussian) -> Params:
         """Return the member that is nearest to a Gaussian with the pilot's pattern."""
 
+    def example(self) -> Params:
+        """Return any member, for the shapes of the parameters."""
+        return self.from_gaussian(Gaussian.independent(self.pilot, np.zeros(self.size), 1.0))
+
     @abstractmethod
     def draw(self, params: Symbols, noise: Variable) -> Variable:
         """Map rows of noise to draws."""
@@ -104,20 +100,28 @@ class Form(ABC):
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         """Return the log density of any draws."""
 
-    @abstractmethod
     def entropy(self, params: Symbols, noise: Variable) -> Variable:
         """Return the entropy, or an estimate of it from the noise."""
+        return -self.logq(params, self.draw(params, noise)).mean()
 
-    @abstractmethod
-    def move(self, params: Symbols, step: Symbols) -> Symbols:
+    def move(self, params: Symbols, step: Symbols) -> Symbols | None:
         """Take a step, shaped like the parameters, in which a unit is about one standard error.
 
         That is, the Fisher information with respect to the step should be near the identity.
+        With None, steps are scaled by an estimate of that information.
         """
+        return None
 
-    @abstractmethod
     def marginal(self, params: Symbols, index: np.ndarray) -> tuple[Variable, Variable]:
-        """Return the mean and covariance of some coordinates; if diagonal, just the variances."""
+        """Return the mean and covariance of coordinates that are linear in the noise.
+
+        If the family is diagonal, the covariance is a vector of variances.
+        """
+        width = len(self.noise.order)
+        corners = self.draw(params, pt.constant(np.eye(width + 1, width, -1)))[:, index]
+        columns = corners[1:] - corners[0]
+        cov = (columns**2).sum(axis=0) if self.is_diagonal else pt.dot(columns.T, columns)
+        return corners[0], cov
 
     def moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
         """Return the mean, the standard deviations and the covariance."""
@@ -125,6 +129,17 @@ class Form(ABC):
         if self.is_diagonal:
             return mean, pt.sqrt(cov), pt.diag(cov)
         return mean, pt.sqrt(pt.diagonal(cov)), cov
+
+    def sampled_moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
+        """Estimate :meth:`moments` from fixed draws, for a family that is not Gaussian."""
+        noise = self.noise.noise(np.random.default_rng(0), max(1024, self.noise.min_draws))
+        draws = self.draw(params, pt.constant(noise))
+        centred = draws - draws.mean(axis=0)
+        return draws.mean(axis=0), draws.std(axis=0), pt.dot(centred.T, centred) / len(noise)
+
+
+#: The name under which version 0.1 documented it.
+Form = BoundFamily
 
 
 def triangle(raw: Variable, size: int) -> Variable:

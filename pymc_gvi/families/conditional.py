@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.families.base import Context, Family, Form
-from pymc_gvi.families.conditional_form import ConditionalForm
+from pymc_gvi.families.base import BoundFamily, Context
+from pymc_gvi.families.conditional_density import BoundConditional
+from pymc_gvi.families.family import Family
 from pymc_gvi.graph.coupling import by_confounding, find_blocks
 from pymc_gvi.solvers.gaussian import Pattern
 
@@ -48,7 +49,7 @@ class Conditional(Family):
             names = (self.local,) if isinstance(self.local, str) else tuple(self.local)
             object.__setattr__(self, "local", names)
 
-    def bind(self, context: Context) -> Form:
+    def bind(self, context: Context) -> BoundFamily:
         layout, structure = context.layout, context.structure
         names = [slot.name for slot in layout.continuous]
         local = self.local_names(context)
@@ -87,7 +88,7 @@ class Conditional(Family):
         is_scaled = np.isin(structure.scaled_by, layout.indices(drivers))
         is_scaled &= np.isin(np.arange(layout.size), layout.indices(local))
         scaled_by = np.where(is_scaled, structure.scaled_by, -1)
-        return ConditionalForm(
+        return BoundConditional(
             layout.size, pattern.core, pattern.blocks, leading, skewed, curved, is_local, scaled_by
         )
 

@@ -9,9 +9,8 @@ from pytensor.graph import Variable
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import (
     LOG_2PI,
+    BoundFamily,
     Context,
-    Family,
-    Form,
     Params,
     Symbols,
     log_diagonal,
@@ -20,6 +19,7 @@ from pymc_gvi.families.base import (
     step_triangle,
     triangle,
 )
+from pymc_gvi.families.family import Family
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 MAX_SIZE = 2000
@@ -29,17 +29,17 @@ MAX_SIZE = 2000
 class FullRank(Family):
     """A Gaussian with a full covariance, for at most 2000 unconstrained coordinates."""
 
-    def bind(self, context: Context) -> Form:
+    def bind(self, context: Context) -> BoundFamily:
         if context.layout.size > MAX_SIZE:
             raise GVIError(
                 f"The full-rank family holds at most {MAX_SIZE} parameters, and this model has "
                 f"{context.layout.size}. Use family='conditional' for a hierarchy, or 'lowrank'."
             )
-        return FullRankForm(context.layout.size)
+        return BoundFullRank(context.layout.size)
 
 
 @dataclass(frozen=True)
-class FullRankForm(Form):
+class BoundFullRank(BoundFamily):
     size: int
 
     name = "fullrank"

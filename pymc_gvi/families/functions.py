@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_gvi.families.base import Form, Params
+from pymc_gvi.families.base import BoundFamily, Params
 from pymc_gvi.graph.interpreter import Program
-from pymc_gvi.solvers.gaussian import Gaussian
 
 Moments = tuple[np.ndarray, np.ndarray]
 
+#: Keeps a step finite along parameters that have the same effect on q.
+FISHER_DAMPING = 0.01
 
-class FormFunctions:
+
+class FamilyFunctions:
     """Each function is built when it is first called.
 
     Parameters
@@ -23,13 +26,13 @@ class FormFunctions:
         The coordinates of each block that a divergence is taken on.
     """
 
-    def __init__(self, form: Form, marginals: Sequence[np.ndarray] = ()) -> None:
-        self.form, self._marginals = form, marginals
-        example = form.from_gaussian(Gaussian.independent(form.pilot, np.zeros(form.size), 1.0))
-        self.shapes = {name: x.shape for name, x in example.items()}
+    def __init__(self, family: BoundFamily, marginals: Sequence[np.ndarray] = ()) -> None:
+        self.family, self._marginals = family, marginals
+        self.example = family.example()
+        self.shapes = {name: x.shape for name, x in self.example.items()}
         self._params = self._symbols()
-        self._noise = pt.tensor("noise", shape=(None, len(form.noise.order)), dtype="float64")
-        self._thetas = pt.tensor("thetas", shape=(None, form.size), dtype="float64")
+        self._noise = pt.tensor("noise", shape=(None, len(family.noise.order)), dtype="float64")
+        self._thetas = pt.tensor("thetas", shape=(None, family.size), dtype="float64")
 
     def draw(self, params: Params, noise: np.ndarray) -> np.ndarray:
         return self.forward(params, noise)[0]
@@ -63,15 +66,53 @@ class FormFunctions:
         return self._score(params, thetas, weights)
 
     def move(self, params: Params, step: np.ndarray) -> Params:
+        if self._moved is None:
+            return self.params_from(self.vector(params) + self._unit_steps(params) @ step)
         return dict(zip(self.shapes, self._move(params, *self.unflatten(step)), strict=True))
 
     def whiten(self, params: Params, gradient: Sequence[np.ndarray]) -> np.ndarray:
         """Turn a gradient with respect to the parameters into one with respect to a step."""
+        if self._moved is None:
+            return flatten(gradient) @ self._unit_steps(params)
         return flatten(self._whiten(params, *gradient, *map(np.zeros, self.shapes.values())))
+
+    def moments(self, params: Params) -> tuple[np.ndarray, np.ndarray, Callable[[], np.ndarray]]:
+        """Return the means, the sds, and a function for the covariance, which may be large."""
+        mean, sd = self._mean_and_sd(params)
+        return mean, sd, lambda: self._cov(params)[0]
+
+    def any_member(self) -> Params:
+        """Return parameters in general position, where no special shape can hide."""
+        vector = self.vector(self.example)
+        return self.params_from(vector + np.random.default_rng(0).uniform(-0.2, 0.2, len(vector)))
+
+    def vector(self, params: Params) -> np.ndarray:
+        return flatten([params[name] for name in self.shapes])
+
+    def params_from(self, vector: np.ndarray) -> Params:
+        return dict(zip(self.shapes, self.unflatten(vector), strict=True))
 
     def unflatten(self, vector: np.ndarray) -> list[np.ndarray]:
         parts = np.split(vector, self._ends[:-1])
         return [x.reshape(shape) for x, shape in zip(parts, self.shapes.values(), strict=True)]
+
+    def _unit_steps(self, params: Params) -> np.ndarray:
+        """Return an inverse root of the Fisher information: steps of one standard error."""
+        noise = self.family.noise.noise(np.random.default_rng(0), 4 * int(self._ends[-1]) + 128)
+        thetas = self.draw(params, noise)
+        parts = self._each_score(*(params[name] for name in self.shapes), thetas)
+        scores = np.nan_to_num(np.hstack([x.reshape(len(noise), -1) for x in parts]))
+        sizes = np.sqrt(np.mean(scores**2, axis=0))
+        sizes[~(sizes > 0) | np.isinf(sizes)] = 1
+        values, vectors = np.linalg.eigh((scores / sizes).T @ (scores / sizes) / len(noise))
+        return vectors / np.sqrt(values + FISHER_DAMPING) @ vectors.T / sizes[:, None]
+
+    @cached_property
+    def _each_score(self) -> Callable:
+        theta, params = pt.tensor(shape=(self.family.size,), dtype="float64"), self._params
+        logq = self.family.logq(params, theta[None]).sum()
+        scores = pt.grad(logq, list(params.values()), disconnected_inputs="ignore")
+        return Program([*params.values(), theta], scores, [theta])
 
     @cached_property
     def _ends(self) -> np.ndarray:
@@ -95,9 +136,9 @@ class FormFunctions:
 
     @cached_property
     def _results(self) -> list[Variable]:
-        form, params = self.form, self._params
-        moments = [part for index in self._marginals for part in form.marginal(params, index)]
-        return [form.draw(params, self._noise), form.entropy(params, self._noise), *moments]
+        family, params = self.family, self._params
+        moments = [part for index in self._marginals for part in family.marginal(params, index)]
+        return [family.draw(params, self._noise), family.entropy(params, self._noise), *moments]
 
     @cached_property
     def _forward(self) -> Callable:
@@ -108,24 +149,33 @@ class FormFunctions:
         return self._pullback([self._noise], self._results, self._params)
 
     @cached_property
+    def _mean_and_sd(self) -> Callable:
+        return self._function([], self.family.moments(self._params)[:2])
+
+    @cached_property
+    def _cov(self) -> Callable:
+        return self._function([], self.family.moments(self._params)[2:])
+
+    @cached_property
     def _logq(self) -> Callable:
-        return self._function([self._thetas], [self.form.logq(self._params, self._thetas)])
+        return self._function([self._thetas], [self.family.logq(self._params, self._thetas)])
 
     @cached_property
     def _slope(self) -> Callable:
-        logq = self.form.logq(self._params, self._thetas)
+        logq = self.family.logq(self._params, self._thetas)
         return self._function([self._thetas], [pt.grad(logq.sum(), self._thetas)])
 
     @cached_property
     def _score(self) -> Callable:
-        logq = self.form.logq(self._params, self._thetas)
+        logq = self.family.logq(self._params, self._thetas)
         return self._pullback([self._thetas], [logq], self._params)
 
     @cached_property
-    def _moved(self) -> tuple[dict[str, Variable], list[Variable]]:
+    def _moved(self) -> Any:
+        """The symbols of a step and the parameters after it, if the family has natural steps."""
         step = self._symbols()
-        moved = self.form.move(self._params, step)
-        return step, [moved[name] for name in self.shapes]
+        moved = self.family.move(self._params, step)
+        return moved and (step, [moved[name] for name in self.shapes])
 
     @cached_property
     def _move(self) -> Callable:

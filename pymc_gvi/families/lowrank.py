@@ -7,7 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import check_count
-from pymc_gvi.families.base import LOG_2PI, Context, Family, Form, Params, Symbols, solve_lower
+from pymc_gvi.families.base import LOG_2PI, BoundFamily, Context, Params, Symbols, solve_lower
+from pymc_gvi.families.family import Family
 from pymc_gvi.families.meanfield import conditional_sd
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
@@ -29,12 +30,12 @@ class LowRank(Family):
     def __post_init__(self) -> None:
         check_count("rank", self.rank)
 
-    def bind(self, context: Context) -> Form:
-        return LowRankForm(context.layout.size, min(self.rank, context.layout.size))
+    def bind(self, context: Context) -> BoundFamily:
+        return BoundLowRank(context.layout.size, min(self.rank, context.layout.size))
 
 
 @dataclass(frozen=True)
-class LowRankForm(Form):
+class BoundLowRank(BoundFamily):
     size: int
     rank: int
 

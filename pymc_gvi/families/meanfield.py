@@ -6,7 +6,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_gvi.families.base import LOG_2PI, Context, Family, Form, Params, Symbols
+from pymc_gvi.families.base import LOG_2PI, BoundFamily, Context, Params, Symbols
+from pymc_gvi.families.family import Family
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 
@@ -17,8 +18,8 @@ class MeanField(Family):
     It is the cheapest family, and too narrow wherever the posterior is correlated.
     """
 
-    def bind(self, context: Context) -> Form:
-        return MeanFieldForm(context.layout.size)
+    def bind(self, context: Context) -> BoundFamily:
+        return BoundMeanField(context.layout.size)
 
 
 def conditional_sd(q: Gaussian) -> np.ndarray:
@@ -27,7 +28,7 @@ def conditional_sd(q: Gaussian) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class MeanFieldForm(Form):
+class BoundMeanField(BoundFamily):
     size: int
 
     name = "meanfield"

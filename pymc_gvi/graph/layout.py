@@ -55,6 +55,11 @@ class Layout:
     def __getitem__(self, name: str) -> Slot:
         return self._slots[name]
 
+    @property
+    def shapes(self) -> list[list]:
+        """The name and shape of each unconstrained variable, as JSON would hold them."""
+        return [[slot.value_name, list(slot.shape)] for slot in self]
+
     def only(self, names: Iterable[str]) -> "Layout":
         """Return the layout of some of the variables by themselves."""
         slots = [self[name] for name in names]

@@ -112,7 +112,7 @@ class RowSlicer:
         if isinstance(op, DimShuffle):
             return rebuild({0: op.new_order[axis]})
         if isinstance(op, (CAReduce, *compat.REDUCING_GRAPHS)):
-            reduced = {a % first.ndim for a in op.axis}
+            reduced = {a % first.ndim for a in node.op.axis}
             return rebuild({0: [a for a in range(first.ndim) if a not in reduced][axis]})
         if isinstance(op, Softmax | LogSoftmax | CumOp | SortOp):
             along = compat.axis_of(op, inputs)[0]

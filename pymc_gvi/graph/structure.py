@@ -13,9 +13,10 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.compat import SOLVES, Cholesky
+from pymc_gvi.graph.interpreter import simulate
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import is_elementwise
+from pymc_gvi.graph.rewrites import is_elementwise, split_checks
 
 Names = frozenset[str]
 NONE: Names = frozenset()
@@ -98,7 +99,8 @@ def find_structure(graph: ModelGraph) -> Structure:
             continue
         weights = max((layout[name].size for name in own - others), default=0)
         is_layer = _is_dot(product) or product in summed
-        if is_layer and weights >= MIN_UNITS and (found := _hidden_inputs(other, uses)):
+        found = _hidden_inputs(other, uses) if is_layer and weights >= MIN_UNITS else set()
+        if found and _are_output_weights(graph, factor, weights):
             inputs |= found
         elif _is_dot(product) and weights > 1 and _is_learnt_basis(other, product, uses):
             has_inducing_points = True
@@ -209,13 +211,28 @@ def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
     activations = [
         x for x in ancestors([features]) if is_elementwise(x, ACTIVATIONS) and _axes(x) > 1
     ]
-    return {
-        data
+    is_projected = {
+        data: _is_dot(product) or _axes(data) < _axes(product)
         for product, weights, data in _products(activations)
         if uses.get(weights) and not uses.get(data) and _axes(data) and _axes(weights)
-        # Scaling each column by a weight of its own, as a saturation curve does, projects nothing.
-        if _is_dot(product) or _axes(data) < _axes(product)
     }
+    # Hidden units all see the same inputs. A unit with a column of its own, as a channel's
+    # saturation curve has, is a part of the model with a meaning.
+    return set(is_projected) if all(is_projected.values()) else set()
+
+
+def _are_output_weights(graph: ModelGraph, factor: Variable, size: int) -> bool:
+    """Say whether a factor takes both signs and is the same for every row.
+
+    Shares of latent classes do not, nor the gates of a mixture of experts.
+    """
+    rng = np.random.default_rng(0)
+    thetas = graph.start[: graph.layout.size] + rng.normal(0, 3, (32, graph.layout.size))
+    given = graph.layout.read(graph.with_start_state(thetas))
+    observed = {x.value: x.data for x in graph.observations.values()}
+    given |= {x: np.broadcast_to(data, (32, *data.shape)) for x, data in observed.items()}
+    (values,) = simulate(split_checks([factor])[0], given, rng)
+    return bool(values[0].size <= size and (values < 0).any() and (values > 0).any())
 
 
 def _is_learnt_basis(features: Variable, product: Variable, uses: Uses) -> bool:

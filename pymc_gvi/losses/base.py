@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import check_number
@@ -26,6 +27,9 @@ class Loss(ABC):
     redescends: ClassVar[bool] = False
     #: Whether the automatic weight may average over data drawn from the fitted likelihood.
     trusts_likelihood: ClassVar[bool] = False
+    #: The field that :meth:`rows` reads from its ``power`` argument alone, so that a sweep over it
+    #: builds one graph. A change to any other field builds a new one.
+    power_field: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.weight, str) and self.weight == "auto"):
@@ -33,16 +37,16 @@ class Loss(ABC):
 
     @property
     def power(self) -> float:
-        """The one number that is an input of the graph, so that changing it rebuilds nothing."""
-        return 1.0
+        """The number that :meth:`rows` gets as a graph input."""
+        return getattr(self, self.power_field) if self.power_field else 1.0
 
     def shares_graph(self, other: "Loss") -> bool:
-        """Say whether ``other`` differs only in its power and weight."""
-        names = {field.name for field in fields(self)} - {"beta", "gamma", "weight"}
+        """Say whether ``other`` differs only in what is an input of the graph."""
+        names = {field.name for field in fields(self)} - {self.power_field, "weight"}
         return (
             type(other) is type(self)
             and (self.weight == "auto") == (other.weight == "auto")
-            and all(getattr(self, name) == getattr(other, name) for name in names)
+            and all(np.array_equal(getattr(self, x), getattr(other, x)) for x in names)
         )
 
     def caution(self, rows: int) -> str | None:

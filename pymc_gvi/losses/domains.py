@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pymc.logprob import transforms
 from pytensor.graph import Variable
 
+from pymc_gvi.compat import default_transform
 from pymc_gvi.losses.distributions import (
     MIXTURES,
     base_of,

@@ -57,13 +57,11 @@ class BetaLoss(_PowerLoss):
     beta: float
     weight: Weight = "auto"
 
+    power_field = "beta"
+
     def __post_init__(self) -> None:
         self._check_power("beta", self.beta)
         super().__post_init__()
-
-    @property
-    def power(self) -> float:
-        return self.beta
 
     @staticmethod
     def _loss(logp: Variable, log_integral: Variable, power: Variable) -> Variable:
@@ -88,13 +86,11 @@ class GammaLoss(_PowerLoss):
     gamma: float
     weight: Weight = "auto"
 
+    power_field = "gamma"
+
     def __post_init__(self) -> None:
         self._check_power("gamma", self.gamma)
         super().__post_init__()
-
-    @property
-    def power(self) -> float:
-        return self.gamma
 
     @staticmethod
     def _loss(logp: Variable, log_integral: Variable, power: Variable) -> Variable:

@@ -1,6 +1,6 @@
 """A Gaussian whose precision is a dense core, bordered by independent blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -107,6 +107,16 @@ class Gaussian:
         r, (count, k) = len(pattern.core), pattern.blocks.shape
         blocks = scales[r:].reshape(count, k, 1) * np.eye(k)
         return cls(pattern, mean, np.diag(scales[:r]), np.zeros((count, k, r)), blocks)
+
+    @classmethod
+    def of(
+        cls, pattern: Pattern, mean: np.ndarray, sd: np.ndarray, cov: Callable[[], np.ndarray]
+    ) -> "Gaussian":
+        """Match the moments. The covariance is computed only if the pattern is dense."""
+        q = cls.independent(pattern, mean, sd)
+        if len(pattern.core) < len(mean):
+            return q
+        return replace(q, core=np.linalg.cholesky(cov()[np.ix_(pattern.core, pattern.core)]))
 
     def at(self, mean: np.ndarray) -> "Gaussian":
         return replace(self, mean=mean)

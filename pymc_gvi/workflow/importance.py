@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.util import RandomState
+from pymc.util import RandomState, get_random_generator
 from scipy import special
 
 from pymc_gvi.compat import ArviZData, from_arviz, smooth_weights
 from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference import record, results
-from pymc_gvi.inference.restore import restore
+from pymc_gvi.storage import record
+from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.storage.groups import labelled
+from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow.draws import posterior_of, stacked
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
@@ -113,18 +115,13 @@ def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState
     if not _is_stored(groups, saved):
         if saved is None:
             found = Forward(model, posterior, NewData(model, {}, {})).log_likelihood()
-            groups["log_likelihood"] = results.labelled(model, found, chains)
+            groups["log_likelihood"] = labelled(model, found, chains)
         else:
             derived = [x.name for x in pm.modelcontext(model).deterministics]
-            again = restore(idata, model).sample(
-                draws,
-                chains=chains,
-                var_names=[name for name in derived if name in posterior],
-                log_likelihood=True,
-                resample=bool(posterior.attrs.get("resampled")),
-                random_seed=random_seed,
-            )
-            groups = from_arviz(again)
+            names = [name for name in derived if name in posterior]
+            request = Request(draws, chains, names, True, bool(posterior.attrs.get("resampled")))
+            rng = get_random_generator(random_seed, copy=False)
+            groups = from_arviz(draw(restore_fit(idata, model), request, rng))
     logps = groups["log_likelihood"]
     losses = groups["loss"] if saved and not saved.is_log_loss else -logps
     weights = saved.settings["weights"] if saved else dict.fromkeys(logps, 1.0)

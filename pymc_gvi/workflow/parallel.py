@@ -8,7 +8,7 @@ from typing import Any
 from pymc.util import RandomState, get_random_generator
 
 from pymc_gvi.errors import ConvergenceWarning, GVIError, import_extra
-from pymc_gvi.inference.runtime import fit_settings
+from pymc_gvi.objective.runtime import fit_settings
 
 
 def check_client(client: Any) -> None:

@@ -9,17 +9,19 @@ import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
+from pytensor.graph import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.graph.rewrites import split_checks
 from pymc_gvi.graph.term import Term
-from pymc_gvi.inference import results
-from pymc_gvi.inference.approximation import GVIApproximation
-from pymc_gvi.inference.readings import graph_of, local_data, watcher
-from pymc_gvi.inference.refit import RowRefits
-from pymc_gvi.inference.restore import restore
-from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.storage.groups import labelled
+from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import (
     Names,
@@ -30,6 +32,7 @@ from pymc_gvi.workflow.draws import (
     template,
     varying_sd,
 )
+from pymc_gvi.workflow.refits import RowRefits
 from pymc_gvi.workflow.scores import unreliable
 
 
@@ -115,18 +118,18 @@ def influence(
             "model=. For the ordinary posterior, use gvi.sample with the default loss."
         )
 
-    approx = restore(idata, model)
-    terms = local_data(approx).terms
-    terms = {x: terms[x] for x in select(observed, graph_of(approx).observations, "observed")}
+    fit = restore_fit(idata, model)
+    terms = fit.data.terms
+    terms = {x: terms[x] for x in select(observed, fit.graph.observations, "observed")}
     with fit_settings():
-        refits = RowRefits(approx)
-        shift = _shift_from(approx, names, refits.thetas)
+        refits = RowRefits(fit)
+        shift = _shift_from(fit, names, refits.thetas)
         if values is None:
             shifts = {
                 name: np.array([shift(refits.without(name, i)) for i in range(term.rows)])
                 for name, term in terms.items()
             }
-            result = labelled_as_weights(results.labelled(model, shifts), idata, model)
+            result = labelled_as_weights(labelled(model, shifts), idata, model)
         else:
             points = _points(terms, values)
             rows = {name: _position(observation_weights(idata)[name], row) for name in terms}
@@ -161,11 +164,9 @@ def _reweighted(rows: importance.Pointwise, observed: Names, names: list[str]) -
     return xr.Dataset(shifts)
 
 
-def _shift_from(
-    approx: GVIApproximation, names: list[str], thetas: np.ndarray
-) -> Callable[[np.ndarray], float]:
+def _shift_from(fit: Fit, names: list[str], thetas: np.ndarray) -> Callable[[np.ndarray], float]:
     """Return a function that measures how far other draws lie from ``thetas``."""
-    watched = watcher(approx, names)
+    watched = _watcher(fit, names)
     before = watched(thetas)
     mean, sd = before.mean(axis=0), varying_sd(before)
     return lambda other: float(np.nan_to_num(np.abs(watched(other).mean(axis=0) - mean) / sd).max())
@@ -203,3 +204,22 @@ def _points(terms: dict[str, Term], values: ArrayLike) -> np.ndarray:
                 "with observed=."
             )
     return points
+
+
+def _watcher(fit: Fit, names: list[str]) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from unconstrained draws to every entry of the named variables."""
+    graph = fit.graph
+    # An imputed response is drawn afresh each time, and its noise would drown any shift.
+    graphs = split_checks(graph.express([graph.model[name] for name in names]))[0]
+    graphs = [x for x in graphs if not any(isinstance(y.type, RandomType) for y in ancestors([x]))]
+    if not graphs:
+        raise GVIError("var_names has only imputed responses. Name a free variable.")
+    inputs = [slot.input for slot in graph.layout]
+    program = Program(inputs, graphs, inputs)
+
+    def watched(thetas: np.ndarray) -> np.ndarray:
+        full = fit.target.complete(thetas, np.random.default_rng(0))
+        parts = program(*graph.layout.read(full).values())
+        return np.hstack([x.reshape(len(thetas), -1) for x in parts])
+
+    return watched

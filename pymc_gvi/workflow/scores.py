@@ -13,9 +13,8 @@ from scipy import special
 
 from pymc_gvi.compat import ArviZData, Scores, to_scores
 from pymc_gvi.errors import GVIError, check_count, check_number
-from pymc_gvi.inference.readings import graph_of, local_data
-from pymc_gvi.inference.restore import restore
-from pymc_gvi.inference.verdict import MAX_PARETO_K
+from pymc_gvi.fitting.stages.judge import MAX_PARETO_K
+from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance, kfold
 from pymc_gvi.workflow.draws import (
     Names,
@@ -112,10 +111,10 @@ def score(
         method, count, good_k = "importance sampling", rows.count, rows.good_k
         diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
     else:
-        approx = restore(idata, model)
-        names = select(observed, graph_of(approx).observations, "observed")
-        folds = folds or max(min(DEFAULT_FOLDS, max(local_data(approx).rows.values())), 2)
-        densities = kfold.cross_validate(approx, names, folds, client, seed)
+        fit = restore_fit(idata, model)
+        names = select(observed, fit.graph.observations, "observed")
+        folds = folds or max(min(DEFAULT_FOLDS, max(fit.data.rows.values())), 2)
+        densities = kfold.cross_validate(fit, names, folds, client, seed)
         held, seen = (pooled([x[name] for name in names]) for x in densities)
         method, count, good_k = f"{folds}-fold cross-validation", kfold.DRAWS, MAX_PARETO_K
         diagnostics = {"warning": False}

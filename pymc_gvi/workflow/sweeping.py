@@ -9,17 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
+from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference.approximation import GVIApproximation, check_request
-from pymc_gvi.inference.choices import check_kinds
-from pymc_gvi.inference.entry import check_names
-from pymc_gvi.inference.refit import QuietGVI, refit
+from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
+from pymc_gvi.objective.choices import check_kinds
+from pymc_gvi.storage.draws import Request, draw
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
+from pymc_gvi.workflow.refits import refit
 
 #: For each setting: the argument that holds it, its field there, and that argument's default.
 SETTINGS: dict[str, tuple[str, str, Any]] = {
@@ -89,19 +90,18 @@ def sweep(
     grid, seed = as_grid("values", values), shared_seed(random_seed)
     usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
     path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed)
-    request: dict[str, Any] = {
-        "chains": chains,
-        "var_names": var_names,
-        "log_likelihood": log_likelihood,
-        "resample": resample,
-    }
-    check_request(path.inference.problem, draws, **request)
-    read = partial(GVIApproximation.sample, draws=draws, random_seed=seed, **request)
+    request = Request(draws, chains, var_names, log_likelihood, resample)
+    request.check(path.run.fit.problem)
+    read = partial(_draw, request, seed)
     found, problems = path.fit(read, client, progressbar)
     warn_of({f"{parameter}={value:g}": problems[value] for value in grid})
     result = Sweep(found)
     result.parameter = parameter
     return result
+
+
+def _draw(request: Request, seed: int, fit: Fit) -> ArviZData:
+    return draw(fit, request, np.random.default_rng(seed))
 
 
 def as_grid(name: str, values: ArrayLike) -> list[float]:
@@ -117,7 +117,7 @@ class Path:
     def __init__(
         self, parameter: str, grid: list[float], first: float, choices: dict[str, Any], seed: int
     ) -> None:
-        check_names(choices)
+        given = Choices.of(choices)
         if parameter not in SETTINGS:
             raise GVIError(f"parameter must be one of {quoted(SETTINGS)}, got {parameter!r}.")
         argument, field, default = SETTINGS[parameter]
@@ -132,31 +132,40 @@ class Path:
         #: The loss or divergence at each value.
         self.choices = {value: _with(choice, field, value) for value in grid}
         self._argument, self._first, self._seed = argument, first, seed
-        self.inference = QuietGVI(**choices | {argument: self.choices[first]}, random_seed=seed)
+        self.run = prepare(replace(given, **{argument: self.choices[first]}, random_seed=seed))
 
     def fit(
-        self, read: Callable[[GVIApproximation], Any], client: Any, progressbar: bool
+        self, read: Callable[[Fit], Any], client: Any, progressbar: bool
     ) -> tuple[dict[float, Any], dict[float, tuple[str, ...]]]:
         """Return what ``read`` finds in each fit, and the reasons not to trust each."""
-        search, shows = self.inference.search, progressbar and client is None
-        approx = self.inference.fit(progressbar=progressbar)
+        search = self.run.search
+        has_one_start = self.run.fit.is_started or search.guess is not None
+        self.run.fit.problem.describe()
+        fit = self.run.advance(progressbar=progressbar)
         others = {x: choice for x, choice in self.choices.items() if x != self._first}
-        outcomes = {self._first: (read(approx), approx.warnings)}
-        again = partial(refit, approx, random_seed=self._seed, progressbar=shows, **search)
+        outcomes = {self._first: (read(fit), fit.verdict.warnings)}
+        again = partial(
+            refit,
+            fit,
+            starts=search.starts,
+            searches_again=not has_one_start,
+            seed=self._seed,
+            progressbar=progressbar and client is None,
+        )
         task = partial(_refit_and_read, again, self._argument, others, read)
         outcomes |= zip(others, run_each(task, list(others), client), strict=True)
         return {x: outcomes[x][0] for x in self.choices}, {x: outcomes[x][1] for x in self.choices}
 
 
 def _refit_and_read(
-    again: Callable[..., GVIApproximation],
+    again: Callable[..., Fit],
     argument: str,
     choices: dict[float, Any],
-    read: Callable[[GVIApproximation], Any],
+    read: Callable[[Fit], Any],
     value: float,
 ) -> tuple[Any, tuple[str, ...]]:
     fit = again(**{argument: choices[value]})
-    return read(fit), fit.warnings
+    return read(fit), fit.verdict.warnings
 
 
 def _with(choice: Any, field: str, value: float) -> Any:
@@ -164,6 +173,8 @@ def _with(choice: Any, field: str, value: float) -> Any:
         return {key: _with(part, field, value) for key, part in choice.items()}
     if not hasattr(choice, field):
         return choice
-    if value != 1 or field == "weight":
+    # At 1, the package's own powers reach a limit that has a class of its own.
+    is_ours = type(choice).__module__.startswith("pymc_gvi.")
+    if value != 1 or field == "weight" or not is_ours:
         return replace(choice, **{field: value})
     return KL() if field == "alpha" else LogLoss(1 if choice.weight == "auto" else choice.weight)

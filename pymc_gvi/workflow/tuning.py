@@ -11,8 +11,8 @@ from pymc.util import RandomState
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_number
-from pymc_gvi.inference.choices import LossChoice
-from pymc_gvi.inference.readings import graph_of, local_data, sandwich_moments
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.objective.choices import LossChoice
 from pymc_gvi.workflow.draws import Names, select
 from pymc_gvi.workflow.parallel import check_client, shared_seed, warn_of
 from pymc_gvi.workflow.sweeping import Path, as_grid
@@ -97,10 +97,10 @@ def tune(
     pilot, seed = float(pilot), shared_seed(random_seed)
     grid = sorted({*as_grid("betas", betas), pilot})
     fits = Path("beta", grid, pilot, choices, seed)
-    local_data(fits.inference.approx)
-    layout = graph_of(fits.inference.approx).layout
+    fits.run.fit.data  # noqa: B018  (refuses a partitioned model before any fitting)
+    layout = fits.run.fit.graph.layout
     columns = layout.indices(select(var_names, (slot.name for slot in layout.continuous)))
-    read = partial(sandwich_moments, columns=columns, seed=seed)
+    read = partial(_sandwich_moments, columns=columns, seed=seed)
     found, problems = fits.fit(read, client, progressbar)
 
     unit = found[pilot][1]
@@ -124,3 +124,26 @@ def tune(
         path.append(best)
     warn_of({f"beta={beta:g}": problems[beta] for beta in (pilot, path[-1])})
     return Tuning(path[-1], fits.choices[path[-1]], tuple(path), table)
+
+
+def _sandwich_moments(fit: Fit, columns: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
+    """Return the posterior's means and sds, and the sampling variance of those means.
+
+    A row pulls a mean by its covariance with the row's weighted loss. The squared pulls add up to
+    the sandwich variance (the infinitesimal jackknife).
+    """
+    problem, target, rng = fit.problem, fit.target, np.random.default_rng(seed)
+    noise = problem.family.noise.noise(rng, max(2 * problem.family.noise.min_draws, 512))
+    thetas = target.complete(problem.q.draw(fit.params, noise), rng)
+    watched, variance = thetas[:, columns], np.zeros(len(columns))
+    deviations = (watched - watched.mean(axis=0)).T / len(thetas)
+    for name in problem.graph.observations:
+        term, total = fit.data.terms[name], np.zeros(len(columns))
+        for first in range(0, term.rows, 2000):
+            rows = slice(first, first + 2000)
+            (losses,) = term.pointwise(["loss"], thetas, target.powers[name], rows)
+            pulls = deviations @ losses.reshape(len(thetas), -1)
+            pulls *= target.weights[name] * term.scale / target.temperature
+            variance, total = variance + (pulls**2).sum(axis=1), total + pulls.sum(axis=1)
+        variance -= total**2 / np.prod(term.shape)
+    return watched.mean(axis=0), watched.std(axis=0), variance

@@ -1,0 +1,59 @@
+"""A fitted approximation, and its draws."""
+
+from collections.abc import Sequence
+
+from pymc.util import RandomState, get_random_generator
+
+from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.storage.draws import Request, draw
+
+
+class GVIApproximation(FamilyApproximation):
+    """The PyMC ``Approximation`` that GVI returns.
+
+    ``mean``, ``std`` and ``cov`` are on the unconstrained scale, as in PyMC.
+    """
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fit ended with no ``ConvergenceWarning``."""
+        return self._fit.verdict.converged
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The reasons not to trust the fit."""
+        return self._fit.verdict.warnings
+
+    @property
+    def pareto_k(self) -> float:
+        """The Pareto k of q against the Gibbs posterior. It is NaN unless the divergence is KL."""
+        return self._fit.verdict.pareto_k
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each observed variable's loss."""
+        return dict(self._fit.weights)
+
+    def sample(
+        self,
+        draws: int = 500,
+        *,
+        random_seed: RandomState = None,
+        return_inferencedata: bool = True,
+        chains: int = 1,
+        var_names: Sequence[str] | None = None,
+        log_likelihood: bool = False,
+        resample: bool = False,
+    ) -> ArviZData:
+        """Draw from the approximation, with nothing to compile.
+
+        The arguments are those of :func:`pymc_gvi.sample`. With ``return_inferencedata=False`` the
+        result is PyMC's own ``MultiTrace``, by PyMC's slower route.
+        """
+        if not return_inferencedata:
+            with self.model:
+                return super().sample(draws, random_seed=random_seed, return_inferencedata=False)
+        request = Request(draws, chains, var_names, log_likelihood, resample)
+        seed = self.rng.randint(2**30) if random_seed is None else random_seed
+        return draw(read_fit(self), request, get_random_generator(seed, copy=False))

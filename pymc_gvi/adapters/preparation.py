@@ -1,0 +1,118 @@
+"""Turn the arguments of ``GVI``, ``fit`` and ``sample`` into a plan that is ready to run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import pymc as pm
+from pymc.util import RandomState, get_random_generator
+from pymc.variational.approximations import FullRank, MeanField
+from pymc.variational.opvi import Approximation
+
+from pymc_gvi.adapters.opvi import FamilyApproximation, gaussian_of, read_fit
+from pymc_gvi.divergences import KL
+from pymc_gvi.errors import GVIError, check_count, quoted
+from pymc_gvi.families import Family
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.plan import Search
+from pymc_gvi.fitting.run import Run
+from pymc_gvi.fitting.stages.start import continuing
+from pymc_gvi.losses import LogLoss
+from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
+from pymc_gvi.objective.family_choice import options_of
+from pymc_gvi.objective.partitioned import Partitioned, read_model
+from pymc_gvi.objective.problem import Problem
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.solvers.gaussian import Gaussian
+
+# Compared by identity, to tell a choice that was left out from one that was made.
+DEFAULT_LOSS, DEFAULT_DIVERGENCE = LogLoss(), KL()
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The arguments of :class:`~pymc_gvi.GVI`, which documents them."""
+
+    loss: LossChoice = DEFAULT_LOSS
+    divergence: DivergenceChoice = DEFAULT_DIVERGENCE
+    family: str | Family | Approximation = "auto"
+    gradient: str = "auto"
+    potentials: Labels | None = None
+    starts: int | str = "auto"
+    start: Mapping[str, Any] | None = None
+    backend: str = "auto"
+    solver: str = "auto"
+    model: pm.Model | Partitioned | None = None
+    random_seed: RandomState = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Choices":
+        known = [x.name for x in fields(cls)]
+        if unknown := [name for name in keywords if name not in known]:
+            raise GVIError(
+                f"GVI has no argument {quoted(unknown)}. Its arguments are {quoted(known)}, where "
+                "start holds initial values. It needs no tuning and no step count, though "
+                "GVI(...).fit(n) caps the steps."
+            )
+        return cls(**keywords)
+
+
+@fit_settings()
+def prepare(choices: Choices) -> Run:
+    """Check the choices against the model, and make the plan."""
+    if choices.starts != "auto":
+        check_count("starts, unless 'auto',", choices.starts)
+    previous = choices.family if isinstance(choices.family, Approximation) else None
+    if previous is not None and (choices.start is not None or choices.starts not in ("auto", 1)):
+        raise GVIError("An Approximation passed as family is the one start. Omit start and starts.")
+    earlier = read_fit(previous) if isinstance(previous, FamilyApproximation) else None
+    problem = _problem(choices, previous, earlier)
+    has_one_start = problem.without_gradient or problem.structure.is_network
+    if choices.starts not in ("auto", 1) and has_one_start:
+        raise GVIError(
+            "A network, or a loss with no gradient, is fitted from one start. Omit starts, "
+            "and compare fits from several seeds or values of start."
+        )
+
+    guess = None
+    if earlier is not None and earlier.graph.layout.shapes == problem.graph.layout.shapes:
+        fit, guess = continuing(earlier, problem)
+    elif previous is not None:
+        guess = gaussian_of(previous, problem)
+        fit = Fit(problem, guess, problem.target())
+    else:
+        mean = problem.graph.start[: problem.family.size]
+        fit = Fit(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target())
+    starts = None if choices.starts == "auto" else int(choices.starts)
+    is_ours = isinstance(choices.family, str) and choices.family == "auto"
+    rng = get_random_generator(choices.random_seed, copy=False).spawn(1)[0]
+    return Run(fit, Search(starts, guess, may_extend=is_ours), rng)
+
+
+def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | None) -> Problem:
+    """Fill in what was left out from the approximation that is gone on from, if there is one."""
+    loss, divergence, family = choices.loss, choices.divergence, choices.family
+    model, potentials, solver = choices.model, choices.potentials, choices.solver
+    if previous is not None:
+        own_model = (earlier and earlier.problem.partitions) or previous.model
+        model = model or pm.Model.get_context(error_if_none=False) or own_model
+        family = {MeanField: "meanfield", FullRank: "fullrank"}.get(type(previous), "auto")
+    if earlier is not None:
+        before = earlier.problem
+        family = options_of(before.family, before.graph.layout)
+        loss = before.loss if loss is DEFAULT_LOSS else loss
+        divergence = before.divergence if divergence is DEFAULT_DIVERGENCE else divergence
+        potentials = before.potentials if potentials is None else potentials
+        solver = before.solver if solver == "auto" else solver
+    graph, partitions = read_model(model, choices.start)
+    return Problem(
+        graph,
+        loss,
+        divergence,
+        family,
+        gradient=choices.gradient,
+        potentials=potentials,
+        backend=choices.backend,
+        solver=solver,
+        partitions=partitions,
+    )

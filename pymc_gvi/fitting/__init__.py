@@ -1,0 +1,1 @@
+"""A plan of stages, which takes a problem to a fit."""

@@ -1,0 +1,135 @@
+"""The result of fitting, as far as it has got."""
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.families.base import Params
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.objective.data import LocalData
+from pymc_gvi.objective.objective import Objective
+from pymc_gvi.objective.problem import Problem
+from pymc_gvi.objective.target import Target
+from pymc_gvi.solvers.gaussian import Gaussian
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The reasons not to trust a fit, and the Pareto k, which is NaN except under KL."""
+
+    warnings: tuple[str, ...]
+    pareto_k: float = np.nan
+    #: KL(q || posterior) by importance sampling, if nothing but the family may be at fault.
+    gap: float = np.nan
+
+    @property
+    def converged(self) -> bool:
+        return not self.warnings
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A member of the family, the weights that it was fitted under, and what is known of it.
+
+    Attributes
+    ----------
+    point
+        The family's parameters, or a Gaussian that stands for the member nearest to it.
+    is_started
+        Whether the search for an optimum is over, so that further fitting goes on from here.
+    is_optimal
+        Whether the solver met its stopping rule.
+    error
+        For each coordinate, how many sds the fit may be off through the solver's random draws.
+    unsettled
+        The observed variables whose automatic weight or anchor has not come to rest.
+    log_loss_fit
+        The Gaussian that was fitted under the log loss, to tell a collapse by.
+    rival
+        The optimum that was chosen, and another that is nearly as good.
+    history
+        The objective after each step.
+    """
+
+    problem: Problem
+    point: Params | Gaussian
+    target: Target
+    is_started: bool = False
+    is_optimal: bool = False
+    error: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    unsettled: tuple[str, ...] = ()
+    log_loss_fit: Gaussian | None = None
+    rival: tuple[Gaussian, Gaussian] | None = None
+    history: tuple[float, ...] = ()
+    verdict: Verdict = Verdict(("The approximation has not been fitted. Call fit() first.",))
+
+    @cached_property
+    def params(self) -> Params:
+        is_gaussian = isinstance(self.point, Gaussian)
+        return self.problem.family.from_gaussian(self.point) if is_gaussian else self.point  # type: ignore[arg-type, return-value]
+
+    @property
+    def graph(self) -> ModelGraph:
+        return self.problem.graph
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return self.target.weights
+
+    @property
+    def objective(self) -> Objective:
+        return self.problem.objective(self.target)
+
+    @property
+    def cost(self) -> int:
+        """The number of elements computed for one draw, in the model and in the family."""
+        return self.target.cost + 30 * self.problem.family.size
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the objective itself depends on the fit."""
+        return bool(self.target.automatic) or self.target.data.anchored
+
+    @property
+    def data(self) -> LocalData:
+        """The rows of the data, for work that needs them in memory."""
+        if not isinstance(self.target.data, LocalData):
+            raise GVIError(
+                "This goes through the rows one by one, and those of a partitioned fit are not in "
+                "memory. Use a model of a subsample."
+            )
+        return self.target.data
+
+    def draw(self, noise: np.ndarray) -> np.ndarray:
+        """Map rows of noise to unconstrained draws from q."""
+        return self.problem.q.draw(self.params, noise)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Return independent, unconstrained draws from q."""
+        width = len(self.problem.family.noise.order)
+        thetas, batch = np.empty((count, self.problem.family.size)), 2**20 // (width + 1) + 1
+        for part in np.split(thetas, range(batch, count, batch)):
+            part[:] = self.draw(rng.standard_normal((len(part), width)))
+        return thetas
+
+    def but(self, **changes: Any) -> "Fit":
+        """Return a copy with some fields changed."""
+        return replace(self, **changes)
+
+    def stepped(self, point: Params | Gaussian, value: float) -> "Fit":
+        """Return the fit after a step that reached this value of the objective."""
+        return self.but(point=point, history=(*self.history, value * self.problem.temperature))
+
+    def reweighted(self, noise: np.ndarray) -> tuple["Fit", float]:
+        """Bring the anchor and the automatic weights up to date, and say how far those moved."""
+        draws, target = self.draw(noise), self.target
+        target, changes = target.anchored_at(draws.mean(axis=0)).calibrated(draws)
+        return self.but(point=self.params, target=target), max(changes.values(), default=0.0)
+
+
+#: A stage at work: it yields the fit after each step, and returns the last.
+Steps = Generator[Fit, None, Fit]

@@ -1,0 +1,149 @@
+"""Decide once which stages a fit will run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from pymc_gvi.fitting.fit import Fit, Steps
+from pymc_gvi.fitting.stages import anneal, descend, extend, judge, polish, start, train, weigh
+from pymc_gvi.solvers.gaussian import Gaussian
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One part of a plan: its name, and what it does and why."""
+
+    name: str
+    purpose: str
+    _run: Callable[[Fit, np.random.Generator], Steps | Fit] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a fit will do. Print it to read it.
+
+    Attributes
+    ----------
+    family, family_reason
+        The family, by the name that ``family=`` takes, and why it was chosen.
+    solver, solver_reason
+        ``"deterministic"`` or ``"stochastic"``, and why.
+    stages
+        The stages in order, each with a ``name`` and a ``purpose``.
+    """
+
+    family: str
+    family_reason: str
+    solver: str
+    solver_reason: str
+    stages: tuple[Stage, ...]
+
+    def __str__(self) -> str:
+        lines = [
+            f"Family: {self.family}, because {self.family_reason}.",
+            f"Solver: {self.solver}, because {self.solver_reason}.",
+        ]
+        lines += [f"{i}. {x.name}: {x.purpose}" for i, x in enumerate(self.stages, 1)]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """How a fit looks for its optimum.
+
+    Attributes
+    ----------
+    starts
+        How many starts to try, or None for as many as the model's cost allows.
+    guess
+        The one start, if it was given.
+    again
+        Search even if the fit is started, and keep its point only if that lies at the optimum.
+    may_extend
+        Whether the family may change, because it was left to us.
+    """
+
+    starts: int | None = None
+    guess: Gaussian | None = None
+    again: bool = False
+    may_extend: bool = False
+
+
+def make_plan(fit: Fit, search: Search) -> Plan:
+    problem = fit.problem
+    solver, reason = _solver(fit)
+    solving = _solving(fit, solver)
+    stages = [*_starting(fit, search), *solving]
+    is_small_gaussian = problem.family.name == "fullrank" and problem.family.size <= extend.MAX_SIZE
+    if search.may_extend and is_small_gaussian and solver == "deterministic" and not problem.blocks:
+        purpose = "If a Gaussian falls short, fit again in a family that can bend and be skewed."
+        solve = partial(run_stages, solving)
+        stages.append(Stage("extend", purpose, partial(extend.extend, solve=solve)))
+    return Plan(problem.family.name, problem.family_reason, solver, reason, tuple(stages))
+
+
+def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
+    """Pass a fit through stages, and yield it after each of their steps."""
+    unsettled = tuple(fit.weights) if fit.is_adaptive else ()
+    fit = fit.but(is_optimal=False, error=np.zeros(0), unsettled=unsettled)
+    for stage in stages:
+        result = stage._run(fit, rng)
+        fit = result if isinstance(result, Fit) else (yield from result)
+    return fit
+
+
+def until_weighed(plan: Plan) -> Plan:
+    """Return the part of a plan that settles the automatic weights."""
+    kept = ("start", "weigh", "train", "descend")
+    return replace(plan, stages=tuple(stage for stage in plan.stages if stage.name in kept))
+
+
+def _solver(fit: Fit) -> tuple[str, str]:
+    problem = fit.problem
+    if problem.solver != "auto":
+        return problem.solver, "it was asked for"
+    if problem.structure.is_network:
+        return "stochastic", "the model has a learnt hidden layer"
+    if problem.by_score:
+        return "stochastic", "the score gradient is noisy"
+    return "deterministic", "the objective has a gradient"
+
+
+def _starting(fit: Fit, search: Search) -> list[Stage]:
+    problem = fit.problem
+    can_search = problem.has_gradient and not problem.structure.is_network
+    if fit.is_started:
+        if not (search.again and can_search):
+            return []
+        purpose = "Look for the optimum again, and keep the earlier fit if it lies there."
+        return [Stage("start", purpose, partial(start.search_again, starts=search.starts))]
+    if problem.structure.is_network and search.guess is None:
+        purpose = "Begin with narrow, random weights, so that the hidden units differ."
+        return [Stage("start", purpose, train.cold_start)]
+    if not can_search or (problem.by_score and search.guess is not None):
+        return []
+    origin = "the given approximation" if search.guess else "one or more starts"
+    purpose = f"Fit a Gaussian by Newton's method from {origin}, to find the best optimum."
+    run = partial(start.search, starts=search.starts, guess=search.guess)
+    return [Stage("start", purpose, run)]
+
+
+def _solving(fit: Fit, solver: str) -> tuple[Stage, ...]:
+    problem, stages = fit.problem, []
+    if problem.structure.is_network:
+        stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
+    elif solver == "stochastic":
+        stages.append(Stage("descend", "Run Adam on fresh draws at every step.", descend.descend))
+    else:
+        if fit.is_adaptive:
+            purpose = "Settle the automatic weights, which depend on the fit."
+            stages.append(Stage("weigh", purpose, weigh.weigh))
+        if anneal.suits(problem):
+            purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
+            stages.append(Stage("anneal", purpose, anneal.anneal))
+        else:
+            purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
+            stages.append(Stage("polish", purpose, polish.polish))
+    return (*stages, Stage("judge", "Look for reasons not to trust the fit.", judge.judge))

@@ -1,0 +1,73 @@
+"""Carry out a plan, with a cap on its steps, a progress bar and a way to stop it."""
+
+from collections.abc import Callable
+from itertools import count
+
+import numpy as np
+from rich.theme import Theme
+
+from pymc_gvi.fitting.fit import Fit, Steps, Verdict
+from pymc_gvi.fitting.plan import Search, make_plan, run_stages
+from pymc_gvi.fitting.progress import progress_bar
+from pymc_gvi.fitting.stages.judge import judge_unfinished
+from pymc_gvi.objective.runtime import fit_settings
+
+
+class Run:
+    """A plan and how far it has got. It is the only thing in a fit that changes."""
+
+    def __init__(self, fit: Fit, search: Search, rng: np.random.Generator) -> None:
+        self.fit, self.search, self.rng = fit, search, rng
+        #: Seeds the draws from the result, unless they are given a seed of their own.
+        self.seed = int(rng.integers(2**30))
+        self.plan = make_plan(fit, search)
+        self._steps: Steps | None = None
+
+    def advance(
+        self,
+        n: int | None = None,
+        progressbar: bool = False,
+        theme: Theme | None = None,
+        watch: Callable[[Fit], None] = lambda fit: None,
+    ) -> Fit:
+        """Go on to the end of the plan, or for ``n`` steps.
+
+        ``watch`` sees the fit after each step, and may raise ``StopIteration`` to pause.
+        """
+        with fit_settings(), progress_bar(progressbar, theme) as show:
+            steps = self._steps or run_stages(self.plan.stages, self.fit, self.rng)
+            self._steps = None
+            try:
+                for _ in count() if n is None else range(n):
+                    if not self._step(steps):
+                        return self.fit
+                    show(self.fit.history[-1])
+                    watch(self.fit)
+            except StopIteration:
+                self._steps, reason = steps, "A callback stopped the fit before it converged."
+                self.fit = judge_unfinished(self.fit, self.rng, reason)
+                return self.fit
+            except KeyboardInterrupt:
+                reason = "The fit was interrupted before it converged. Pass it as family= to go on."
+            else:
+                self._steps, taken = steps, len(self.fit.history)
+                reason = f"The fit reached its cap of {taken} steps. Raise n, or call refine()."
+        self.fit = self.fit.but(verdict=Verdict((reason,)))
+        return self.fit
+
+    def restart(self, fit: Fit) -> None:
+        """Have the next :meth:`advance` run the plan afresh, from ``fit``."""
+        self.fit, self._steps = fit, None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._steps is not None
+
+    def _step(self, steps: Steps) -> bool:
+        """Take a step, and say whether there was one left."""
+        try:
+            self.fit = next(steps)
+        except StopIteration as end:
+            self.fit = end.value
+            return False
+        return True

@@ -1,1 +1,0 @@
-"""Put a model and the three choices together, fit them, and report."""

@@ -1,0 +1,1 @@
+"""A model and the three choices, as an energy and its gradient."""

@@ -1,0 +1,120 @@
+"""The weighted loss plus the prior's energy, as a function of the continuous variables."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy import special
+
+from pymc_gvi.graph.term import Term
+from pymc_gvi.objective.data import Data, Numbers, Subset
+
+#: Full draws, each with one state of the discrete variables, that are held at a time.
+MAX_EXPANDED = 2**16
+
+
+@dataclass(frozen=True)
+class Target:
+    """Minus the log of the Gibbs posterior, with the discrete variables summed out.
+
+    Attributes
+    ----------
+    states
+        The joint states of the discrete variables, one to a row.
+    temperature
+        The weight of a KL on the whole prior. Dividing the losses by it gives the same optimum.
+    subset
+        If a variable is listed, these rows stand for all of it.
+    """
+
+    prior: Term
+    data: Data
+    states: np.ndarray
+    weights: Numbers
+    powers: Numbers
+    temperature: float = 1.0
+    subset: Subset = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, prior: Term, data: Data, states: np.ndarray, temperature: float = 1.0) -> "Target":
+        """Take the weights and powers from the losses. Automatic weights start at 1."""
+        losses = data.losses.items()
+        weights = {name: 1.0 if x.weight == "auto" else float(x.weight) for name, x in losses}
+        return cls(prior, data, states, weights, {n: x.power for n, x in losses}, temperature)
+
+    @property
+    def cost(self) -> int:
+        """The number of elements computed for one draw."""
+        return (self.prior.cost() + self.data.cost(self.subset)) * len(self.states)
+
+    @property
+    def automatic(self) -> list[str]:
+        return [name for name, loss in self.data.losses.items() if loss.weight == "auto"]
+
+    def energy(self, thetas: np.ndarray, gradient: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """Return the energy of each draw, and its gradient if asked."""
+        if not self.states.size:
+            return self._joint(thetas, gradient)
+        values, slopes = [], []
+        for part in self._batches(thetas):
+            energies, gradients = self._by_state(part, gradient)
+            with np.errstate(all="ignore"):
+                values.append(-special.logsumexp(-energies, axis=1))
+                shares = np.exp(values[-1][:, None] - energies)[..., None]
+                slopes.append(np.where(shares > 0, shares * gradients, 0.0).sum(axis=1))
+        return np.concatenate(values), np.concatenate(slopes)
+
+    def complete(self, thetas: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Append a state drawn given each draw, or with no ``rng`` the most probable state."""
+        if not self.states.size:
+            return thetas
+        chosen = []
+        for part in self._batches(thetas):
+            energies = self._by_state(part, gradient=False)[0]
+            chosen.append(np.argmin(energies - (rng.gumbel(size=energies.shape) if rng else 0), 1))
+        return np.hstack([thetas, self.states[np.concatenate(chosen)]])
+
+    def anchored_at(self, theta: np.ndarray) -> "Target":
+        """Rebuild the losses that hold fixed numbers from a draw, around this one."""
+        if not self.data.anchored:
+            return self
+        anchor = self.complete(theta[None])[0]
+        return replace(self, data=self.data.rebuilt(self.data.losses, anchor))
+
+    def calibrated(self, draws: np.ndarray) -> tuple["Target", dict[str, float]]:
+        """Set the automatic weights for the q that gave these antithetic draws.
+
+        Also returns how far each weight moved, as a log ratio. It is infinite for a weight that
+        could not be found, which is left as it was.
+        """
+        if not self.automatic:
+            return self, {}
+        mean, half = draws.mean(axis=0), draws[: len(draws) // 2]
+        centre = self.complete(mean[None])[0]
+        states = np.resize(self.states, (len(half), self.states.shape[1]))
+        traces = self.data.traces(centre, np.hstack([half, states]) - centre, self.powers)
+        weights, changes = dict(self.weights), dict.fromkeys(traces, np.inf)
+        for name, (numerator, denominator) in traces.items():
+            if numerator > 0 and denominator > 0 and np.isfinite(numerator / denominator):
+                weights[name] = float(numerator / denominator)
+                changes[name] = abs(float(np.log(weights[name] / self.weights[name])))
+        return replace(self, weights=weights), changes
+
+    def _joint(self, thetas: np.ndarray, gradient: bool) -> tuple[np.ndarray, np.ndarray]:
+        weights = {name: weight / self.temperature for name, weight in self.weights.items()}
+        with np.errstate(invalid="ignore", over="ignore"):
+            values, slopes = self.prior.total(thetas, gradient=gradient)
+            losses, loss_slopes = self.data.total(
+                thetas, weights, self.powers, self.subset, gradient
+            )
+            values += losses
+            slopes += loss_slopes
+        return np.where(np.isfinite(values), values, np.inf), slopes
+
+    def _batches(self, thetas: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(thetas, -(-len(thetas) * len(self.states) // MAX_EXPANDED))
+
+    def _by_state(self, thetas: np.ndarray, gradient: bool) -> tuple[np.ndarray, np.ndarray]:
+        count = len(self.states)
+        full = np.hstack([np.repeat(thetas, count, axis=0), np.tile(self.states, (len(thetas), 1))])
+        values, slopes = self._joint(full, gradient)
+        return values.reshape(-1, count), slopes.reshape(len(thetas), count, thetas.shape[1])

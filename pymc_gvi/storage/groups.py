@@ -1,0 +1,140 @@
+"""Turn draws into labelled ArviZ data."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.backends.arviz import find_constants
+
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.rewrites import substitute
+from pymc_gvi.models.table import with_row_labels
+from pymc_gvi.objective.data import LocalData
+from pymc_gvi.objective.problem import Problem
+from pymc_gvi.objective.target import Target
+
+#: The most numbers that the returned draws may hold: 8 GB.
+MAX_ELEMENTS = 1e9
+
+
+def stored_names(
+    graph: ModelGraph, var_names: Sequence[str] | None, draws: int, per_row: int = 0
+) -> list[str]:
+    """Return the free variables and the chosen Deterministics, or refuse if they are too large.
+
+    ``per_row`` counts the other numbers that are stored for each draw.
+    """
+    model = graph.model
+    free, derived = [rv.name for rv in model.free_RVs], [x.name for x in model.deterministics]
+    if var_names is not None:
+        wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+        if unknown := [name for name in wanted if name not in free + derived]:
+            raise GVIError(
+                f"var_names has {quoted(unknown)}, but the free variables and Deterministics are "
+                f"{quoted(free + derived)}."
+            )
+        derived = [name for name in derived if name in wanted]
+    values = graph.observe(graph.express([model[name] for name in derived])) if derived else []
+    sizes = {name: x.size for name, x in zip(derived, values, strict=True)}
+    sizes |= {slot.name: slot.size for slot in graph.layout} | {"log_likelihood": per_row}
+    if (total := draws * sum(sizes.values())) > MAX_ELEMENTS:
+        raise GVIError(
+            f"{draws} draws would take {8e-9 * total:.0f} GB, mostly for "
+            f"{max(sizes, key=sizes.__getitem__)!r}; the limit is {8e-9 * MAX_ELEMENTS:.0f} GB. "
+            "Ask for fewer draws, limit the Deterministics with var_names, or leave out "
+            "log_likelihood."
+        )
+    return free + derived
+
+
+def labelled(
+    model: pm.Model, arrays: Mapping[str, np.ndarray], chains: int | None = None
+) -> xr.Dataset:
+    """Give arrays the model's dims and coords. With ``chains``, their first axis is the draws."""
+    variables = {}
+    coords: dict[str | None, np.ndarray] = {}
+    for name, array in arrays.items():
+        dims = []
+        if chains:
+            array = array.reshape(chains, len(array) // chains, *array.shape[1:])
+            dims = ["chain", "draw"]
+            coords |= {"chain": np.arange(chains), "draw": np.arange(array.shape[1])}
+        named = model.named_vars_to_dims.get(name, ())
+        for axis, length in enumerate(array.shape[len(dims) :]):
+            dim = named[axis] if axis < len(named) else None
+            labels = model.coords.get(dim)
+            known = labels if labels is not None else coords.get(dim, range(length))
+            if dim is None or len(known) != length:
+                dim, labels = f"{name}_dim_{axis}", None
+            coords[dim] = np.arange(length) if labels is None else _labels(labels)
+            dims.append(dim)
+        variables[name] = (dims, array)
+    return xr.Dataset(variables, coords)
+
+
+def _labels(values: Sequence) -> np.ndarray:
+    if all(isinstance(value, str | tuple) for value in values):
+        return np.array([str(value) for value in values])
+    return pd.Index(values).to_numpy()
+
+
+def row_groups(problem: Problem, target: Target, thetas: np.ndarray) -> dict[str, xr.Dataset]:
+    """Return the groups that hold the data, and how fully each row of it counted."""
+    graph = problem.graph
+    if not isinstance(target.data, LocalData):
+        return {}
+    observed = {name: np.atleast_1d(x.data) for name, x in graph.observations.items()}
+    constants = {name: graph.data_of(graph.model[name]) for name in find_constants(graph.model)}
+    groups = {
+        "observed_data": labelled(graph.model, observed),
+        "constant_data": labelled(graph.model, constants),
+        "observation_weights": _weights(graph, target, thetas),
+    }
+    return {name: group.copy(deep=True) for name, group in groups.items() if group}
+
+
+def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Dataset:
+    count = int(np.clip(1e7 // (target.data.cost({}) + 1), 4, 1000))
+    assert isinstance(target.data, LocalData)
+    weights = target.data.row_weights(thetas[:count], {})
+    arrays = {name: np.atleast_1d(weights[name]) for name in graph.observations}
+    dataset = labelled(graph.model, arrays)
+    for name, array in arrays.items():
+        if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:
+            dataset = dataset.assign_coords({dataset[name].dims[0]: labels})
+    return with_row_labels(dataset, graph.model)
+
+
+def _observed_labels(graph: ModelGraph, name: str) -> np.ndarray | None:
+    """Return the labels of the rows that are present, for a variable that has missing ones."""
+    model, whole = graph.model, name.removesuffix("_observed")
+    if whole == name or f"{whole}_unobserved" not in model.named_vars or model[whole].ndim != 1:
+        return None
+    present, missing = model[name], model[f"{whole}_unobserved"]
+    marks = {x: pt.full(x.shape, int(x is present), dtype=x.dtype) for x in (present, missing)}
+    (mask,) = graph.observe(graph.express(substitute([model[whole]], marks)))
+    rows = labelled(model, {whole: mask})[whole]
+    return rows[rows.dims[0]].to_numpy()[mask == 1]
+
+
+def pointwise_groups(
+    graph: ModelGraph, target: Target, thetas: np.ndarray, chains: int
+) -> dict[str, xr.Dataset]:
+    """Return each row's log likelihood, and its unweighted loss, at each full draw."""
+    assert isinstance(target.data, LocalData)
+    logps, losses = {}, {}
+    for name in graph.observations:
+        logps[name], losses[name] = (
+            x if x.ndim > 1 else x[:, None]
+            for x in target.data.terms[name].pointwise(
+                ["logp", "loss"], thetas, target.powers[name]
+            )
+        )
+    return {
+        "log_likelihood": labelled(graph.model, logps, chains),
+        "loss": labelled(graph.model, losses, chains),
+    }

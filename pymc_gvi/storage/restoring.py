@@ -1,0 +1,61 @@
+"""Rebuild a fit from its ArviZ data and its model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.errors import GVIError
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.objective.choices import DivergenceChoice, LossChoice, check_kinds
+from pymc_gvi.objective.partitioned import Partitioned, read_model
+from pymc_gvi.objective.problem import Problem
+from pymc_gvi.storage import record
+
+
+def restore_fit(
+    idata: ArviZData,
+    model: pm.Model | Partitioned | None,
+    loss: LossChoice | None = None,
+    divergence: DivergenceChoice | None = None,
+) -> Fit:
+    """Rebuild the fit, and refuse a model or data other than those that were fitted."""
+    saved = record.read(idata)
+    settings, (graph, partitions) = saved.settings, read_model(model)
+    if graph.layout.shapes != settings["model"]["variables"]:
+        raise GVIError(
+            f"This is another model: the fit has the variables {settings['model']['variables']}, "
+            f"and the model has {graph.layout.shapes}. Pass the model that was fitted."
+        )
+    check_kinds({} if loss is None else loss, {} if divergence is None else divergence)
+    # The fit may have had a start= because the model's own initial point is invalid.
+    graph.start = saved.start
+    problem = Problem(
+        graph,
+        saved.choice("loss", loss),
+        saved.choice("divergence", divergence),
+        saved.family,
+        potentials=settings["potentials"],
+        solver=settings.get("solver", "auto"),
+        partitions=partitions,
+    )
+    if settings["anchor"] is not None:
+        anchor = np.array(settings["anchor"])
+        problem = problem.with_data(problem.data.rebuilt(problem.data.losses, anchor))
+    fit = Fit(
+        problem,
+        problem.q.params_from(saved.parameters),
+        replace(problem.target(), weights=settings["weights"]),
+        is_started=True,
+        history=tuple(saved.history),
+        verdict=saved.verdict,
+    )
+    then, now = settings["model"]["densities"], record.fingerprint(fit)["densities"]
+    for name in then | now:
+        if not np.allclose(then.get(name, np.nan), now.get(name, np.nan), rtol=1e-6, atol=1e-4):
+            raise GVIError(
+                f"This is another model, or other data: the log density of {name!r} differs from "
+                "when the fit was made. Pass the model that was fitted, with its data."
+            )
+    return fit

@@ -1,0 +1,129 @@
+"""Fit again from an earlier fit, on the graphs that it already built."""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.plan import Search
+from pymc_gvi.fitting.run import Run
+from pymc_gvi.fitting.stages.start import continuing
+from pymc_gvi.graph.term import Term
+from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
+from pymc_gvi.objective.data import LocalData, Numbers
+from pymc_gvi.solvers.lbfgs import lbfgs
+
+#: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.
+FINE_TOLERANCE = 1e-4
+#: It is also done once ten steps move no mean by this share of its sd plus its shift so far.
+AT_REST = 2e-3
+
+
+def refit(
+    fit: Fit,
+    *,
+    loss: LossChoice | None = None,
+    divergence: DivergenceChoice | None = None,
+    rows: Mapping[str, np.ndarray] | None = None,
+    starts: int | None = 1,
+    searches_again: bool = False,
+    seed: int,
+    progressbar: bool = False,
+) -> Fit:
+    """Return a new fit that starts at this one. It does not warn.
+
+    ``rows`` keeps only those rows, on the first axis, of the observed variables that it names.
+    With ``searches_again``, it leaves ``fit`` if ``starts`` lead to an optimum elsewhere.
+    """
+    problem = fit.problem.changed(
+        fit.problem.loss if loss is None else loss,
+        fit.problem.divergence if divergence is None else divergence,
+    )
+    if rows is not None:
+        problem = problem.with_data(fit.data.rebuilt(problem.data.losses).keeping(rows))
+    start, guess = continuing(fit, problem)
+    search = Search(starts, None if searches_again else guess, searches_again)
+    return Run(start, search, np.random.default_rng(seed).spawn(1)[0]).advance(None, progressbar)
+
+
+@dataclass(frozen=True)
+class _OneMoreRow:
+    """Some data, with the loss of one row of ``term`` counted ``times`` more."""
+
+    data: LocalData
+    name: str
+    term: Term
+    row: int
+    times: float
+
+    def total(
+        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Any, gradient: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, slopes = self.data.total(thetas, weights, powers, subset, gradient)
+        value, slope = self.term.total(thetas, powers[self.name], np.array([self.row]), gradient)
+        share = self.times * weights[self.name] / (self.term.rows * self.term.scale)
+        return values + share * value, slopes + share * slope
+
+
+class RowRefits:
+    """Refits with one row more or less.
+
+    All share their draws and the fit's weights, so that they differ by the row alone. Each method
+    returns the draws of a refit, which pair up with ``thetas``.
+    """
+
+    def __init__(self, fit: Fit) -> None:
+        self._problem, self._target = fit.problem, fit.target
+        if self._problem.by_score:
+            raise GVIError(
+                "This fit has no gradient, and the score gradient is too noisy to show what one "
+                "row does. Use a loss that has a gradient."
+            )
+        self._data, self._params = fit.data, fit.params
+        pattern = self._problem.family.noise
+        self._noise = pattern.noise(np.random.default_rng(0), max(2 * pattern.min_draws, 256))
+        #: Whether every refit so far has converged.
+        self.converged = True
+        self._params = self._solve(self._data)
+        self.thetas = self._problem.q.draw(self._params, self._noise)
+
+    def without(self, name: str, row: int) -> np.ndarray:
+        return self._draws(_OneMoreRow(self._data, name, self._data.terms[name], row, -1))
+
+    def adding(self, name: str, row: int, value: float) -> np.ndarray:
+        """Add a row that has the predictors of ``row`` and the response ``value``."""
+        term = copy(self._data.terms[name])
+        term.data = term.data.copy()
+        term.data[row if term.data.ndim else ()] = value
+        centre = self._target.complete(self.thetas.mean(axis=0)[None])
+        if not np.isfinite(term.pointwise(["logp"], centre, rows=np.array([row]))[0]).all():
+            raise GVIError(
+                f"{name!r} cannot take the value {value:g}, which has no density under its "
+                "likelihood. Keep values inside the support."
+            )
+        return self._draws(_OneMoreRow(self._data, name, term, row, 1))
+
+    def _draws(self, data: _OneMoreRow) -> np.ndarray:
+        return self._problem.q.draw(self._solve(data), self._noise)
+
+    def _solve(self, data: Any) -> dict[str, np.ndarray]:
+        objective = self._problem.objective(replace(self._target, data=data))
+        evaluate = partial(objective.whitened, noise=self._noise)
+        steps = lbfgs(evaluate, self._problem.q.move, self._params, FINE_TOLERANCE)
+        first = last = self._problem.q.draw(self._params, self._noise).mean(axis=0)
+        for step, (params, _, error) in enumerate(islice(steps, 500), start=1):  # noqa: B007
+            # A family's parameters may slide along a ridge long after q has come to rest.
+            if step % 10 == 0:
+                thetas = self._problem.q.draw(params, self._noise)
+                mean = thetas.mean(axis=0)
+                if (abs(mean - last) < AT_REST * (thetas.std(axis=0) + abs(mean - first))).all():
+                    return params
+                last = mean
+        self.converged &= bool(error < 100 * FINE_TOLERANCE)
+        return params
