@@ -44,7 +44,7 @@ MARGINALS = {
 def block_prior(build, size):
     with pm.Model():
         build(size)
-        return gvi.GVI(divergence=Renyi(0.5)).approx._problem.blocks[0].prior
+        return gvi.GVI(divergence=Renyi(0.5)).approx._fit.problem.blocks[0].prior
 
 
 def by_grid(divergence, q, prior):
@@ -90,6 +90,7 @@ def case(request):
 
 
 @pytest.mark.parametrize("divergence", ALL, ids=repr)
+@pytest.mark.slow
 def test_value_matches_grid(case, divergence):
     q, prior, oracle = case
     expected = by_grid(divergence, q, oracle)

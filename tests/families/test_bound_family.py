@@ -1,4 +1,4 @@
-"""A family from outside the package, in one file."""
+"""A family with a ``bind`` of its own, written as version 0.1 documented it."""
 
 import json
 from dataclasses import dataclass
@@ -97,3 +97,37 @@ def test_restoring_without_its_code_names_the_family(idata):
     groups["variational"] = groups["variational"].assign_attrs(settings=json.dumps(settings))
     with pytest.raises(gvi.GVIError, match=r"'cubical'.*Import the module"):
         gvi.restore(to_arviz(groups), means())
+
+
+@dataclass(frozen=True)
+class StretchedForm(SphericalForm):
+    stretch: float
+    name = "stretched"
+
+    def draw(self, params, noise):
+        return super().draw(params, noise * self.stretch)
+
+    def logq(self, params, thetas):
+        return super().logq(params | {"log_sd": params["log_sd"] + np.log(self.stretch)}, thetas)
+
+
+@dataclass(frozen=True)
+class SkewedForm(SphericalForm):
+    name = "skewed"
+
+    def draw(self, params, noise):
+        return super().draw(params, pt.sinh(pt.arcsinh(noise) + 0.5))
+
+
+def family_of(form):
+    return type("Wrapper", (gvi.families.Family,), {"bind": lambda self, context: form})()
+
+
+def test_a_float_field_is_restored_as_it_was():
+    idata = gvi.sample(family=family_of(StretchedForm(3, 1.75)), model=means(), random_seed=0)
+    assert gvi.restore(idata, means()).family == StretchedForm(3, 1.75)
+
+
+def test_a_marginal_that_only_matches_moments_is_refused():
+    with pytest.raises(gvi.GVIError, match="skewed family is not Gaussian in 'mu'"):
+        gvi.GVI(divergence=gvi.Renyi(0.5), family=family_of(SkewedForm(3)), model=means())

@@ -53,6 +53,7 @@ def design(request):
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_group_scales_match_quadrature(design, centred):
     y, factors, noise, (means, sds) = design
     with pm.Model():
@@ -66,6 +67,7 @@ def test_group_scales_match_quadrature(design, centred):
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_five_groups_under_a_wide_prior_get_the_tail_of_their_scale(centred):
     """The predictor is far from zero, so its slope is tied to the intercept."""
     rng = np.random.default_rng(0)
@@ -137,6 +139,7 @@ def sleep_exact():
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_varying_slopes_match_the_exact_posterior(sleep_exact, centred):
     posterior = gvi.sample(5000, model=sleep_study(centred), random_seed=0).posterior
     for name, (mean, sd) in sleep_exact.items():
@@ -146,6 +149,7 @@ def test_varying_slopes_match_the_exact_posterior(sleep_exact, centred):
 
 
 @pytest.mark.parametrize(("centred", "seed"), [(False, 0), *((True, x) for x in range(4))])
+@pytest.mark.slow
 def test_slipped_decimal_points_do_not_move_the_slope(centred, seed):
     """The outliers hide the subjects' differences, which can leave a centred fit in the funnel."""
     model = sleep_study(centred, 9)
@@ -166,6 +170,7 @@ def groups(centred, count=60):
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_bare_renyi_keeps_the_pooling(centred):
     plain, renyi = (
         gvi.sample(model=groups(centred), divergence=x, random_seed=0).posterior["a_scale"]
@@ -176,7 +181,7 @@ def test_bare_renyi_keeps_the_pooling(centred):
 
 def test_a_start_does_not_change_what_counts_as_a_group_effect():
     assert (
-        gvi.GVI(model=groups(False), start={"a_z": np.ones(60)}).approx.form.name == "conditional"
+        gvi.GVI(model=groups(False), start={"a_z": np.ones(60)}).approx.family.name == "conditional"
     )
 
 
@@ -207,7 +212,7 @@ def test_funnel_warns_under_mean_field_and_is_exact_under_the_conditional_family
 def test_local_variables_can_be_named():
     with pm.Model():
         pm.Normal("y", pm.Normal("a", shape=500) + pm.Normal("b"), 1, observed=np.zeros(500))
-        assert gvi.GVI().approx.form.name == "lowrank"
+        assert gvi.GVI().approx.family.name == "lowrank"
         approx = gvi.fit(family=gvi.families.Conditional(local=["a"]), random_seed=0)
         with pytest.raises(gvi.GVIError, match="names 'c'"):
             gvi.GVI(family=gvi.families.Conditional(local=["c"]))
@@ -223,12 +228,13 @@ def test_low_rank_finds_the_wide_direction_among_a_thousand():
         pm.Potential("shape", -((x - 3) ** 2).sum() / 2 + (x - 3).sum() ** 2 / 2002)
         approx = gvi.fit(random_seed=0)
     mean, sd = evaluate([approx.mean, approx.std])
-    assert approx.form.name == "lowrank"
+    assert approx.family.name == "lowrank"
     np.testing.assert_allclose(mean, 3, atol=0.1)
     np.testing.assert_allclose(sd, np.sqrt(2), rtol=0.1)
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_thousands_of_small_binary_groups_match_quadrature(centred):
     rng, groups, trials = np.random.default_rng(0), 2000, 5
     hits = rng.binomial(trials, special.expit(rng.normal(0.3, 1, groups)))

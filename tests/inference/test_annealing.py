@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.inference import annealing
+from pymc_gvi.fitting.stages import anneal
 
 
 def groups(scale, centred=True):
@@ -30,6 +30,7 @@ def assert_exact(idata, y, kl_weight=1.0):
     assert abs(np.log(idata.posterior["tau"].std() / sd)) < 0.2
 
 
+@pytest.mark.slow
 def test_centred_effects_in_the_neck_warn_and_the_remedy_works():
     with pytest.warns(gvi.ConvergenceWarning) as caught:
         gvi.fit(model=groups(0)[0], random_seed=0)
@@ -45,8 +46,9 @@ def test_a_fit_that_goes_on_from_the_neck_gets_out_of_it():
     assert_exact(gvi.sample(family=neck, divergence=gvi.KL(0.1), random_seed=0), y, 0.1)
 
 
+@pytest.mark.slow
 def test_a_long_slow_drift_warns_though_each_epoch_moves_little(monkeypatch):
     drifts = itertools.chain(itertools.repeat(0.05, 20), itertools.repeat(0.0))
-    monkeypatch.setattr(annealing, "shifts", lambda *_: np.full((2, 301), next(drifts)))
+    monkeypatch.setattr(anneal, "shifts", lambda *_: np.full((2, 301), next(drifts)))
     with pytest.warns(gvi.ConvergenceWarning, match="still changes.*'tau'"):
         gvi.fit(model=groups(2)[0], random_seed=0)

@@ -3,10 +3,12 @@
 import numpy as np
 import pymc as pm
 import pytest
+from pymc.variational import callbacks
 from scipy import stats
 
 import pymc_gvi as gvi
-from pymc_gvi.inference import fitting
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.interpreter import evaluate
 
 Y = np.array([1.3, -0.4, 2.9, 0.8])
 
@@ -35,27 +37,40 @@ def test_a_skewed_posterior_gets_its_exact_moments():
 
 
 @pytest.mark.filterwarnings("ignore::pymc_gvi.ConvergenceWarning")
-def test_a_named_family_or_a_callback_keeps_the_gaussian():
-    assert gvi.fit(model=few_rows(), family="fullrank", random_seed=0).form.name == "fullrank"
+def test_a_named_family_keeps_the_gaussian():
+    assert gvi.fit(model=few_rows(), family="fullrank", random_seed=0).family.name == "fullrank"
+
+
+def test_callbacks_change_nothing_and_follow_the_fit_into_the_second_family():
     inference = gvi.GVI(model=few_rows(), random_seed=0)
-    before = inference.approx
-    assert inference.fit(callbacks=[lambda *_: None]) is before
+    mean = inference.approx.params[1]
+    tracker = callbacks.Tracker(mean=mean.get_value)
+    never = callbacks.CheckParametersConvergence(every=3, tolerance=0)
+    watched, alone = (
+        inference.fit(callbacks=[tracker, never]),
+        gvi.fit(model=few_rows(), random_seed=0),
+    )
+
+    assert watched is inference.approx and watched.family.name == "conditional"
+    np.testing.assert_array_equal(watched.hist, alone.hist)
+    for a, b in zip(watched.params, alone.params, strict=True):
+        np.testing.assert_array_equal(a.get_value(), b.get_value())
+    np.testing.assert_allclose(tracker["mean"][-1], evaluate([alone.mean])[0], atol=0.05)
 
 
 def test_ctrl_c_in_the_second_family_is_reported(monkeypatch):
-    solve = fitting.solve
+    stepped = Fit.stepped
 
-    def interrupted(problem, *arguments, **options):
-        for value in solve(problem, *arguments, **options):
-            yield value
-            if problem.form.name == "conditional":
-                raise KeyboardInterrupt
+    def interrupted(fit, *arguments):
+        if fit.problem.family.name == "conditional":
+            raise KeyboardInterrupt
+        return stepped(fit, *arguments)
 
-    monkeypatch.setattr(fitting, "solve", interrupted)
+    monkeypatch.setattr(Fit, "stepped", interrupted)
     with pytest.warns(gvi.ConvergenceWarning, match="interrupted"):
         assert not gvi.fit(model=few_rows(), random_seed=0).converged
 
 
 def test_the_second_family_restores():
     idata = gvi.sample(model=few_rows(), random_seed=0)
-    assert gvi.restore(idata, few_rows()).form.name == "conditional"
+    assert gvi.restore(idata, few_rows()).family.name == "conditional"

@@ -28,16 +28,17 @@ def assert_same_fit(first, second, names=("a", "b", "sigma")):
 
 
 @pytest.mark.parametrize("family", ["meanfield", "fullrank", "lowrank", "conditional"])
+@pytest.mark.slow
 def test_score_and_pathwise_gradients_agree_in_expectation(family):
     options = {"model": regression(), "divergence": gvi.Renyi(0.5), "family": family}
     rng = np.random.default_rng(1)
-    params = gvi.fit(**options, random_seed=0)._state.params
+    params = gvi.fit(**options, random_seed=0)._fit.params
     gradients = []
     for gradient in ("reparameterization", "score"):
-        problem = gvi.GVI(**options, gradient=gradient).approx._problem
+        problem = gvi.GVI(**options, gradient=gradient).approx._fit.problem
         size = len(flatten(list(params.values())))
-        point = problem.family.move(params, np.random.default_rng(2).normal(0, 0.3, size))
-        noise = problem.form.noise.noise(rng, 60_000)
+        point = problem.q.move(params, np.random.default_rng(2).normal(0, 0.3, size))
+        noise = problem.family.noise.noise(rng, 60_000)
         gradients.append(problem.objective(problem.target()).whitened(point, noise)[1])
     assert np.abs(gradients[0]).max() > 0.3
     np.testing.assert_allclose(*gradients, atol=0.04)
@@ -47,6 +48,7 @@ def test_score_and_pathwise_gradients_agree_in_expectation(family):
     ("scale", "options"),
     [(1.0, {"divergence": gvi.Renyi(0.5)}), (1e4, {"loss": gvi.BetaLoss(1.25)})],
 )
+@pytest.mark.slow
 def test_score_gradient_reaches_the_same_optimum(scale, options):
     fits = [
         gvi.sample(model=regression(scale), gradient=gradient, random_seed=0, **options)

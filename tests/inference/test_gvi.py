@@ -15,8 +15,8 @@ from pymc.variational.updates import adam
 
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz
+from pymc_gvi.fitting import progress
 from pymc_gvi.graph.interpreter import evaluate
-from pymc_gvi.inference import progress
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(50, 3)) @ [[1, 0.8, 0], [0, 0.6, 0], [0, 0, 1]]
@@ -96,6 +96,7 @@ def test_interrupted_fit_is_returned_and_marked(signal):
 @pytest.mark.parametrize(
     "choices", [{}, {"loss": gvi.BetaLoss(1.25), "divergence": gvi.Renyi(0.5)}]
 )
+@pytest.mark.slow
 def test_pymc_optimiser_runs_exactly_n_steps_on_the_same_objective(choices):
     inference = gvi.GVI(**choices, model=conjugate(), random_seed=0)
     inference.fit(1000, obj_optimizer=adam(learning_rate=0.01), obj_n_mc=16, progressbar=False)

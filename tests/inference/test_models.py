@@ -132,6 +132,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize("build", KINDS)
+@pytest.mark.slow
 def test_recovers_the_truth_and_clean_data_cost_a_robust_loss_little(build):
     with pm.Model():
         truth = build(np.random.default_rng(0))
@@ -182,6 +183,7 @@ def minibatched(y, likelihood):
         lambda mu, **data: pm.NormalMixture("y", [0.5, 0.5], pt.stack([mu, mu]), 1, **data),
     ],
 )
+@pytest.mark.slow
 def test_minibatch_is_unwrapped_to_all_its_rows(shape, likelihood):
     y = np.random.default_rng(0).normal(2, 1, shape)
     for loss, tolerance in ((gvi.LogLoss(), 0.03), (BETA, 0.1)):
@@ -191,6 +193,7 @@ def test_minibatch_is_unwrapped_to_all_its_rows(shape, likelihood):
         np.testing.assert_array_equal(idata.observed_data["y"], y)
 
 
+@pytest.mark.slow
 def test_pymc_optimiser_keeps_the_minibatches():
     y = np.random.default_rng(0).normal(2, 1, 400)
     model = minibatched(y, lambda mu, **data: pm.Normal("y", mu, 1, **data))
@@ -219,6 +222,7 @@ def test_each_observed_variable_has_its_own_loss():
     assert [posterior[name].mean() for name in "ab"] == pytest.approx([0, 3], abs=0.03)
 
 
+@pytest.mark.slow
 def test_bambi_model():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": rng.normal(size=240), "g": np.repeat(list("abcdefghijkl"), 20)})
@@ -307,6 +311,7 @@ def test_step_in_a_continuous_parameter_takes_the_score_gradient():
     assert abs(posterior["at"].mean() - 7) < 0.5
 
 
+@pytest.mark.slow
 def test_improper_posterior_warns():
     x = np.linspace(-1, 1, 20)
     with pm.Model(), pytest.warns(gvi.ConvergenceWarning):
@@ -342,6 +347,7 @@ def test_resampling_corrects_a_skewed_posterior():
     assert stats.skew(resampled, axis=None) == pytest.approx(exact, abs=0.2)
 
 
+@pytest.mark.slow
 def test_scan():
     y = np.array([0.5, 0.3, 0.1, 0.1])
     with pm.Model():
@@ -362,6 +368,7 @@ def test_scan():
 
 
 @pytest.mark.parametrize("backend", ["numba", "c", "jax"])
+@pytest.mark.slow
 def test_backends_give_the_same_answer(backend):
     x = np.linspace(-1, 1, 30)
     with pm.Model():

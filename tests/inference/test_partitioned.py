@@ -16,9 +16,9 @@ from distributed import Client, LocalCluster, get_worker, wait
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.inference import spilling
-from pymc_gvi.inference.data import LocalData
-from pymc_gvi.inference.spilling import Partition
+from pymc_gvi.objective import spilling
+from pymc_gvi.objective.data import LocalData
+from pymc_gvi.objective.spilling import Partition
 
 SITES = ["north", "south", "east"]
 
@@ -82,6 +82,7 @@ def assert_same(first, second):
         np.testing.assert_allclose(b.std(axis=0), a.std(axis=0), rtol=0.03)
 
 
+@pytest.mark.slow
 def test_parquet_on_the_default_cluster_equals_the_fit_in_memory(table, tmp_path):
     dd.from_pandas(table, npartitions=3).to_parquet(tmp_path)
     model = gvi.Partitioned(make_build(), dd.read_parquet(tmp_path))
@@ -91,6 +92,7 @@ def test_parquet_on_the_default_cluster_equals_the_fit_in_memory(table, tmp_path
     model.client.close()
 
 
+@pytest.mark.slow
 def test_robust_fit_survives_the_loss_of_a_worker(table, client):
     def close_a_worker(approx, losses, step):
         if step == 5:
@@ -115,6 +117,7 @@ def build_with_a_matrix(rows):
 
 
 @pytest.mark.parametrize("memory_limit", ["1GB"])
+@pytest.mark.slow
 def test_partitions_that_spill_to_disk_give_the_same_fit(table, cramped_client):
     table = pd.concat([table] * 4, ignore_index=True)
     model = gvi.Partitioned(build_with_a_matrix, dd.from_pandas(table, 2), cramped_client)
@@ -125,6 +128,7 @@ def test_partitions_that_spill_to_disk_give_the_same_fit(table, cramped_client):
 
 
 @pytest.mark.parametrize("memory_limit", ["1MB"])
+@pytest.mark.slow
 def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, cramped_client):
     def load(rows):
         data = LocalData(ModelGraph(build_with_a_matrix(rows)), {"y": gvi.LogLoss()}, "numpy")
@@ -166,12 +170,14 @@ def test_a_partition_that_is_being_freed_cannot_be_reached(table, monkeypatch):
         ({"centre": lambda rows: rows.y.mean()}, "prior differs"),
     ],
 )
+@pytest.mark.slow
 def test_build_that_looks_across_rows_is_refused(table, client, options, message):
     frame = dd.from_pandas(table, npartitions=2)
     with pytest.raises(gvi.GVIError, match=message):
         gvi.GVI(model=gvi.Partitioned(make_build(**options), frame, client))
 
 
+@pytest.mark.slow
 def test_workers_that_share_the_process_leave_it_its_compiler(table, client):
     def build(rows):
         with pytensor.config.change_flags(cxx=""):  # as PyTensor does, but for long enough to meet

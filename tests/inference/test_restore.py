@@ -87,6 +87,7 @@ def test_a_file_written_under_pymc_5_restores(name):
     assert_same_distribution(further, saved)
 
 
+@pytest.mark.slow
 def test_a_new_process_restores_the_very_same_draws(tmp_path):
     approx = gvi.fit(model=build(), random_seed=0, progressbar=False, **CHOICES["conditional"])
     first = approx.sample(20, random_seed=3, log_likelihood=True)
@@ -120,8 +121,8 @@ def test_other_variables_are_refused(idata):
 
 def test_a_newer_format_or_no_record_is_refused(idata):
     groups = from_arviz(idata)
-    newer = groups | {"variational": groups["variational"].assign_attrs(format_version=2)}
-    with pytest.raises(gvi.GVIError, match=r"format 2.*Upgrade"):
+    newer = groups | {"variational": groups["variational"].assign_attrs(format_version=99)}
+    with pytest.raises(gvi.GVIError, match=r"format 99.*Upgrade"):
         gvi.restore(to_arviz(newer), build())
     with pytest.raises(gvi.GVIError, match="no 'variational' group"):
         gvi.restore(to_arviz({"posterior": groups["posterior"]}), build())
@@ -155,5 +156,5 @@ if __name__ == "__main__":
     for name, make in MODELS.items():
         groups = from_arviz(fit(make(), **CHOICES.get(name, {})))
         groups["posterior"].attrs["pymc_version"] = pm.__version__
-        path = SAVED / f"format_{gvi.inference.record.FORMAT_VERSION}_{name}.nc"
+        path = SAVED / f"format_{gvi.storage.record.FORMAT_VERSION}_{name}.nc"
         to_arviz(groups).to_netcdf(path)

@@ -11,8 +11,8 @@ from sklearn.gaussian_process.kernels import RBF, Matern, WhiteKernel
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.structure import find_structure
-from pymc_gvi.inference.data import LocalData
 from pymc_gvi.models import sparse_gp
+from pymc_gvi.objective.data import LocalData
 
 NOISE = 0.2
 rng = np.random.default_rng(0)
@@ -91,6 +91,7 @@ def test_a_learnt_kernel_agrees_with_the_exact_gp_in_raw_units():
     assert irrelevant > 5 * relevant
 
 
+@pytest.mark.slow
 def test_a_robust_loss_ignores_outliers_under_the_users_own_priors():
     def kernel():
         return pm.LogNormal("eta") ** 2 * pm.gp.cov.Matern52(1, pm.LogNormal("ls"))
@@ -103,6 +104,7 @@ def test_a_robust_loss_ignores_outliers_under_the_users_own_priors():
     assert np.sqrt(np.mean((means.mean(axis=0) - TRUTH) ** 2)) < NOISE / 2
 
 
+@pytest.mark.slow
 def test_several_text_labels_are_classified_under_renyi():
     rows, codes = make_blobs(90, centers=[[0, 0], [8, 0], [0, 8]], random_state=0)
     model = sparse_gp(rows, np.array(list("abc"))[codes], inducing=6, task="classification")
@@ -114,6 +116,7 @@ def test_several_text_labels_are_classified_under_renyi():
     np.testing.assert_allclose(probabilities[-1], 1 / 3)
 
 
+@pytest.mark.slow
 def test_class_probabilities_integrate_over_the_variance_left_out():
     kernel = 9 * pm.gp.cov.ExpQuad(2, 3.0)
     model = sparse_gp(X, Y > 0, inducing=[[0, 0]], kernel=kernel, task="classification")

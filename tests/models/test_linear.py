@@ -66,6 +66,7 @@ def assert_agrees(idata, name, tolerance):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_nuts_agrees_with_the_exact_answer(name):
     idata = pm.sample(
         6000,
@@ -213,6 +214,7 @@ def test_bad_input_is_refused(name, options, message):
 
 @pytest.mark.parametrize("noise", [0.7, 1e-3])
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.slow
 def test_a_missing_value_code_does_not_reach_a_robust_fit_through_the_prior(noise, count):
     y = 2 * X.a - X.b + np.random.default_rng(1).normal(0, noise, 40)
     (rss,) = np.linalg.lstsq(X[count:], y[count:])[1]
@@ -222,6 +224,7 @@ def test_a_missing_value_code_does_not_reach_a_robust_fit_through_the_prior(nois
     assert np.sqrt(idata.posterior["sigma2"].median()) == pytest.approx(expected, rel=0.15)
 
 
+@pytest.mark.slow
 def test_tied_scores_keep_a_code_out_of_the_prior_and_warn_of_a_collapse():
     groups = np.eye(4)[np.arange(100) % 4]
     y = np.round(groups @ [1, 2, 3, 4] + np.random.default_rng(0).normal(0, 0.45, 100))

@@ -58,6 +58,7 @@ def test_the_graph_is_scikit_learns_network_on_standardised_data():
     assert pm.draw(model["y"], mode="FAST_COMPILE").shape == (7,)
 
 
+@pytest.mark.slow
 def test_a_default_fit_finds_the_curve_and_the_noise_in_raw_units():
     model = neural_network(X * [1e6, 1e-6], 1e3 * Y + 1e7)
     idata = fit(model)
@@ -75,12 +76,14 @@ def test_a_default_fit_finds_the_curve_and_the_noise_in_raw_units():
     ],
     ids=["beta, full rank", "gamma, huge outliers"],
 )
+@pytest.mark.slow
 def test_robust_losses_ignore_outliers(y, choices):
     model = neural_network(X, y, hidden=10)
 
     assert error(model, fit(model, **choices)) < NOISE
 
 
+@pytest.mark.slow
 def test_text_labels_are_classified_under_renyi():
     rows, codes = make_moons(200, noise=0.1, random_state=0)
     model = neural_network(rows, np.array(["yes", "no"])[codes], hidden=10, task="classification")
@@ -206,6 +209,14 @@ OTHERS = {
     "decays": lambda: pt.exp(-X[:, :1] * normal("rate", 4)) @ normal("a", 4),
     "saturation": lambda: pt.tanh(WIDE * normal("k", 6)) @ normal("b", 6),
     "two logistic curves": lambda: pt.sigmoid(X[:, :1] * normal("k", 2)) @ normal("a", 2),
+    "four channels": lambda: (
+        pt.tanh(positive("k", 4) * WIDE[:, :4] + X[:, :1] * normal("g", 4)) @ normal("b", 4)
+    ),
+    "latent classes": lambda: pt.sigmoid(X @ normal("b", 2, 5)) @ pm.Dirichlet("w", np.ones(5)),
+    "classes by softmax": lambda: (
+        pt.sigmoid(X @ normal("b", 2, 4)) * pt.special.softmax(normal("w", 4), axis=0)
+    ).sum(axis=1),
+    "experts": lambda: (pt.sigmoid(X @ normal("g", 2, 4)) * (X @ normal("b", 2, 4))).sum(axis=1),
     "latent GP": latent_gp,
     "Hilbert-space GP": hilbert_gp,
 }
@@ -225,6 +236,7 @@ def test_only_networks_are_taken_for_networks(name):
 
 
 @pytest.mark.parametrize("mean", [deep, centred])
+@pytest.mark.slow
 def test_a_users_network_is_fitted_without_help(mean):
     model = regression(mean)
 
@@ -237,6 +249,7 @@ def test_a_users_network_is_fitted_without_help(mean):
     [(X, 100 + Y, "'b2' had to move"), (1000 * X, Y, "inputs are about")],
     ids=["target", "inputs"],
 )
+@pytest.mark.slow
 def test_a_users_network_in_large_units_earns_a_warning(rows, y, cause):
     def mean():
         return pt.tanh(rows[:30] @ normal("w1", 2, 4)) @ normal("w2", 4) + normal("b2", sigma=1e3)
@@ -245,6 +258,7 @@ def test_a_users_network_in_large_units_earns_a_warning(rows, y, cause):
         fit(regression(mean, y[:30]))
 
 
+@pytest.mark.slow
 def test_a_custom_loss_gets_the_weight_that_the_noise_calls_for():
     """An absolute error is calibrated by twice the density of the noise at zero."""
     model = neural_network(X, CORRUPTED, hidden=10)

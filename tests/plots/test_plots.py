@@ -107,6 +107,7 @@ def test_bad_input_is_refused(fits, call, message):
         call(fits)
 
 
+@pytest.mark.slow
 def test_the_package_imports_without_matplotlib():
     # ArviZ 0.x itself needs Matplotlib, so it is blocked only once PyMC is in.
     script = (
