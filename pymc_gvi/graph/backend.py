@@ -67,7 +67,7 @@ class _Compiled:
     def __reduce__(self) -> tuple[type, tuple]:
         return _Compiled, self._arguments
 
-    def __call__(self, *arguments: Any) -> list[np.ndarray]:
+    def __call__(self, *arguments: Any, same: Any = None) -> list[np.ndarray]:
         values = [np.asarray(a, x.dtype) for a, x in zip(arguments, self._inputs, strict=True)]
         with self._lock, np.errstate(all="ignore"):
             results = [np.array(result) for result in self._function(*values)]

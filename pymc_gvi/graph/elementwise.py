@@ -15,7 +15,21 @@ Kernel = Callable[..., Any]
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
+    small = np.exp(-np.abs(x))
+    if x.size < 1000:
+        return np.maximum(x, 0.0) + np.log1p(small)
+    # log1p is slow. A log, plus what rounding took from its argument, is as exact.
+    rounded = 1 + small
+    small -= rounded - 1
+    small += np.log(rounded, out=rounded)
+    return np.maximum(x, 0.0) + small
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    result = np.negative(x, out=np.empty(x.shape))
+    np.exp(result, out=result)
+    result += 1
+    return np.reciprocal(result, out=result)
 
 
 def _log1mexp(x: np.ndarray) -> np.ndarray:
@@ -58,7 +72,7 @@ _FUNCTIONS: dict[type, Kernel] = {
     ps.Log1mexp: _log1mexp,
     ps.Pow: _power,
     ps.Second: _fill,
-    ps.Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    ps.Sigmoid: _sigmoid,
     ps.Softplus: _softplus,
     ps.Switch: _switch,
     ps.TriGamma: lambda x: scipy.special.zeta(2, x),

@@ -4,7 +4,8 @@ Compiling a model takes far longer than fitting it. PyTensor's own Python mode a
 loops in Python over the draws of many Ops, and cannot be called from two threads.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 from math import prod
 from threading import Lock
 from typing import Any
@@ -23,6 +24,12 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pymc_gvi.graph.elementwise import Kernel, elementwise, working_dtype
 from pymc_gvi.graph.kernels import Flags, kernel
 from pymc_gvi.graph.random_kernels import new_seeds
+from pymc_gvi.graph.specialise import Schedule, Step, specialise
+
+#: Simplifying a program costs about as much as this many calls.
+CALLS_TO_SPECIALISE = 4
+#: The most shapes of arguments that a program remembers.
+MAX_SCHEDULES = 32
 
 
 class Program:
@@ -45,7 +52,7 @@ class Program:
         self._zero_wins = zero_wins
         self._slots: dict[Variable, int] = {}
         self._constants: list[Any] = []
-        self._steps: list[tuple[Kernel, list[int], list[int], list[int]]] = []
+        self._steps: list[Step] = []
         #: Nodes that loop in Python over time steps or elements, and would gain from a compiler.
         self.slow_nodes: list[Apply] = []
 
@@ -56,19 +63,23 @@ class Program:
             for node in toposort(outputs, blockers=inputs):
                 self._add_node(node, seen)
         self._outputs = [self._slot(variable) for variable in outputs]
-        self._release_after_last_use()
+        self._general = Schedule(self._steps, self._outputs, self._constants)
+        self._special: dict[Any, Schedule | int] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Program, self._arguments
 
-    def __call__(self, *arguments: Any) -> list[np.ndarray]:
-        values = self._run(arguments)
-        if not self._batched:
-            return [values[slot] for slot in self._outputs]
+    def __call__(self, *arguments: Any, same: Hashable = None) -> list[np.ndarray]:
+        """Calls with one label as ``same`` promise to differ only in their batched arguments."""
+        # Draws outside the support give infinities and NaN, which the callers look for.
+        with np.errstate(all="ignore"):
+            values = self._schedule(arguments, same)(arguments)
+        if self._batched.issuperset(self._outputs) or not self._batched:
+            return values
         draws = len(arguments[min(self._batched)])
         return [
-            values[slot] if slot in self._batched else _repeat(values[slot], draws)
-            for slot in self._outputs
+            x if slot in self._batched else _repeat(x, draws)
+            for slot, x in zip(self._outputs, values, strict=True)
         ]
 
     def shapes(self, *arguments: Any) -> dict[Variable, tuple[int, ...]]:
@@ -87,26 +98,33 @@ class Program:
 
     def _trace(self, arguments: Sequence[Any]) -> list[tuple[int, ...]]:
         shapes = [np.shape(x) for x in (*arguments, *self._constants[len(arguments) :])]
-        self._run(arguments, shapes)
+
+        def noting(step: Step, *values: Any) -> Any:
+            result = step.function(*values)
+            for slot, x in zip(step.outputs, result if step.outputs[1:] else [result], strict=True):
+                shapes[slot] = np.shape(x)
+            return result
+
+        steps = [step._replace(function=partial(noting, step)) for step in self._steps]
+        with np.errstate(all="ignore"):
+            Schedule(steps, self._outputs, self._constants)(arguments)
         return shapes
 
-    def _run(self, arguments: Sequence[Any], shapes: list | None = None) -> list[Any]:
+    def _schedule(self, arguments: Sequence[Any], same: Hashable) -> Schedule:
+        """Return the steps for these shapes, which are simplified once they have come up often."""
+        key = same, *(getattr(x, "shape", None) for x in arguments)
+        found = self._special.get(key, 0)
+        if isinstance(found, Schedule):
+            return found
+        if len(self._special) > MAX_SCHEDULES:
+            self._special = {}
+        if found < CALLS_TO_SPECIALISE:
+            self._special[key] = found + 1
+            return self._general
         values = [*arguments, *self._constants[len(arguments) :]]
-        # Draws outside the support give infinities and NaN, which the callers look for.
-        with np.errstate(all="ignore"):
-            for function, inputs, outputs, released in self._steps:
-                result = function(*[values[slot] for slot in inputs])
-                if len(outputs) == 1:
-                    values[outputs[0]] = result
-                else:
-                    for slot, value in zip(outputs, result, strict=True):
-                        values[slot] = value
-                if shapes is not None:
-                    for slot in outputs:
-                        shapes[slot] = np.shape(values[slot])
-                for slot in released:
-                    values[slot] = None
-        return values
+        varying = [i for i in range(len(arguments)) if same is None or i in self._batched]
+        schedule = self._special[key] = specialise(self._steps, self._outputs, values, varying)
+        return schedule
 
     def _add(self, variable: Variable, value: Any = None) -> int:
         self._slots[variable] = len(self._constants)
@@ -129,7 +147,8 @@ class Program:
             self._slots.update(zip(node.outputs, seen[key], strict=True))
             return
         flags = [slot in self._batched for slot in inputs]
-        function = self._function(node, flags)
+        own = self._function(node, flags)
+        function = own or _one_draw_at_a_time(node, flags)
         outputs = seen[key] = [self._add(variable) for variable in node.outputs]
         if self._varying.isdisjoint(inputs):
             result = function(*[self._constants[slot] for slot in inputs])
@@ -139,9 +158,10 @@ class Program:
         self._varying.update(outputs)
         if any(flags) and not isinstance(node.op, Shape | Shape_i):
             self._batched.update(outputs)
-        self._steps.append((function, inputs, outputs, []))
+        is_shaped = own or all(None not in getattr(x.type, "shape", [None]) for x in node.outputs)
+        self._steps.append(Step(function, inputs, outputs, node if is_shaped else None, flags))
 
-    def _function(self, node: Apply, flags: Flags) -> Kernel:
+    def _function(self, node: Apply, flags: Flags) -> Kernel | None:
         if isinstance(node.op, OpFromGraph):
             inputs = node.op.inner_inputs
             batched = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
@@ -154,13 +174,7 @@ class Program:
         )
         if function is None and any(flags) and isinstance(node.op, Scan | Elemwise):
             self.slow_nodes.append(node)
-        return function or _one_draw_at_a_time(node, flags)
-
-    def _release_after_last_use(self) -> None:
-        needed = set(self._outputs)
-        for _, inputs, _, released in reversed(self._steps):
-            released.extend(set(inputs) - needed)
-            needed.update(inputs)
+        return function
 
 
 def evaluate(outputs: Sequence[Variable]) -> list[np.ndarray]:

@@ -52,6 +52,8 @@ def _from_end(axis: int, node: Apply) -> int:
 
 
 def _all_batched(values: Sequence[np.ndarray], batched: Flags) -> list[np.ndarray]:
+    if all(batched) or not any(batched):
+        return list(values)
     draws = len(values[batched.index(True)])
     return [
         x if has_draws else np.broadcast_to(x, (draws, *x.shape))
@@ -104,6 +106,8 @@ def _reduce(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     dtype = working_dtype(node.outputs[0].dtype)
 
     def run(x: np.ndarray) -> np.ndarray:
+        if axis == (-1,) and ufunc is np.add and x.dtype.kind == "f" and x.flags.c_contiguous:
+            return x @ np.ones(x.shape[-1])
         # NumPy is slow to reduce a short last axis, such as a mixture's components.
         if axis == (-1,) and x.size > 1024 and x.shape[-1] <= 4:
             x = np.ascontiguousarray(np.moveaxis(x, -1, 0))
@@ -143,16 +147,14 @@ def _alloc(op: Op, node: Apply, batched: Flags) -> Kernel | None:
 
 
 @kernel.register(MakeVector)
-def _make_vector(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+def _make_vector(op: Op, node: Apply, batched: Flags) -> Kernel:
     if not any(batched):
-        return None
+        return lambda *values: np.array(values, working_dtype(op.dtype))
     return lambda *values: np.stack(np.broadcast_arrays(*values), axis=-1)
 
 
 @kernel.register(Join)
-def _join(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if not any(batched):
-        return None
+def _join(op: Op, node: Apply, batched: Flags) -> Kernel:
     ndim, flags = node.outputs[0].ndim, compat.axis_of(op, batched)[1]
 
     def run(*values: Any) -> np.ndarray:
@@ -190,14 +192,14 @@ def _slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
 
 @kernel.register(IncSubtensor)
 def _update_slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if any(batched[2:]) or not any(batched):
+    if any(batched[2:]):
         return None
+    lead = (ALL,) * any(batched)
 
     def run(x: np.ndarray, y: np.ndarray, *indices: Any) -> np.ndarray:
-        x, y = _all_batched([x, y], batched[:2])
-        out = x.copy()
-        index = (ALL, *compat.index_of(op, indices))
-        y = align(y, True, out[index].ndim)
+        out = np.array(_all_batched([x, y], batched[:2])[0], order="C")
+        index = (*lead, *compat.index_of(op, indices))
+        y = align(y, batched[1], out[index].ndim)
         out[index] = y if op.set_instead_of_inc else out[index] + y
         return out
 
@@ -228,7 +230,9 @@ def _offset(positions: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 
 def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if not any(batched) or not _can_index(op, node.inputs[1:], batched[1:]):
+    if not any(batched):
+        return lambda x, *indices: x[compat.index_of(op, indices)]
+    if not _can_index(op, node.inputs[1:], batched[1:]):
         return None
 
     def run(x: np.ndarray, *indices: Any) -> np.ndarray:
@@ -241,7 +245,10 @@ def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
 
 
 def _scatter(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if not any(batched) or not _can_index(op, node.inputs[2:], batched[2:]):
+    if not any(batched):
+        as_one_draw: Any = _scatter(op, node, [True, *batched[1:]])
+        return lambda x, *rest: as_one_draw(x[None], *rest)[0]
+    if not _can_index(op, node.inputs[2:], batched[2:]):
         return None
 
     def run(*values: Any) -> np.ndarray:

@@ -19,6 +19,7 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
+from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.compat import FILL_TO_ALLOC
 
@@ -33,6 +34,12 @@ def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
 
 def depends_on(outputs: Sequence[Variable], inputs: Sequence[Variable]) -> bool:
     return not set(inputs).isdisjoint(ancestors(outputs))
+
+
+def by_value(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> set[Variable]:
+    """Return the variables whose values, and not just shapes, the outputs depend on."""
+    shapes = [x for x in ancestors(outputs) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
+    return set(ancestors(outputs, blockers=[*shapes, *blockers]))
 
 
 def substitute(outputs: Sequence[Variable], new: Mapping[Variable, Variable]) -> list[Variable]:
@@ -104,6 +111,40 @@ def _equals(variable: Variable, number: float) -> bool:
     while variable.owner and isinstance(variable.owner.op, DimShuffle):
         variable = variable.owner.inputs[0]
     return isinstance(variable, Constant) and bool(np.all(variable.data == number))
+
+
+def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
+    """Write ``switch(c, f(a), f(b))`` as ``f(switch(c, a, b))``, so that f is computed once.
+
+    A Bernoulli's log density has this form, and f takes most of its time.
+    """
+    memo: dict[Variable, Variable] = {}
+    for node in toposort(outputs):
+        if is_elementwise(node.outputs[0], ps.Switch):
+            merged = _merged(*substitute(node.inputs, memo) if memo else node.inputs)
+            if merged is not None and merged.type == node.outputs[0].type:
+                memo[node.outputs[0]] = merged
+    return substitute(outputs, memo) if memo else list(outputs)
+
+
+def _merged(condition: Variable, yes: Variable, no: Variable) -> Variable | None:
+    (yes_sign, yes), (no_sign, no) = _signed(yes), _signed(no)
+    signs = yes_sign if yes_sign == no_sign else pt.switch(condition, yes_sign, no_sign)
+    if yes is no:
+        return signs * yes
+    if is_elementwise(yes, ps.Softplus) and is_elementwise(no, ps.Softplus):
+        inner = _merged(condition, yes.owner.inputs[0], no.owner.inputs[0])
+        return None if inner is None else signs * pt.softplus(inner)
+    return None
+
+
+def _signed(variable: Variable) -> tuple[np.float64, Variable]:
+    """Split a minus sign off a variable."""
+    inputs = variable.owner.inputs if variable.owner else []
+    is_minus = is_elementwise(variable, ps.Mul) and len(inputs) == 2 and _equals(inputs[0], -1)
+    if is_minus or is_elementwise(variable, ps.Neg):
+        return np.float64(-1), inputs[-1]
+    return np.float64(1), variable
 
 
 @contextmanager

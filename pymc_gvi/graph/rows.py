@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, Variable
@@ -22,6 +23,8 @@ from pymc_gvi.graph.interpreter import Program, evaluate
 
 Rows = slice | np.ndarray
 ALL_ROWS = slice(None)
+#: Equal rows are pooled if at most this share of the rows is left.
+MAX_DISTINCT = 0.7
 
 
 class RowSlicer:
@@ -181,3 +184,15 @@ class Table:
 
     def select(self, rows: Rows) -> list[np.ndarray]:
         return [array[(*[ALL_ROWS] * axis, rows)] for array, axis in self._arrays]
+
+    def distinct(self, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the first of each set of equal rows and the sets' sizes, if they are far fewer."""
+        labels = np.zeros(len(data), dtype=int)
+        for array, axis in [(data, 0), *self._arrays[1:]]:
+            for column in np.moveaxis(array, axis, -1).reshape(-1, len(data)):
+                codes, levels = pd.factorize(column, use_na_sentinel=False)
+                labels, sets = pd.factorize(labels * len(levels) + codes)
+                if len(sets) > MAX_DISTINCT * len(data):
+                    return None
+        _, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
+        return firsts, counts.astype(float)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pytensor.scalar as ps
@@ -16,7 +16,14 @@ from pymc_gvi.graph.backend import Function, build
 from pymc_gvi.graph.interpreter import Program
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import is_elementwise, split_checks, stabilise, with_gradient
+from pymc_gvi.graph.rewrites import (
+    by_value,
+    is_elementwise,
+    merge_branches,
+    split_checks,
+    stabilise,
+    with_gradient,
+)
 from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
 
 #: Elements in the largest array of a chunk. At this size the arrays stay in the processor's cache.
@@ -26,6 +33,13 @@ THREADED_WORK = 4e6
 
 _ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
 
+#: Stands in for the counts of pooled rows, where they are not used.
+ONCE = np.ones(1)
+#: With up to this many elements for each draw, a chunk takes all the rows.
+MAX_WHOLE = CHUNK_ELEMENTS // 4
+
+#: Whether a gradient is wanted. With "only", the values may be left at zero.
+Gradient = bool | Literal["only"]
 Chunk = tuple[slice, Rows, slice]
 
 
@@ -52,7 +66,7 @@ class Term:
         power: Variable | None = None,
     ) -> None:
         outputs, conditions = split_checks(list(graphs.values()))
-        outputs = stabilise([*outputs, *conditions])
+        outputs = merge_branches(stabilise([*outputs, *conditions]))
         used = set(ancestors(outputs))
         # A term that involves no variable still needs an input to count the draws by.
         self._slots = [slot for slot in layout if slot.input in used] or [next(iter(layout))]
@@ -76,6 +90,8 @@ class Term:
         for condition in outputs[len(graphs) :]:
             self._valid &= condition.all()
         self._columns, self._table = slicer.columns, slicer.table()
+        #: How many rows of the data each of the chosen ones stands for.
+        self._times = pt.dvector("times")
         self._functions: dict[Any, Function] = {}
 
     @property
@@ -110,34 +126,62 @@ class Term:
     def cost(self, rows: int | None = None) -> int:
         """Return the number of elements computed for one draw."""
         fixed, per_row, _ = self._work
-        return fixed + per_row * (self.rows if rows is None else rows)
+        counts = self._pooled[1]
+        every = self.rows if counts is None else len(counts)
+        return fixed + per_row * (every if rows is None else rows)
 
     def total(
-        self, thetas: np.ndarray, power: float = 1.0, rows: Rows = ALL_ROWS, gradient: bool = True
+        self,
+        thetas: np.ndarray,
+        power: float = 1.0,
+        rows: Rows = ALL_ROWS,
+        gradient: Gradient = True,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the summed loss of each draw and its gradient, which is zero if not asked for.
 
         The sum over some of the rows is scaled up to all of them. A draw with invalid parameters
         has an infinite loss.
         """
-        function = self._total_function(gradient)
+        values, slopes = self._sum(self._total_function(gradient), thetas, power, rows)
+        if np.isnan(slopes).any():
+            lost = np.flatnonzero(np.isnan(slopes).any(axis=1) & (values < np.inf))
+            if lost.size and gradient == "only":
+                slopes[lost] = self.total(thetas[lost], power, rows)[1]
+            elif lost.size:
+                slopes[lost] = self._sum(self._guarded_gradient, thetas[lost], power, rows)[1]
+        return values, slopes
+
+    def _sum(
+        self, function: Function, thetas: np.ndarray, power: float, rows: Rows
+    ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.zeros(len(thetas)), np.zeros((len(thetas), self._size))
-        chunks, count = self._chunks(len(thetas), rows)
+        is_whole = rows is ALL_ROWS
+        chosen, counts = self._pooled if is_whole else (rows, None)
+        chunks, count = self._chunks(len(thetas), chosen)
+        # With the same rows in every call, all that depends on the data alone is computed once.
+        same = (power, id(self.data)) if is_whole and chunks[-1][2].start == 0 else None
 
         def run(chunk: Chunk) -> list[np.ndarray]:
-            arguments = self._arguments(thetas[chunk[0]], power, chunk[1])
-            total, valid, *parts = function(*arguments)
-            if any(np.isnan(part[np.isfinite(total) & valid]).any() for part in parts):
-                parts = self._guarded_gradient(*arguments)[2:]
-            return [total, valid, *parts]
+            times = np.ones(len(range(count)[chunk[2]])) if counts is None else counts[chunk[2]]
+            arguments = self._arguments(thetas[chunk[0]], power, chunk[1], times)
+            return function(*arguments, same=same)
 
         with np.errstate(invalid="ignore", over="ignore"):
             for (draws, _, _), (total, valid, *parts) in self._map(run, chunks, len(thetas), count):
                 values[draws] += np.where(valid, total, np.inf)
                 for slot, part in zip(self._continuous, parts, strict=False):
                     slopes[draws, slot.columns] += part.reshape(len(part), slot.size)
-            scale = self.scale * self.rows / max(count, 1)
+            scale = self.scale if is_whole else self.scale * self.rows / max(count, 1)
             return (values, slopes) if scale == 1 else (values * scale, slopes * scale)
+
+    @cached_property
+    def _pooled(self) -> tuple[Rows, np.ndarray | None]:
+        """One of each set of identical rows and their numbers, if that saves much."""
+        is_rowwise = self._value is not self._whole and {self._whole, self._columns[0]}.isdisjoint(
+            by_value([self._graphs["loss"], self._valid])
+        )
+        found = self._table.distinct(self.data) if is_rowwise else None
+        return found or (ALL_ROWS, None)
 
     def pointwise(
         self,
@@ -177,30 +221,43 @@ class Term:
     def _inputs(self) -> list[Variable]:
         whole = [] if self._value is self._whole else [self._whole]
         inputs = [slot.input for slot in self._slots]
-        return [*inputs, self._power, *self._columns, *whole, self._value]
+        return [*inputs, self._power, self._times, *self._columns, *whole, self._value]
 
-    def _arguments(self, thetas: np.ndarray, power: float, rows: Rows) -> list[np.ndarray]:
+    def _arguments(
+        self, thetas: np.ndarray, power: float, rows: Rows, times: np.ndarray = ONCE
+    ) -> list[np.ndarray]:
         data = [self.data] if self._value is self._whole else [self.data, self.data[rows]]
         values = [slot.read(thetas) for slot in self._slots]
-        return [*values, np.array(float(power)), *self._table.select(rows), *data]
+        return [*values, np.array(float(power)), times, *self._table.select(rows), *data]
 
     def _build(self, outputs: Sequence[Variable], batch_value: bool = False) -> Function:
         batched = [slot.input for slot in self._slots] + [self._value] * batch_value
         return build(self._inputs(), outputs, batched, self._backend)
 
-    def _total_function(self, gradient: bool) -> Function:
+    @cached_property
+    def _total(self) -> Variable:
+        losses = self._graphs["loss"]
+        return (losses if self._pooled[1] is None else losses.T * self._times).sum()
+
+    def _total_function(self, gradient: Gradient) -> Function:
         if gradient not in self._functions:
-            outputs = [self._graphs["loss"].sum(), self._valid]
-            if gradient and self._continuous:
-                # Rewriting pays on many rows, but takes minutes on a graph of many nodes.
-                is_short = sum(1 for _ in ancestors(outputs)) < 150
-                outputs = self._with_gradient(tidy=is_short and self.cost() > 2e4)
+            outputs = self._tidy_gradient if gradient else [self._total, self._valid]
+            if gradient == "only":
+                outputs = [pt.constant(0.0), pt.constant(np.array(True)), *outputs[2:]]
             self._functions[gradient] = self._build(outputs)
         return self._functions[gradient]
 
+    @cached_property
+    def _tidy_gradient(self) -> list[Variable]:
+        if not self._continuous:
+            return [self._total, self._valid]
+        # Rewriting pays on many rows, but takes minutes on a graph of many nodes.
+        is_short = sum(1 for _ in ancestors([self._total, self._valid])) < 150
+        return self._with_gradient(tidy=is_short and self.cost() > 2e4)
+
     def _with_gradient(self, tidy: bool) -> list[Variable]:
         inputs = [slot.input for slot in self._continuous]
-        return with_gradient(self._graphs["loss"].sum(), inputs, [self._valid], tidy)
+        return with_gradient(self._total, inputs, [self._valid], tidy)
 
     @cached_property
     def _guarded_gradient(self) -> Function:
@@ -228,6 +285,7 @@ class Term:
         fixed, per_row, width = self._work
         # Take rows enough that the work which every chunk repeats stays a small part.
         step = max(CHUNK_ELEMENTS // (width * min(draws, 64)), 8 * fixed // per_row, 16)
+        step = max(step, len(chosen)) if width * len(chosen) <= MAX_WHOLE else step
         batch = max(CHUNK_ELEMENTS // (width * max(min(step, len(chosen)), 1)), 1)
         places = [slice(i, i + step) for i in range(0, max(len(chosen), 1), step)]
         runs = [chosen[place] for place in places]

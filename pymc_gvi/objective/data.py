@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rows import ALL_ROWS
-from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.losses import Loss
 from pymc_gvi.losses.calibration import Calibration
 
@@ -45,7 +45,12 @@ class Data(Protocol):
         """Return the same data under other losses, or at another anchor."""
 
     def total(
-        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Subset, gradient: bool
+        self,
+        thetas: np.ndarray,
+        weights: Numbers,
+        powers: Numbers,
+        subset: Subset,
+        gradient: Gradient,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each draw's weighted loss over the variables in ``weights``, and its gradient."""
 
@@ -125,7 +130,12 @@ class LocalData:
         )
 
     def total(
-        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Subset, gradient: bool
+        self,
+        thetas: np.ndarray,
+        weights: Numbers,
+        powers: Numbers,
+        subset: Subset,
+        gradient: Gradient,
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.zeros(len(thetas)), np.zeros(())
         for name, weight in weights.items():

@@ -13,6 +13,7 @@ import pymc as pm
 from pymc_gvi.errors import GVIError, import_extra, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.term import Gradient
 from pymc_gvi.losses import LogLoss, Loss
 from pymc_gvi.objective.data import LocalData, Numbers, Subset
 from pymc_gvi.objective.runtime import fit_settings
@@ -148,7 +149,12 @@ class PartitionedData:
         return self._head.cost({}) * sum(self._sizes) // min(sum(self._sizes), HEAD_ROWS)
 
     def total(
-        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Subset, gradient: bool
+        self,
+        thetas: np.ndarray,
+        weights: Numbers,
+        powers: Numbers,
+        subset: Subset,
+        gradient: Gradient,
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = zip(
             *self._each("total", thetas, weights, powers, {}, gradient), strict=True

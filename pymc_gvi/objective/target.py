@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import special
 
-from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.objective.data import Data, Numbers, Subset
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
@@ -50,13 +50,15 @@ class Target:
     def automatic(self) -> list[str]:
         return [name for name, loss in self.data.losses.items() if loss.weight == "auto"]
 
-    def energy(self, thetas: np.ndarray, gradient: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def energy(
+        self, thetas: np.ndarray, gradient: Gradient = True
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the energy of each draw, and its gradient if asked."""
         if not self.states.size:
             return self._joint(thetas, gradient)
         values, slopes = [], []
         for part in self._batches(thetas):
-            energies, gradients = self._by_state(part, gradient)
+            energies, gradients = self._by_state(part, bool(gradient))
             with np.errstate(all="ignore"):
                 values.append(-special.logsumexp(-energies, axis=1))
                 shares = np.exp(values[-1][:, None] - energies)[..., None]
@@ -99,7 +101,7 @@ class Target:
                 changes[name] = abs(float(np.log(weights[name] / self.weights[name])))
         return replace(self, weights=weights), changes
 
-    def _joint(self, thetas: np.ndarray, gradient: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _joint(self, thetas: np.ndarray, gradient: Gradient) -> tuple[np.ndarray, np.ndarray]:
         weights = {name: weight / self.temperature for name, weight in self.weights.items()}
         with np.errstate(invalid="ignore", over="ignore"):
             values, slopes = self.prior.total(thetas, gradient=gradient)
@@ -113,7 +115,7 @@ class Target:
     def _batches(self, thetas: np.ndarray) -> list[np.ndarray]:
         return np.array_split(thetas, -(-len(thetas) * len(self.states) // MAX_EXPANDED))
 
-    def _by_state(self, thetas: np.ndarray, gradient: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _by_state(self, thetas: np.ndarray, gradient: Gradient) -> tuple[np.ndarray, np.ndarray]:
         count = len(self.states)
         full = np.hstack([np.repeat(thetas, count, axis=0), np.tile(self.states, (len(thetas), 1))])
         values, slopes = self._joint(full, gradient)

@@ -12,12 +12,11 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorType
-from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.interpreter import simulate
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import split_checks, substitute, with_dims_of
+from pymc_gvi.graph.rewrites import by_value, split_checks, substitute, with_dims_of
 from pymc_gvi.workflow.draws import stacked, template
 from pymc_gvi.workflow.new_data import NewData, dims_of
 
@@ -195,9 +194,3 @@ class Forward:
 
 def _as_text(labels: Sequence) -> list[str]:
     return [str(label) for label in pd.Index(list(labels), tupleize_cols=False)]
-
-
-def by_value(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> set[Variable]:
-    """Return the variables whose values, and not just shapes, the outputs depend on."""
-    shapes = [x for x in ancestors(outputs) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    return set(ancestors(outputs, blockers=[*shapes, *blockers]))

@@ -18,10 +18,11 @@ from pymc_gvi import compat
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import simulate
+from pymc_gvi.graph.rewrites import by_value
 from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.storage.groups import labelled
 from pymc_gvi.workflow.draws import Names, posterior_of, select
-from pymc_gvi.workflow.forward import Forward, by_value
+from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
 from pymc_gvi.workflow.same_model import check_same_scaling, spare_variables
 

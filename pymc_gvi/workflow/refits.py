@@ -14,7 +14,7 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.plan import Search
 from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
-from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
 from pymc_gvi.objective.data import LocalData, Numbers
 from pymc_gvi.solvers.lbfgs import lbfgs
@@ -63,7 +63,7 @@ class _OneMoreRow:
     times: float
 
     def total(
-        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Any, gradient: bool
+        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Any, gradient: Gradient
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = self.data.total(thetas, weights, powers, subset, gradient)
         value, slope = self.term.total(thetas, powers[self.name], np.array([self.row]), gradient)
