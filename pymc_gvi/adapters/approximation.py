@@ -1,12 +1,14 @@
 """A fitted approximation, and its draws."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pymc.util import RandomState, get_random_generator
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.errors import GVIError, warn_of_each
+from pymc_gvi.storage.draws import Request, draw, warnings_of
 
 
 class GVIApproximation(FamilyApproximation):
@@ -14,6 +16,9 @@ class GVIApproximation(FamilyApproximation):
 
     ``mean``, ``std`` and ``cov`` are on the unconstrained scale, as in PyMC.
     """
+
+    #: False if only corrected draws were seen so far, so that q's faults were never reported.
+    _has_warned = True
 
     @property
     def converged(self) -> bool:
@@ -45,6 +50,7 @@ class GVIApproximation(FamilyApproximation):
         var_names: Sequence[str] | None = None,
         log_likelihood: bool = False,
         resample: bool = False,
+        correct: bool | Literal["auto"] = False,
     ) -> ArviZData:
         """Draw from the approximation, with nothing to compile.
 
@@ -52,8 +58,13 @@ class GVIApproximation(FamilyApproximation):
         result is PyMC's own ``MultiTrace``, by PyMC's slower route.
         """
         if not return_inferencedata:
+            if correct or resample:
+                raise GVIError("A MultiTrace holds q's own draws. Leave out return_inferencedata.")
             with self.model:
                 return super().sample(draws, random_seed=random_seed, return_inferencedata=False)
-        request = Request(draws, chains, var_names, log_likelihood, resample)
+        request = Request(draws, chains, var_names, log_likelihood, resample, correct)
         seed = self.rng.randint(2**30) if random_seed is None else random_seed
-        return draw(read_fit(self), request, get_random_generator(seed, copy=False))
+        idata = draw(read_fit(self), request, get_random_generator(seed, copy=False))
+        known = self.warnings if self._has_warned else self._fit.verdict.faults
+        warn_of_each([x for x in warnings_of(idata) if x not in known], stacklevel=2)
+        return idata

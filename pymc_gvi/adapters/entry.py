@@ -1,7 +1,7 @@
 """``fit`` and ``sample``: GVI in one call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import check_count, warn_of_each
-from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.storage.draws import Request, draw, warnings_of
 
 
 def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
@@ -43,6 +43,7 @@ def sample(
     var_names: Sequence[str] | None = None,
     log_likelihood: bool = False,
     resample: bool = False,
+    correct: bool | Literal["auto"] = "auto",
     progressbar: bool = True,
     **choices: Any,
 ) -> ArviZData:
@@ -51,7 +52,8 @@ def sample(
     Parameters
     ----------
     draws, chains
-        Draws per chain, and chains. All are independent draws from one fit, so R-hat says nothing.
+        Draws per chain, and chains. Uncorrected draws are independent, so R-hat says nothing of
+        them. Each corrected chain is several short ones end to end, and R-hat and ESS hold.
     var_names
         The Deterministics to store, all by default. Free variables are always stored.
     log_likelihood
@@ -59,13 +61,18 @@ def sample(
     resample
         Correct the draws towards the Gibbs posterior by Pareto-smoothed importance resampling.
         This needs KL, and a Pareto k of at most 0.7.
+    correct
+        Move q's draws to the Gibbs posterior by short Hamiltonian chains. ``"auto"`` does so
+        where it is needed, if the divergence is KL and the family was left to us. ``True``
+        insists, and ``False`` gives q's own draws.
     progressbar, **choices
         As in :func:`fit`.
 
     Returns
     -------
     ArviZ data
-        ``posterior.attrs`` records the choices, the weights, ``converged`` and ``pareto_k``.
+        ``posterior.attrs`` records the choices, the weights, ``converged``, how the fit was
+        ``checked``, and whether the draws were ``corrected``.
 
     Warns
     -----
@@ -73,10 +80,14 @@ def sample(
         If the fit should not be trusted. Its draws are still returned.
     """
     check_count("draws, the only argument without a keyword,", draws)
-    request = Request(draws, chains, var_names, log_likelihood, resample)
-    run = prepare(Choices.of(choices))  # checks the choices against the model, and makes the plan
-    request.check(run.fit.problem)  # refuses draws that cannot be had, before any work is done
+    request = Request(draws, chains, var_names, log_likelihood, resample, correct)
+    # Check the choices against the model and make the plan, before any work is done.
+    run = prepare(Choices.of(choices), request.checks)
+    request.check(run.fit.problem)
     run.fit.problem.describe()
-    result = run.advance(progressbar=progressbar)  # runs the plan's stages, and ends in a verdict
-    warn_of_each(result.verdict.warnings, stacklevel=2)
-    return draw(result, request, np.random.default_rng(run.seed))
+    # Run the plan's stages, which fit q and judge it.
+    result = run.advance(progressbar=progressbar)
+    # Draw from q, or from chains that start there, and label the draws.
+    idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
+    warn_of_each(warnings_of(idata), stacklevel=2)
+    return idata

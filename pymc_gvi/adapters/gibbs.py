@@ -57,9 +57,10 @@ def gibbs_model(
         model = pm.modelcontext(model)
         if potentials is None and not isinstance(loss, LogLoss):
             potentials = {potential.name: "prior" for potential in model.potentials}
-        run = prepare(Choices(loss, model=model, potentials=potentials, random_seed=random_seed))
+        choices = Choices(loss, model=model, potentials=potentials, random_seed=random_seed)
+        run = prepare(choices, checks="never")
         fitted = run.advance() if run.fit.is_adaptive else run.fit
-        warn_of_each(fitted.verdict.warnings if fitted.is_started else (), stacklevel=2)
+        warn_of_each(fitted.verdict.faults if fitted.is_started else (), stacklevel=2)
 
     problem, graph, data = fitted.problem, fitted.graph, fitted.data
     if model is not None and model is not graph.model:

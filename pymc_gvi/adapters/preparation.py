@@ -14,7 +14,7 @@ from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.plan import Search
+from pymc_gvi.fitting.plan import Checks, Search
 from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.losses import LogLoss
@@ -58,7 +58,7 @@ class Choices:
 
 
 @fit_settings()
-def prepare(choices: Choices) -> Run:
+def prepare(choices: Choices, checks: Checks = "always") -> Run:
     """Check the choices against the model, and make the plan."""
     if choices.starts != "auto":
         check_count("starts, unless 'auto',", choices.starts)
@@ -86,7 +86,7 @@ def prepare(choices: Choices) -> Run:
     starts = None if choices.starts == "auto" else int(choices.starts)
     is_ours = isinstance(choices.family, str) and choices.family == "auto"
     rng = get_random_generator(choices.random_seed, copy=False).spawn(1)[0]
-    return Run(fit, Search(starts, guess, may_extend=is_ours), rng)
+    return Run(fit, Search(starts, guess, may_extend=is_ours, checks=checks), rng)
 
 
 def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | None) -> Problem:
@@ -115,4 +115,5 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         backend=choices.backend,
         solver=solver,
         partitions=partitions,
+        is_automatic=earlier is not None and earlier.problem.is_automatic,
     )

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 
 from pymc_gvi.adapters.approximation import GVIApproximation
-from pymc_gvi.compat import ArviZData
+from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
 from pymc_gvi.objective.partitioned import Partitioned
 from pymc_gvi.storage.restoring import restore_fit
@@ -34,4 +35,6 @@ def restore(
         Pass it as ``family=`` to go on fitting.
     """
     fit = restore_fit(idata, model, loss, divergence)
-    return GVIApproximation(fit, int(np.random.default_rng().integers(2**30)))
+    approx = GVIApproximation(fit, int(np.random.default_rng().integers(2**30)))
+    approx._has_warned = not from_arviz(idata).get("posterior", xr.Dataset()).attrs.get("corrected")
+    return approx

@@ -56,6 +56,8 @@ class BoundFamily(ABC):
     is_diagonal: ClassVar[bool] = False
     #: Whether it can overfit fixed noise even when that has exact second moments.
     overfits: ClassVar[bool] = False
+    #: Whether it is fitted only approximately, so that chains should follow wherever they can.
+    is_rough: ClassVar[bool] = False
     size: int
 
     @property
@@ -100,9 +102,13 @@ class BoundFamily(ABC):
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         """Return the log density of any draws."""
 
+    def own_logq(self, params: Symbols, noise: Variable) -> Variable:
+        """Return the log density of the draws from this noise, which may need no inverse."""
+        return self.logq(params, self.draw(params, noise))
+
     def entropy(self, params: Symbols, noise: Variable) -> Variable:
         """Return the entropy, or an estimate of it from the noise."""
-        return -self.logq(params, self.draw(params, noise)).mean()
+        return -self.own_logq(params, noise).mean()
 
     def move(self, params: Symbols, step: Symbols) -> Symbols | None:
         """Take a step, shaped like the parameters, in which a unit is about one standard error.

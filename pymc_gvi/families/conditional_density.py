@@ -137,8 +137,11 @@ class BoundConditional(BoundFamily):
         for _ in range(self._pairs.max(initial=0)):
             leaves = correlated - self._correlation(params, h, leaves)
         leaves = _unskew(leaves * shrink[:, r - g :], params["skew"][r:])
-        noise = pt.concatenate([core, leaves], axis=1)
-        return -(real * (noise**2 + LOG_2PI)).sum(axis=1) / 2 - self._log_volume(params, noise)
+        return self.own_logq(params, pt.concatenate([core, leaves], axis=1))
+
+    def own_logq(self, params: Symbols, noise: Variable) -> Variable:
+        real = 1.0 * (self.noise.order >= 0)
+        return -(pt.dot(noise**2, real) + self.size * LOG_2PI) / 2 - self._log_volume(params, noise)
 
     def entropy(self, params: Symbols, noise: Variable) -> Variable:
         return self._log_volume(params, noise).mean() + self.size * (1 + LOG_2PI) / 2

@@ -60,7 +60,10 @@ class BoundFullRank(BoundFamily):
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         noise = solve_lower(self._factor(params), (thetas - params["mean"]).T)
-        return (1 - noise**2).sum(axis=0) / 2 - self.entropy(params, noise)
+        return self.own_logq(params, noise.T)
+
+    def own_logq(self, params: Symbols, noise: Variable) -> Variable:
+        return (1 - noise**2).sum(axis=1) / 2 - self.entropy(params, noise)
 
     def entropy(self, params: Symbols, noise: Variable) -> Variable:
         return (params["cholesky"] * np.eye(self.size)).sum() + self.size * (1 + LOG_2PI) / 2

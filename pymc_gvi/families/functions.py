@@ -1,15 +1,18 @@
 """A family's graphs and their gradients, as functions of arrays."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
+from pytensor.link.c.type import Generic
 
 from pymc_gvi.families.base import BoundFamily, Params
+from pymc_gvi.graph.callback import Callback
 from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.solvers.hamiltonian import Force, Potential
 
 Moments = tuple[np.ndarray, np.ndarray]
 
@@ -56,6 +59,27 @@ class FamilyFunctions:
 
     def logq(self, params: Params, thetas: np.ndarray) -> np.ndarray:
         return self._logq(params, thetas)[0]
+
+    def draw_with_logq(self, params: Params, noise: np.ndarray) -> list[np.ndarray]:
+        return self._draw_with_logq(params, noise)
+
+    def potential(self, params: Params, energy: Callable) -> tuple[Potential, Force]:
+        """Return the potential of the noise that q maps to draws from ``exp(-energy)``.
+
+        Also returns a cheaper function for its gradient alone.
+
+        It is ``energy(T z) + log q(T z) + |z|^2 / 2`` (Hoffman et al., 2019), in one program.
+        """
+        fixed, noise = {name: pt.constant(x) for name, x in params.items()}, self._noise
+        thetas, function = self.family.draw(fixed, noise), Generic()()
+        rest = self.family.own_logq(fixed, noise) + (noise**2).sum(axis=1) / 2
+        energies, slopes = Callback([rest, thetas])(function, thetas)
+        gradient = pt.grad(None, noise, known_grads={thetas: slopes, rest: pt.ones_like(rest)})
+        program = Program([function, noise], [energies + rest, gradient, thetas])
+        slopes_only = partial(
+            Program([function, noise], [gradient]), partial(energy, gradient="only")
+        )
+        return partial(program, energy), lambda points: slopes_only(points)[0]
 
     def slope(self, params: Params, thetas: np.ndarray) -> np.ndarray:
         """Return the gradient of log q with respect to each draw."""
@@ -155,6 +179,12 @@ class FamilyFunctions:
     @cached_property
     def _cov(self) -> Callable:
         return self._function([], self.family.moments(self._params)[2:])
+
+    @cached_property
+    def _draw_with_logq(self) -> Callable:
+        inputs = self._params, self._noise
+        outputs = [self.family.draw(*inputs), self.family.own_logq(*inputs)]
+        return self._function([self._noise], outputs)
 
     @cached_property
     def _logq(self) -> Callable:

@@ -45,8 +45,10 @@ class BoundMeanField(BoundFamily):
         return params["mean"] + pt.exp(params["log_sd"]) * noise
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
-        noise = (thetas - params["mean"]) * pt.exp(-params["log_sd"])
-        return -((noise**2 + LOG_2PI) / 2 + params["log_sd"]).sum(axis=1)
+        return self.own_logq(params, (thetas - params["mean"]) * pt.exp(-params["log_sd"]))
+
+    def own_logq(self, params: Symbols, noise: Variable) -> Variable:
+        return (1 - noise**2).sum(axis=1) / 2 - self.entropy(params, noise)
 
     def entropy(self, params: Symbols, noise: Variable) -> Variable:
         return params["log_sd"].sum() + self.size * (1 + LOG_2PI) / 2

@@ -19,12 +19,36 @@ from pymc_gvi.solvers.gaussian import Gaussian
 
 @dataclass(frozen=True)
 class Verdict:
-    """The reasons not to trust a fit, and the Pareto k, which is NaN except under KL."""
+    """The reasons not to trust a fit, and what was checked.
 
-    warnings: tuple[str, ...]
+    Attributes
+    ----------
+    faults
+        The warnings that hold for any draws.
+    q_faults
+        The warnings about q's own draws, which chains correct.
+    spills
+        Those of them that say that q leaves the support, and so stand whatever its moments.
+    checked
+        How q was compared with the posterior, or ``"none"`` and why.
+    is_near, is_right
+        Whether importance sampling from q works, and whether it has shown q to need no correction.
+    is_broken
+        Whether the fit stopped or failed, so that there is nothing to compare.
+    """
+
+    faults: tuple[str, ...]
+    q_faults: tuple[str, ...] = ()
+    spills: tuple[str, ...] = ()
     pareto_k: float = np.nan
-    #: KL(q || posterior) by importance sampling, if nothing but the family may be at fault.
-    gap: float = np.nan
+    checked: str = "none: the fit did not finish"
+    is_near: bool = False
+    is_right: bool = False
+    is_broken: bool = True
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.faults + self.q_faults
 
     @property
     def converged(self) -> bool:
@@ -120,6 +144,10 @@ class Fit:
         """Return a copy with some fields changed."""
         return replace(self, **changes)
 
+    def judged(self, **changes: Any) -> "Fit":
+        """Return a copy with some fields of the verdict changed."""
+        return self.but(verdict=replace(self.verdict, **changes))
+
     def stepped(self, point: Params | Gaussian, value: float) -> "Fit":
         """Return the fit after a step that reached this value of the objective."""
         return self.but(point=point, history=(*self.history, value * self.problem.temperature))
@@ -131,5 +159,5 @@ class Fit:
         return self.but(point=self.params, target=target), max(changes.values(), default=0.0)
 
 
-#: A stage at work: it yields the fit after each step, and returns the last.
-Steps = Generator[Fit, None, Fit]
+#: A stage at work. It yields the fit after each step, or None for work that leaves q as it is.
+Steps = Generator[Fit | None, None, Fit]

@@ -1,6 +1,6 @@
 """Take one start to its optimum: a Gaussian under KL, on few draws."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
@@ -48,13 +48,14 @@ NewtonSteps = Generator[tuple[Target, Iterate], None, Optimum]
 Result = TypeVar("Result")
 
 
-def finish(steps: Generator[Any, None, Result]) -> Result:
-    """Take steps that no one watches, and return their result."""
+def finish(steps: Generator[Any, None, Result], tick: Callable[[], None] = lambda: None) -> Result:
+    """Take all the steps, with a call of ``tick`` after each, and return their result."""
     while True:
         try:
             next(steps)
         except StopIteration as end:
             return end.value
+        tick()
 
 
 class GaussianFitter:

@@ -3,12 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from pymc_gvi.fitting.fit import Fit, Steps
-from pymc_gvi.fitting.stages import anneal, descend, extend, judge, polish, start, train, weigh
+from pymc_gvi.fitting.stages import (
+    anneal,
+    check,
+    descend,
+    extend,
+    judge,
+    polish,
+    start,
+    train,
+    weigh,
+)
 from pymc_gvi.solvers.gaussian import Gaussian
+
+Checks = Literal["always", "never", "auto", "later"]
 
 
 @dataclass(frozen=True)
@@ -63,25 +76,37 @@ class Search:
         Search even if the fit is started, and keep its point only if that lies at the optimum.
     may_extend
         Whether the family may change, because it was left to us.
+    checks
+        When chains measure q's error: ``"always"``, or ``"never"``. With ``"auto"`` or
+        ``"later"`` they may go on to correct its draws, as under ``correct="auto"`` or ``True``.
     """
 
     starts: int | None = None
     guess: Gaussian | None = None
     again: bool = False
     may_extend: bool = False
+    checks: Checks = "always"
 
 
 def make_plan(fit: Fit, search: Search) -> Plan:
     problem = fit.problem
     solver, reason = _solver(fit)
-    solving = _solving(fit, solver)
+    is_corrected = search.checks == "later" or (search.checks == "auto" and corrects_unasked(fit))
+    solving = _solving(fit, solver, is_corrected and problem.family.overfits)
     stages = [*_starting(fit, search), *solving]
     is_small_gaussian = problem.family.name == "fullrank" and problem.family.size <= extend.MAX_SIZE
     if search.may_extend and is_small_gaussian and solver == "deterministic" and not problem.blocks:
         purpose = "If a Gaussian falls short, fit again in a family that can bend and be skewed."
-        solve = partial(run_stages, solving)
-        stages.append(Stage("extend", purpose, partial(extend.extend, solve=solve)))
+        solve = partial(run_stages, _solving(fit, solver, is_corrected))
+        stages.append(Stage("extend", purpose, partial(extend.extend, solve=solve, is_corrected=is_corrected)))
+    if search.checks != "never" and not is_corrected:
+        stages += _checking(fit, solver)
     return Plan(problem.family.name, problem.family_reason, solver, reason, tuple(stages))
+
+
+def corrects_unasked(fit: Fit) -> bool:
+    """Say whether ``correct="auto"`` runs chains on this fit, if q should need them."""
+    return fit.problem.is_automatic and check.can_correct(fit)
 
 
 def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
@@ -130,7 +155,20 @@ def _starting(fit: Fit, search: Search) -> list[Stage]:
     return [Stage("start", purpose, run)]
 
 
-def _solving(fit: Fit, solver: str) -> tuple[Stage, ...]:
+def _checking(fit: Fit, solver: str) -> list[Stage]:
+    if not check.obstacle(fit):
+        purpose = "Unless importance sampling has shown q to be right, measure its error by chains."
+        return [Stage("check", purpose, check.check)]
+    is_cheap = check.least_work(fit, check.CHECK_DRAWS) < check.CHEAP / 4 and not anneal.suits(
+        fit.problem
+    )
+    if fit.problem.blocks and solver == "deterministic" and is_cheap and not fit.problem.partitions:
+        purpose = "Fit the same family under KL, and measure the error of that."
+        return [Stage("check", purpose, check.check_family)]
+    return []
+
+
+def _solving(fit: Fit, solver: str, is_brief: bool) -> tuple[Stage, ...]:
     problem, stages = fit.problem, []
     if problem.structure.is_network:
         stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
@@ -143,6 +181,9 @@ def _solving(fit: Fit, solver: str) -> tuple[Stage, ...]:
         if anneal.suits(problem):
             purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
             stages.append(Stage("anneal", purpose, anneal.anneal))
+        elif is_brief:
+            purpose = "Run L-BFGS on fixed draws for a while, since chains will follow."
+            stages.append(Stage("polish", purpose, polish.polish_briefly))
         else:
             purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
             stages.append(Stage("polish", purpose, polish.polish))

@@ -13,22 +13,24 @@ DELAY_SECONDS = 1.0
 
 
 @contextmanager
-def progress_bar(enabled: bool, theme: Theme | None = None) -> Iterator[Callable[[float], None]]:
-    """Give a function to call with the objective after each step."""
+def progress_bar(
+    title: str, enabled: bool, theme: Theme | None = None
+) -> Iterator[Callable[[str], None]]:
+    """Give a function to call after each step, with a note on it."""
     started = monotonic()
     progress = Progress(
-        TextColumn("Fitting"),
+        TextColumn(title),
         BarColumn(),
-        TextColumn("step {task.completed}, objective {task.fields[value]:,.6g}"),
+        TextColumn("step {task.completed}, {task.fields[note]}"),
         TimeElapsedColumn(),
         console=Console(theme=theme or default_progress_theme),
     )
-    task = progress.add_task("", total=None, value=0.0)
+    task = progress.add_task("", total=None, note="")
 
     with ExitStack() as stack:
 
-        def advance(value: float) -> None:
-            progress.update(task, advance=1, value=value)
+        def advance(note: str) -> None:
+            progress.update(task, advance=1, note=note)
             if enabled and not progress.live.is_started and monotonic() - started > DELAY_SECONDS:
                 stack.enter_context(progress)
 

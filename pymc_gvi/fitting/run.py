@@ -1,7 +1,6 @@
 """Carry out a plan, with a cap on its steps, a progress bar and a way to stop it."""
 
 from collections.abc import Callable
-from itertools import count
 
 import numpy as np
 from rich.theme import Theme
@@ -34,15 +33,20 @@ class Run:
 
         ``watch`` sees the fit after each step, and may raise ``StopIteration`` to pause.
         """
-        with fit_settings(), progress_bar(progressbar, theme) as show:
+        with fit_settings(), progress_bar("Fitting", progressbar, theme) as show:
             steps = self._steps or run_stages(self.plan.stages, self.fit, self.rng)
             self._steps = None
             try:
-                for _ in count() if n is None else range(n):
+                last = np.inf if n is None else len(self.fit.history) + n
+                while len(self.fit.history) < last:
+                    before = len(self.fit.history)
                     if not self._step(steps):
                         return self.fit
-                    show(self.fit.history[-1])
-                    watch(self.fit)
+                    if len(self.fit.history) == before:
+                        show("checking by chains")
+                    else:
+                        show(f"objective {self.fit.history[-1]:,.6g}")
+                        watch(self.fit)
             except StopIteration:
                 self._steps, reason = steps, "A callback stopped the fit before it converged."
                 self.fit = judge_unfinished(self.fit, self.rng, reason)
@@ -66,7 +70,7 @@ class Run:
     def _step(self, steps: Steps) -> bool:
         """Take a step, and say whether there was one left."""
         try:
-            self.fit = next(steps)
+            self.fit = next(steps) or self.fit
         except StopIteration as end:
             self.fit = end.value
             return False

@@ -160,5 +160,5 @@ def _has_ridge(target: Target, one: np.ndarray, other: np.ndarray) -> bool:
 
 def _ignores_most(optimum: Optimum) -> bool:
     target = optimum.target
-    shares = target.data.ignored(target.complete(optimum.q.mean[None])[0], target.subset)
-    return max(shares.values(), default=0) > 0.5
+    shares = target.data.ignored(target.complete(optimum.q.mean[None]), target.subset)
+    return any(share[0] > 0.5 for share in shares.values())

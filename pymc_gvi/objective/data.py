@@ -59,8 +59,8 @@ class Data(Protocol):
     ) -> dict[str, np.ndarray]:
         """Return the numerator and denominator of each automatic weight."""
 
-    def ignored(self, theta: np.ndarray, subset: Subset) -> dict[str, float]:
-        """Return the share of the rows that are down-weighted at one draw."""
+    def ignored(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
+        """Return the share of the rows that are down-weighted at each draw."""
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         """Return how far from 1 the integral rule puts the mass of a row's density, at worst."""
@@ -157,19 +157,21 @@ class LocalData:
         }
 
     def row_weights(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
-        """Return how fully each row counts, averaged over the draws."""
+        """Return how fully each row counts at each draw."""
         weights = {}
         for name, term in self.terms.items():
             if "weight" in term.names:
                 rows, power = subset.get(name, ALL_ROWS), self.losses[name].power
-                weights[name] = term.pointwise(["weight"], thetas, power, rows)[0].mean(axis=0)
+                (weights[name],) = term.pointwise(["weight"], thetas, power, rows)
             else:
-                weights[name] = np.ones(term.shape)
+                weights[name] = np.ones((1, *term.shape))
         return weights
 
-    def ignored(self, theta: np.ndarray, subset: Subset) -> dict[str, float]:
-        weights = self.row_weights(theta[None], subset)
-        return {name: float(np.mean(x < LOW_WEIGHT)) for name, x in weights.items()}
+    def ignored(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
+        return {
+            name: np.resize((x < LOW_WEIGHT).reshape(len(x), -1).mean(axis=1), len(thetas))
+            for name, x in self.row_weights(thetas, subset).items()
+        }
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         return {

@@ -167,11 +167,9 @@ class PartitionedData:
         parts = self._each("traces", centre, deviations, powers)
         return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
 
-    def ignored(self, theta: np.ndarray, subset: Subset) -> dict[str, float]:
-        parts, sizes = self._each("ignored", theta, {}), [size for size in self._sizes if size]
-        return {
-            name: float(np.average([x[name] for x in parts], weights=sizes)) for name in parts[0]
-        }
+    def ignored(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
+        parts, sizes = self._each("ignored", thetas, {}), [size for size in self._sizes if size]
+        return {name: np.average([x[name] for x in parts], 0, sizes) for name in parts[0]}
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         parts = self._each("mass_errors", theta)

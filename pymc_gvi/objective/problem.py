@@ -49,6 +49,7 @@ class Problem:
         backend: str = "auto",
         solver: str = "auto",
         partitions: Partitioned | None = None,
+        is_automatic: bool = False,
     ) -> None:
         choices.check_kinds(loss, divergence)
         check_backend(backend)
@@ -72,6 +73,8 @@ class Problem:
         self.data: Data = self.likelihood.rebuilt(losses)
         self.structure = _routed(find_structure(graph), solver, graph.layout.size)
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
+        #: Whether the family was left to us, here or in the fit that this one goes on from.
+        self.is_automatic = is_automatic or (isinstance(family, str) and family == "auto")
         self._bind(family)
         self.without_gradient = self._find_missing_gradients()
         if solver == "deterministic" and self.by_score:
@@ -101,6 +104,18 @@ class Problem:
     def in_family(self, family: str | Family) -> "Problem":
         other = copy(self)
         other._bind(family)
+        return other
+
+    def with_kl_blocks(self) -> "Problem":
+        """Return the problem under KL, on the graphs that it has built for its blocks."""
+        other = copy(self)
+        other.blocks = [replace(block, divergence=KL()) for block in self.blocks]
+        return other
+
+    def without_blocks(self) -> "Problem":
+        """Return the problem under KL, for comparing q with the posterior and not for fitting."""
+        other = copy(self)
+        other.blocks = []
         return other
 
     def with_data(self, data: Data) -> "Problem":

@@ -3,13 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import numpy as np
+import pymc as pm
 
 from pymc_gvi.compat import ArviZData, smooth_weights, to_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count
+from pymc_gvi.fitting import importance
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.stages.judge import MAX_PARETO_K, importance_ratios
+from pymc_gvi.fitting.importance import LEVEL, MAX_PARETO_K
+from pymc_gvi.fitting.plan import Checks, corrects_unasked
+from pymc_gvi.fitting.progress import progress_bar
+from pymc_gvi.fitting.stages.check import Correction, correct
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
@@ -28,15 +35,21 @@ class Request:
     var_names: Sequence[str] | None = None
     log_likelihood: bool = False
     resample: bool = False
+    correct: bool | Literal["auto"] = False
 
     def check(self, problem: Problem) -> list[str]:
         """Refuse draws that cannot be had, and return the names of the variables to store."""
         check_count("draws", self.draws)
         check_count("chains", self.chains)
         graph, var_names = problem.graph, self.var_names
-        if self.resample and problem.blocks:
+        if self.correct is not True and self.correct is not False and self.correct != "auto":
+            raise GVIError(f"correct must be 'auto', True or False, got {self.correct!r}.")
+        if self.resample and self.correct is True:
+            raise GVIError("resample=True and correct=True do the same job. Keep one of them.")
+        if (self.resample or self.correct is True) and problem.blocks:
+            argument = "resample" if self.resample else "correct"
             raise GVIError(
-                "resample=True targets the Gibbs posterior, which is the answer under KL only. "
+                f"{argument}=True targets the Gibbs posterior, which is the answer under KL only. "
                 "Leave it out, or use divergence=KL()."
             )
         if problem.partitions:
@@ -50,30 +63,66 @@ class Request:
         per_row = 2 * sum(x.data.size for x in graph.observations.values()) * self.log_likelihood
         return stored_names(graph, var_names, self.draws * self.chains, per_row)
 
+    @property
+    def checks(self) -> Checks:
+        """When the plan of a fit for these draws should run chains."""
+        if self.correct is True:
+            return "later"
+        return "auto" if self.correct and not self.resample else "always"
+
 
 @fit_settings()
-def draw(fit: Fit, request: Request, rng: np.random.Generator) -> ArviZData:
+def draw(
+    fit: Fit, request: Request, rng: np.random.Generator, progressbar: bool = False
+) -> ArviZData:
+    """Return the draws, corrected as requested. The caller gives the warnings that they record."""
     names, graph, count = request.check(fit.problem), fit.graph, request.draws * request.chains
-    resampled = _resample(fit, count, rng) if request.resample else None
-    thetas = fit.target.complete(fit.sample(count, rng) if resampled is None else resampled, rng)
+    correction, resampled = Correction(), None
+    if _needs_chains(fit, request):
+        with progress_bar("Correcting", progressbar) as show:
+            options = request.draws, request.chains, request.correct is True, rng
+            fit, correction = correct(fit, *options, partial(show, "by short chains"))
+    elif request.resample:
+        resampled = _resample(fit, count, rng)
+    is_corrected = correction.thetas is not None
+    thetas = correction.thetas if is_corrected else resampled
+    thetas = fit.target.complete(fit.sample(count, rng) if thetas is None else thetas, rng)
+
     posterior = labelled(graph.model, graph.draws(names, thetas, rng), request.chains)
-    posterior.attrs = record.attributes(fit) | {"resampled": int(resampled is not None)}
+    faults = (fit.verdict.faults if is_corrected else fit.verdict.warnings) + correction.warnings
+    done = {"resampled": int(resampled is not None), "corrected": int(is_corrected)}
+    posterior.attrs = record.attributes(fit, faults) | done | correction.attributes
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, thetas)
+    if is_corrected:
+        groups["sample_stats"] = labelled(pm.Model(model=None), correction.stats, request.chains)
     if request.log_likelihood:
         groups |= pointwise_groups(graph, fit.target, thetas, request.chains)
     return to_arviz(groups | {"variational": record.write(fit)})
 
 
+def warnings_of(idata: ArviZData) -> list[str]:
+    """Return the reasons not to trust the draws that :func:`draw` returned."""
+    return idata["posterior"].attrs.get("warnings", "").splitlines()
+
+
+def _needs_chains(fit: Fit, request: Request) -> bool:
+    if not fit.problem.family.size or fit.verdict.is_broken:
+        return False
+    is_wanted = request.checks == "auto" and corrects_unasked(fit) and not fit.verdict.is_right
+    return is_wanted or request.correct is True
+
+
 def _resample(fit: Fit, count: int, rng: np.random.Generator) -> np.ndarray | None:
-    thetas, log_ratios = importance_ratios(fit, max(OVERSAMPLING * count, 4000), rng)
+    shape = max(OVERSAMPLING * count, 4000), len(fit.problem.family.noise.order)
+    thetas, log_ratios = importance.log_ratios(fit, rng.standard_normal(shape))
     thetas, log_ratios = thetas[np.isfinite(log_ratios)], log_ratios[np.isfinite(log_ratios)]
-    if log_ratios.std() < 1e-3:
+    if log_ratios.std() < LEVEL:
         return thetas[:count]
     log_weights, pareto_k = smooth_weights(log_ratios)
     if not pareto_k <= MAX_PARETO_K:
         warnings.warn(
             f"The Pareto k is {float(pareto_k):.2f}, above {MAX_PARETO_K}, so resampling is "
-            "not reliable and these are q's own draws. Try a richer family, or pm.sample.",
+            "not reliable and these are q's own draws. Use correct=True instead.",
             ConvergenceWarning,
             stacklevel=5,
         )

@@ -100,8 +100,8 @@ def row_groups(problem: Problem, target: Target, thetas: np.ndarray) -> dict[str
 def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Dataset:
     count = int(np.clip(1e7 // (target.data.cost({}) + 1), 4, 1000))
     assert isinstance(target.data, LocalData)
-    weights = target.data.row_weights(thetas[:count], {})
-    arrays = {name: np.atleast_1d(weights[name]) for name in graph.observations}
+    weights = target.data.row_weights(thetas[:: -(-len(thetas) // count)], {})
+    arrays = {name: np.atleast_1d(weights[name].mean(axis=0)) for name in graph.observations}
     dataset = labelled(graph.model, arrays)
     for name, array in arrays.items():
         if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:

@@ -40,8 +40,15 @@ class Record:
 
     @property
     def verdict(self) -> Verdict:
-        pareto_k = self.settings["pareto_k"]
-        return Verdict(tuple(self.settings["warnings"]), np.nan if pareto_k is None else pareto_k)
+        settings, own = self.settings, tuple(self.settings.get("q_faults", ()))
+        return Verdict(
+            tuple(x for x in settings["warnings"] if x not in own),
+            own,
+            pareto_k=np.nan if settings["pareto_k"] is None else settings["pareto_k"],
+            checked=settings.get("checked", "none: the fit was saved before chains checked fits"),
+            is_right=settings.get("checked") == "importance sampling",
+            is_broken=False,
+        )
 
     @property
     def is_log_loss(self) -> bool:
@@ -66,7 +73,7 @@ class Record:
         return given
 
 
-def attributes(fit: Fit) -> dict[str, str | int | float]:
+def attributes(fit: Fit, warnings: tuple[str, ...]) -> dict[str, str | int | float]:
     """Return the summary that goes into ``idata.posterior.attrs``."""
     problem, verdict = fit.problem, fit.verdict
     return {
@@ -77,8 +84,9 @@ def attributes(fit: Fit) -> dict[str, str | int | float]:
         "family": problem.family.name,
         "gradient": "score" if problem.by_score else "reparameterization",
         "weights": json.dumps(dict(fit.weights)),
-        "converged": int(verdict.converged),
-        "warnings": "\n".join(verdict.warnings),
+        "converged": int(not warnings),
+        "warnings": "\n".join(warnings),
+        "checked": verdict.checked,
     } | ({} if np.isnan(verdict.pareto_k) else {"pareto_k": verdict.pareto_k})
 
 
@@ -107,7 +115,10 @@ def write(fit: Fit) -> xr.Dataset:
         "anchor": data.anchor.tolist() if data.anchored else None,
         "is_kl": not problem.blocks,
         "kl_weight": problem.temperature,
+        "is_automatic": problem.is_automatic,
         "warnings": list(verdict.warnings),
+        "q_faults": list(verdict.q_faults),
+        "checked": verdict.checked,
         "pareto_k": None if np.isnan(verdict.pareto_k) else verdict.pareto_k,
         "model": fingerprint(fit),
     }

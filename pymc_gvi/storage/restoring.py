@@ -39,6 +39,7 @@ def restore_fit(
         potentials=settings["potentials"],
         solver=settings.get("solver", "auto"),
         partitions=partitions,
+        is_automatic=settings.get("is_automatic", False),
     )
     if settings["anchor"] is not None:
         anchor = np.array(settings["anchor"])

@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.plan import Search
+from pymc_gvi.fitting.plan import Checks, Search
 from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.graph.term import Gradient, Term
@@ -33,6 +33,7 @@ def refit(
     rows: Mapping[str, np.ndarray] | None = None,
     starts: int | None = 1,
     searches_again: bool = False,
+    checks: Checks = "never",
     seed: int,
     progressbar: bool = False,
 ) -> Fit:
@@ -48,7 +49,7 @@ def refit(
     if rows is not None:
         problem = problem.with_data(fit.data.rebuilt(problem.data.losses).keeping(rows))
     start, guess = continuing(fit, problem)
-    search = Search(starts, None if searches_again else guess, searches_again)
+    search = Search(starts, None if searches_again else guess, searches_again, checks=checks)
     return Run(start, search, np.random.default_rng(seed).spawn(1)[0]).advance(None, progressbar)
 
 

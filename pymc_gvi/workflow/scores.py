@@ -13,7 +13,7 @@ from scipy import special
 
 from pymc_gvi.compat import ArviZData, Scores, to_scores
 from pymc_gvi.errors import GVIError, check_count, check_number
-from pymc_gvi.fitting.stages.judge import MAX_PARETO_K
+from pymc_gvi.fitting.importance import MAX_PARETO_K
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance, kfold
 from pymc_gvi.workflow.draws import (

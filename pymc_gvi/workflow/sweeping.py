@@ -14,10 +14,11 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.plan import Checks
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.choices import check_kinds
-from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.storage.draws import Request, draw, warnings_of
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
 from pymc_gvi.workflow.refits import refit
@@ -53,6 +54,7 @@ def sweep(
     var_names: Names = None,
     log_likelihood: bool = False,
     resample: bool = False,
+    correct: bool | Literal["auto"] = "auto",
     progressbar: bool = True,
     client: Any = None,
     random_seed: RandomState = None,
@@ -71,7 +73,7 @@ def sweep(
         choice is left out, it is ``BetaLoss``, ``GammaLoss``, ``LogLoss``, ``Renyi`` or ``KL``.
     values
         A beta or gamma of 1 is the log loss, and an alpha of 1 is KL.
-    draws, chains, var_names, log_likelihood, resample, progressbar, random_seed, **choices
+    draws, chains, var_names, log_likelihood, resample, correct, progressbar, random_seed, **choices
         As in :func:`sample`.
     client
         A ``dask.distributed.Client`` to run the refits on. The results are the same.
@@ -89,12 +91,12 @@ def sweep(
     check_client(client)
     grid, seed = as_grid("values", values), shared_seed(random_seed)
     usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
-    path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed)
-    request = Request(draws, chains, var_names, log_likelihood, resample)
+    request = Request(draws, chains, var_names, log_likelihood, resample, correct)
+    path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed, request.checks)
     request.check(path.run.fit.problem)
     read = partial(_draw, request, seed)
-    found, problems = path.fit(read, client, progressbar)
-    warn_of({f"{parameter}={value:g}": problems[value] for value in grid})
+    found, _ = path.fit(read, client, progressbar)
+    warn_of({f"{parameter}={value:g}": warnings_of(found[value]) for value in grid})
     result = Sweep(found)
     result.parameter = parameter
     return result
@@ -115,7 +117,13 @@ class Path:
     """The fits along a grid: one at ``first``, whose graphs and result the others reuse."""
 
     def __init__(
-        self, parameter: str, grid: list[float], first: float, choices: dict[str, Any], seed: int
+        self,
+        parameter: str,
+        grid: list[float],
+        first: float,
+        choices: dict[str, Any],
+        seed: int,
+        checks: Checks,
     ) -> None:
         given = Choices.of(choices)
         if parameter not in SETTINGS:
@@ -132,7 +140,9 @@ class Path:
         #: The loss or divergence at each value.
         self.choices = {value: _with(choice, field, value) for value in grid}
         self._argument, self._first, self._seed = argument, first, seed
-        self.run = prepare(replace(given, **{argument: self.choices[first]}, random_seed=seed))
+        self.run = prepare(
+            replace(given, **{argument: self.choices[first]}, random_seed=seed), checks
+        )
 
     def fit(
         self, read: Callable[[Fit], Any], client: Any, progressbar: bool
@@ -149,6 +159,7 @@ class Path:
             fit,
             starts=search.starts,
             searches_again=not has_one_start,
+            checks=search.checks,
             seed=self._seed,
             progressbar=progressbar and client is None,
         )

@@ -96,7 +96,7 @@ def tune(
         )
     pilot, seed = float(pilot), shared_seed(random_seed)
     grid = sorted({*as_grid("betas", betas), pilot})
-    fits = Path("beta", grid, pilot, choices, seed)
+    fits = Path("beta", grid, pilot, choices, seed, checks="never")
     fits.run.fit.data  # noqa: B018  (refuses a partitioned model before any fitting)
     layout = fits.run.fit.graph.layout
     columns = layout.indices(select(var_names, (slot.name for slot in layout.continuous)))

@@ -4,7 +4,7 @@ Fixed draws fail there. Every group fits the same few of them, so the groups' er
 pull on the global variables in proportion to the root of their number.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 import numpy as np
 
@@ -25,8 +25,6 @@ PROBE_DRAWS = 128
 SLOW_EPOCHS, MAX_EPOCHS = 8, 40
 #: A driver that moves this many sds in an epoch, and the same way as before, has not arrived.
 DRIFT = 0.02
-#: Centred effects lie in a funnel's neck if the log of their spread has an sd above this.
-NECK = 0.25
 
 
 def suits(problem: Problem) -> bool:
@@ -59,22 +57,6 @@ def anneal(fit: Fit, rng: np.random.Generator) -> Steps:
         moved[:, drivers] = np.maximum(np.abs(changes[-1]), np.abs(sum(late)))
         fit = fit.but(error=largest_shifts(moved))
     return fit
-
-
-def cautions(problem: Problem, thetas: np.ndarray) -> Iterator[str]:
-    """Warn of centred effects in a funnel's neck, where these steps stop 0.2 to 0.4 sd short."""
-    if not suits(problem):
-        return
-    for slot in problem.graph.layout.continuous:
-        if slot.size < MANY_LOCALS or not problem.structure.involves[slot.name]:
-            continue
-        draws = thetas[:, slot.columns].reshape(len(thetas), *slot.shape)
-        spreads = (draws - draws.mean(axis=0)).std(axis=1 + int(np.argmax(slot.shape)))
-        if np.log(spreads).std(axis=0).max() > NECK:
-            yield (
-                f"The many centred effects {slot.name!r} barely differ, so the fit of their scale "
-                "is too high and too narrow. Write them non-centred, as mean + scale * z."
-            )
 
 
 class _Steps:

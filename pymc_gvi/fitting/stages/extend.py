@@ -12,11 +12,11 @@ from pymc_gvi.solvers.gaussian import Gaussian
 MAX_SIZE = 150
 
 
-def extend(fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps]) -> Steps:
+def extend(fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps], is_corrected: bool) -> Steps:
     """``solve`` runs the stages that fit and judge a family."""
-    # A gap of 0.1 nats in a few parameters can hide an sd that is a quarter too small.
-    allowance = 0.05 + 0.005 * fit.problem.family.size + 0.1 * fit.problem.redescends
-    if fit.problem.family.name != "fullrank" or not fit.verdict.gap > allowance:
+    # Chains correct a Gaussian that is near in less time than a second family takes.
+    suffices = fit.verdict.is_near if is_corrected else fit.verdict.is_right
+    if fit.problem.family.name != "fullrank" or suffices or fit.verdict.warnings:
         return fit
     problem = fit.problem.in_family("conditional")
     start = Gaussian.of(problem.family.pilot, *fit.problem.q.moments(fit.params))

@@ -4,33 +4,28 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymc_gvi.compat import smooth_weights
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.fitting import importance
+from pymc_gvi.fitting.accuracy import MAX_ERROR
 from pymc_gvi.fitting.fit import Fit, Verdict
+from pymc_gvi.fitting.gaussian_fitter import finish
 from pymc_gvi.fitting.shifts import next_shift
-from pymc_gvi.fitting.stages import anneal, train
+from pymc_gvi.fitting.stages import check, train
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
-from pymc_gvi.objective.problem import Problem
 
-#: Above this Pareto k, importance sampling from q cannot be relied on (Vehtari et al., 2024).
-MAX_PARETO_K = 0.7
-#: The error through the fixed draws, in sds, that earns a warning.
-MAX_ERROR = 0.2
-#: Elements computed to estimate the Pareto k.
-BUDGET = 2e7
+#: A fit that another solver ran is near enough if its gradient puts it within this many sds.
+NEAR = 0.5
+#: A scale has collapsed if its log fell by the first number against the log-loss fit and the fit
+#: is in trouble, or by the second and the rows that count are fitted exactly.
+DEEP_FALL, FALL = 7, 2
+#: The error allowed in the log of a density's integral.
+MAX_MASS_ERROR = 0.02
+#: The share of q's draws that may lie outside the support.
+MAX_SPILL = 0.002
 RUNAWAY = (
     "The automatic weight of {} grew without bound, since the fit passes through tied values, and "
     "left q no spread. Give the loss a number as its weight, or model the ties."
 )
-
-
-def importance_ratios(
-    fit: Fit, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return draws from q, and the log of the Gibbs posterior over q at each, up to a constant."""
-    thetas = fit.sample(count, rng)
-    energies, _ = fit.target.energy(thetas, gradient=False)
-    return thetas, -energies - fit.problem.q.logq(fit.params, thetas)
 
 
 def judge(fit: Fit, rng: np.random.Generator) -> Fit:
@@ -40,39 +35,34 @@ def judge(fit: Fit, rng: np.random.Generator) -> Fit:
 def judge_unfinished(fit: Fit, rng: np.random.Generator, reason: str) -> Fit:
     """Judge a fit that the default solver did not finish, if its gradient shows it to be near."""
     pattern = fit.problem.family.noise
-    if not next_shift(fit, pattern.noise(rng, max(pattern.min_draws, 256))).max(initial=0) < 0.5:
+    if not next_shift(fit, pattern.noise(rng, max(pattern.min_draws, 256))).max(initial=0) < NEAR:
         return fit.but(verdict=Verdict((reason,)))
-    return judge(fit.but(is_optimal=True, error=np.zeros(0)), rng)
+    return finish(check.check(judge(fit.but(is_optimal=True, error=np.zeros(0)), rng), rng))
 
 
 def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
-    problem = fit.problem
-    count = int(np.clip(BUDGET / (fit.target.cost + 10 * problem.family.size), 128, 4000))
-    thetas, log_ratios = importance_ratios(fit, count, rng)
-    finite = np.isfinite(log_ratios)
-    warnings = list(_robustness(fit, thetas))
+    problem, found = fit.problem, importance.compare(fit, rng)
+    thetas, finite = found.thetas, np.isfinite(found.log_ratios)
+    faults = list(_robustness(fit, thetas))
     if _is_a_point(fit, thetas):
         # The remaining checks measure in sds, and there are none left.
-        return Verdict((RUNAWAY.format(quoted(fit.target.automatic)), *warnings))
-    warnings += [*_solver(fit), *_conflicts(fit, thetas)]
-    warnings += [*train.cautions(problem, thetas), *anneal.cautions(problem, thetas)]
-    if not finite.all():
-        warnings += _support(fit, thetas, finite)
+        return Verdict((RUNAWAY.format(quoted(fit.target.automatic)), *faults))
+    faults += [*_rivals(fit), *_conflicts(fit, thetas), *train.cautions(problem, thetas)]
     noise = np.zeros((1, len(problem.family.noise.order)))
     for block, caution in fit.objective.cautions(fit.params, noise):
-        warnings.append(f"{block.divergence!r} on {quoted(block.names)} {caution}")
-
-    if problem.blocks or finite.sum() <= 100:
-        return Verdict(tuple(warnings))
-    # If q is exact, the ratios are constant but for rounding, and have no tail at all.
-    if log_ratios[finite].std() <= 1e-3:
-        return Verdict(tuple(warnings), 0.0)
-    log_weights, pareto_k = smooth_weights(log_ratios[finite])
-    if warnings:
-        return Verdict(tuple(warnings), float(pareto_k))
-    gap = -float(log_weights.mean() + np.log(len(log_weights)))
-    poor = [_poor_fit(problem, float(pareto_k))] if _is_poor(problem, float(pareto_k), gap) else []
-    return Verdict(tuple(poor), float(pareto_k), gap)
+        faults.append(f"{block.divergence!r} on {quoted(block.names)} {caution}")
+    spills = () if finite.all() else tuple(_support(fit, thetas, finite))
+    reason = check.obstacle(fit) or "importance sampling could not tell, and no chains were run"
+    return Verdict(
+        tuple(faults),
+        () if found.is_right else (*_solver(fit), *spills),
+        spills,
+        found.pareto_k,
+        "importance sampling" if found.is_right else f"none: {reason}",
+        found.is_near,
+        found.is_right,
+        is_broken=bool(faults) and not fit.is_optimal,
+    )
 
 
 def _solver(fit: Fit) -> Iterator[str]:
@@ -94,6 +84,10 @@ def _solver(fit: Fit) -> Iterator[str]:
             f"The posterior is far from the family's shape. Try tighter priors, {remedy}, "
             "or pm.sample."
         )
+
+
+def _rivals(fit: Fit) -> Iterator[str]:
+    layout = fit.graph.layout
     if fit.rival:
         chosen, rival = fit.rival
         column = int(np.argmax(np.abs(chosen.mean - rival.mean) / np.maximum(chosen.sd, rival.sd)))
@@ -108,12 +102,12 @@ def _solver(fit: Fit) -> Iterator[str]:
 def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
     target, layout = fit.target, fit.graph.layout
     centre = target.complete(thetas.mean(axis=0)[None])
-    ignored = target.data.ignored(centre[0], {})
+    ignored = {name: x[0] for name, x in target.data.ignored(centre, {}).items()}
     is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
     if fit.log_loss_fit is not None:
         for name in sorted(fit.problem.structure.scales):
             rise = np.min((centre[0, : layout.size] - fit.log_loss_fit.mean)[layout[name].columns])
-            if (is_troubled and rise < -7) or (rise < -2 and _fits_exactly(fit, centre)):
+            if (is_troubled and rise < -DEEP_FALL) or (rise < -FALL and _fits_exactly(fit, centre)):
                 yield (
                     f"The scale {name!r} collapsed towards zero, around rows that the model fits "
                     "exactly, such as tied values. Give it a prior that vanishes at zero "
@@ -140,7 +134,7 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
             "or tighter priors, or give the loss a number as its weight."
         )
     for name, error in target.data.mass_errors(centre[0]).items():
-        if not error < 0.02:
+        if not error < MAX_MASS_ERROR:
             yield (
                 f"The integral of the density of {name!r} is inaccurate at the fit: it should "
                 "be 1, so the loss is wrong. Add a rule with gvi.losses.register_power_integral."
@@ -199,7 +193,7 @@ def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
             "against, and q cannot stay inside it. Build it into the variable with a transform or "
             "pm.Truncated, or use pm.sample."
         )
-    if np.mean(~finite) < 0.002:
+    if np.mean(~finite) < MAX_SPILL:
         return []
     return [
         f"The log density or loss of {quoted(names) or 'the model'} is not finite at "
@@ -207,36 +201,3 @@ def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
         "loss diverges. Give the variables a transform or priors that keep them in range, or use "
         "pm.sample."
     ]
-
-
-def _is_poor(problem: Problem, pareto_k: float, gap: float) -> bool:
-    """Weigh the Pareto k with the importance-sampling estimate of KL(q || posterior).
-
-    A heavy tail on ratios that barely vary does no harm, and harmless errors add up with the
-    number of parameters. But a Gaussian's error on a hierarchy gathers in the group scales. A
-    network's weights are never near Gaussian, so only its predictions can be judged.
-    """
-    if problem.structure.is_network:
-        return False
-    allowance = 0.01 * problem.family.size
-    if problem.family.name == "conditional":
-        allowance += 0.35
-    else:
-        allowance = 0.2 if problem.structure.effects else allowance + 0.15
-    allowance += 0.35 * problem.redescends
-    return gap > allowance * (1 if pareto_k > MAX_PARETO_K else 2.5)
-
-
-def _poor_fit(problem: Problem, pareto_k: float) -> str:
-    name = problem.family.name
-    if name == "conditional":
-        advice = "Try the other parameterisation (centred or not), tighter priors on the scales"
-    elif name == "fullrank" or problem.structure.effects:
-        advice = "Try family='conditional'"
-    else:
-        advice = "Try family='fullrank', or a higher rank in gvi.families.LowRank"
-    return (
-        f"The {name} family fits this posterior poorly (Pareto k {pareto_k:.2f}), so its spread "
-        f"is probably too narrow. {advice}, or pm.sample, with "
-        "gvi.gibbs_model for a robust loss."
-    )

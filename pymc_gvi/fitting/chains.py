@@ -1,0 +1,158 @@
+"""Short Hamiltonian chains that start from q, and run in its noise until their error is small."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.solvers.hamiltonian import Chains
+
+#: The fixed cost of one gradient of all the chains, in elements computed.
+OVERHEAD = 3e5
+#: More chains share that cost, but each has to warm up.
+MIN_CHAINS, MAX_CHAINS = 16, 64
+#: The transitions in each window of the warm-up. The last tunes the step size alone.
+WARM_UP = (8, 12, 6)
+#: The most gradients that a chain takes, however cheap they are.
+MAX_GRADIENTS = 15_000
+#: The standard error is that of a batch of draws, of which there are at least this many.
+MIN_BATCHES = 64
+#: The quantiles whose error counts, and the Normal density at each.
+LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
+
+
+def chain_count(fit: Fit, draws: int) -> int:
+    """Return the number of chains that gives this many draws soonest."""
+    best = np.sqrt(draws * OVERHEAD / (sum(WARM_UP) * fit.cost))
+    return int(np.clip(best, MIN_CHAINS, MAX_CHAINS))
+
+
+def least_work(fit: Fit, draws: int) -> float:
+    """Estimate the elements computed for this many draws, if the chains mix well."""
+    count, leapfrogs = chain_count(fit, draws), 1.5 * fit.problem.family.size**0.25
+    return (sum(WARM_UP) + draws / count) * leapfrogs * (OVERHEAD + count * fit.cost)
+
+
+class ShortChains:
+    """The chains of one fit, and an evenly thinned record of their draws.
+
+    Parameters
+    ----------
+    multiple
+        The number of chains is a multiple of this.
+    """
+
+    def __init__(self, fit: Fit, draws: int, multiple: int, rng: np.random.Generator) -> None:
+        problem, has_gradient = fit.problem, not fit.problem.without_gradient
+        self.count = -(-chain_count(fit, draws) // multiple) * multiple
+        self._gradient_cost = OVERHEAD + self.count * fit.cost
+        potential, force = problem.q.potential(fit.params, fit.target.energy)
+        if not has_gradient:
+            potential = partial(_without_gradient, fit)
+        noise = rng.standard_normal((self.count, len(problem.family.noise.order)))
+        self._chains = Chains(potential, force if has_gradient else None, noise, rng, _wall(fit))
+        self._record: list[dict[str, np.ndarray]] = []
+        self._stride, self._is_warm, self._is_retuned = 1, False, False
+        self.transitions = 0
+        #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
+        self.error, self.slowest = np.inf, 0
+
+    def run(self, draws: int, tolerance: float, limit: float, budget: float) -> Iterator[None]:
+        """Yield after each transition, until ``draws`` of them are within ``tolerance``.
+
+        They stop early if the ``budget`` of elements cannot bring them within ``limit``.
+        """
+        chains, length = self._chains, -(-draws // self.count)
+        most = min(budget / self._gradient_cost, MAX_GRADIENTS)
+        if not self._is_warm:
+            yield from self._warm_up(WARM_UP)
+        wanted = max(length, len(self._record))
+        while True:
+            first, start = chains.gradients, self.transitions
+            while len(self._record) * self._stride < wanted:
+                self._transition(length)
+                yield
+                if chains.gradients > most and len(self._record) >= length:
+                    break
+            self.error, self.slowest = _standard_error(self.batches(length))
+            if self.error <= tolerance or chains.gradients > most:
+                return
+            taken = len(self._record) * self._stride
+            if self.error > 1.5 * tolerance and not self._is_retuned:
+                # Slow chains may still have been on their way, and now know the shape better.
+                self._is_retuned = True
+                yield from self._warm_up((max(taken // 2, WARM_UP[1]), WARM_UP[-1]))
+                continue
+            rate = (chains.gradients - first) / max(self.transitions - start, 1)
+            if first + rate * taken * (self.error / limit) ** 2 > most:
+                return
+            wanted = int(taken * np.clip(1.15 * (self.error / tolerance) ** 2, 1.25, 2.5))
+            # The longer the chains need to mix, the longer they remember where they began.
+            del self._record[: len(self._record) // 8]
+
+    def kept(self, length: int, name: str = "draws") -> np.ndarray:
+        """Return at most ``length`` evenly spaced entries of each chain, chain by chain."""
+        length = min(length, len(self._record))
+        places = len(self._record) - 1 - np.arange(length)[::-1] * len(self._record) // length
+        return np.stack([self._record[i][name] for i in places], axis=1)
+
+    def batches(self, length: int) -> np.ndarray:
+        """Return the kept draws in batches that are nearly independent of each other."""
+        draws = self.kept(length)
+        parts = int(np.clip(MIN_BATCHES // self.count, 1, max(draws.shape[1] // 25, 1)))
+        draws = draws[:, draws.shape[1] % parts :]
+        return draws.reshape(self.count * parts, -1, draws.shape[-1])
+
+    @property
+    def has_draws(self) -> bool:
+        return len(self._record) > 1
+
+    def _warm_up(self, windows: tuple[int, ...]) -> Iterator[None]:
+        for i, transitions in enumerate(windows, 1):
+            yield from self._chains.tune(transitions, learns_metric=i < len(windows))
+            self.transitions += transitions
+        self._record, self._stride, self._is_warm = [], 1, True
+
+    def _transition(self, length: int) -> None:
+        stats = self._chains.transition()
+        self.transitions += 1
+        if self.transitions % self._stride == 0:
+            self._record.append(stats | {"draws": self._chains.state.draws})
+        if len(self._record) >= 3 * length:
+            self._record, self._stride = self._record[::-2][::-1], 2 * self._stride
+
+
+def _standard_error(batches: np.ndarray) -> tuple[float, int]:
+    """Return the largest error of a quantile or a log sd, in sds, and its coordinate."""
+    count, _, size = batches.shape
+    errors = []
+    for part in np.array_split(batches, batches.size // 2**22 + 1, axis=2):
+        part = np.ascontiguousarray(part.transpose(2, 0, 1))
+        ranked = np.sort(part.reshape(len(part), -1), axis=1)
+        cuts = ranked[:, (LEVELS * ranked.shape[1]).astype(int)].T[..., None, None]
+        means = (part <= cuts).mean(axis=-1) / DENSITIES[:, None, None]
+        squares = ((part - ranked.mean(axis=1)[:, None, None]) ** 2).mean(axis=-1)
+        with np.errstate(all="ignore"):
+            log_sds = squares / squares.mean(axis=1, keepdims=True) / 2
+        errors.append(np.vstack([means, 1.5 * log_sds[None]]).std(axis=-1, ddof=1).max(axis=0))
+    error = np.nan_to_num(np.concatenate(errors)[:size] / np.sqrt(count), nan=1.0)
+    return float(error.max()), int(error.argmax())
+
+
+def _without_gradient(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the potential, with the gradient that it would have if q were exact."""
+    thetas, logq = fit.problem.q.draw_with_logq(fit.params, noise)
+    return fit.target.energy(thetas, False)[0] + logq + (noise**2).sum(axis=1) / 2, noise, thetas
+
+
+def _wall(fit: Fit) -> Callable[[np.ndarray], np.ndarray] | None:
+    """Keep the chains off the plateau of a bounded loss, where most rows are ignored."""
+    if not fit.problem.redescends:
+        return None
+
+    def is_allowed(thetas: np.ndarray) -> np.ndarray:
+        shares = fit.target.data.ignored(fit.target.complete(thetas), {})
+        return np.max(list(shares.values()), axis=0) <= 0.5
+
+    return is_allowed

@@ -1,0 +1,140 @@
+"""Many Hamiltonian chains in step with each other, which tune themselves from all their draws."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from pymc_gvi.solvers.metric import Metric
+
+#: Maps points to the potential of each, its gradient, and the draws that the points stand for.
+Potential = Callable[[np.ndarray], Sequence[np.ndarray]]
+#: Maps points to the gradient alone.
+Force = Callable[[np.ndarray], np.ndarray]
+
+#: The share of proposals to accept. Each divergence counts as this many more rejections, since
+#: it marks a region that the steps are too long to enter.
+ACCEPTANCE, DIVERGENCE_PENALTY = 0.75, 4
+#: A path whose energy rises by this much has diverged.
+DIVERGENCE = 50.0
+MAX_LEAPFROGS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Where the chains are, a row for each."""
+
+    points: np.ndarray
+    values: np.ndarray
+    slopes: np.ndarray
+    draws: np.ndarray
+
+    def where(self, kept: np.ndarray, other: "State") -> "State":
+        pairs = ((getattr(self, x.name), getattr(other, x.name)) for x in fields(self))
+        return State(*(np.where(kept, a.T, b.T).T for a, b in pairs))
+
+    def take(self, rows: np.ndarray) -> "State":
+        return State(*(getattr(self, x.name)[rows] for x in fields(self)))
+
+
+class Chains:
+    """Chains that start at ``points``, which should be roughly a standard Normal's draws.
+
+    Parameters
+    ----------
+    force
+        With None, the potential's gradient is only a guess, and each path takes one step.
+    is_allowed
+        Says which draws lie in the region that the chains have to stay in.
+    """
+
+    def __init__(
+        self,
+        potential: Potential,
+        force: Force | None,
+        points: np.ndarray,
+        rng: np.random.Generator,
+        is_allowed: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
+        self._potential, self._rng, self._is_allowed = potential, rng, is_allowed
+        self._force, self._transitions = force, 0
+        self.metric = Metric.identity(points.shape[1])
+        self.step_size = min(0.7, points.shape[1] ** -0.25)
+        #: The gradients that each chain has taken so far.
+        self.gradients = 1
+        self.state = State(points, *potential(points))
+        self._replace(~np.isfinite(self.state.values) | ~self._allowed(self.state))
+
+    def transition(self) -> dict[str, np.ndarray]:
+        """Move every chain once. Return statistics, under the names that PyMC gives them."""
+        start, rng, count = self.state, self._rng, len(self.state.points)
+        # A quarter of the slowest period on average. The golden ratio spreads the lengths evenly.
+        self._transitions += 1
+        length = np.pi / 2 * self.metric.longest * (0.5 + self._transitions * 0.618034 % 1)
+        steps = int(np.clip(round(length / self.step_size), 1, MAX_LEAPFROGS if self._force else 1))
+        # Now and then a chain takes far shorter steps, which get it through a tight spot.
+        sizes = self.step_size * rng.uniform(0.7, 1.3, (count, 1))
+        sizes *= np.where(rng.random((count, 1)) < 0.1, 0.25, 1)
+
+        with np.errstate(all="ignore"):
+            momenta = rng.standard_normal(start.points.shape)
+            before = start.values + (momenta**2).sum(axis=1) / 2
+            points, slopes = start.points, start.slopes
+            for step in range(steps):
+                momenta -= self.metric.pull(slopes) * (sizes if step else sizes / 2)
+                points = points + self.metric.push(momenta) * sizes
+                # A chain that has flown off waits at the origin, where nothing overflows.
+                if (is_lost := ~(np.abs(points).max(axis=1) < 1e6)).any():
+                    points[is_lost], momenta[is_lost], before[is_lost] = 0, 0, -np.inf
+                if self._force and step < steps - 1:
+                    slopes = self._force(points)
+            end = State(points, *self._potential(points))
+            momenta -= self.metric.pull(end.slopes) * (sizes / 2)
+            error = end.values + (momenta**2).sum(axis=1) / 2 - before
+            error = np.where(np.isfinite(error), error, np.inf)
+            chance = np.exp(np.minimum(-error, 0))
+        moves = (rng.random(count) < chance) & self._allowed(end)
+        self.state = end.where(moves, start)
+        self.gradients += steps
+        return {
+            "acceptance_rate": chance,
+            "accepted": moves,
+            "diverging": error > DIVERGENCE,
+            "n_steps": np.full(count, steps),
+            "step_size": sizes[:, 0],
+            "lp": -self.state.values,
+        }
+
+    def tune(self, transitions: int, learns_metric: bool = True) -> Iterator[None]:
+        """Yield after each transition, adapt the step size as it goes, and then the metric."""
+        states, moves, sizes = [], np.zeros(len(self.state.points)), []
+        for _ in range(transitions):
+            stats = self.transition()
+            score = np.mean(stats["acceptance_rate"] - DIVERGENCE_PENALTY * stats["diverging"])
+            self.step_size *= np.exp(np.clip(score - ACCEPTANCE, -0.7, 1) * 0.8)
+            self.step_size = min(self.step_size, 1.2)
+            sizes.append(self.step_size)
+            states.append(self.state)
+            moves += stats["accepted"]
+            yield
+        self.step_size = float(np.exp(np.log(sizes[transitions // 2 :]).mean()))
+        if learns_metric and moves.any():
+            # A chain that began on a wall can neither move nor show the spread.
+            self._replace(moves == 0)
+            late = [x.take(moves > 0) for x in states[transitions // 3 :]]
+            points = np.vstack([x.points for x in late])
+            slopes = np.vstack([x.slopes for x in late])
+            if self._force is None:
+                slopes = np.linalg.pinv(points - points.mean(axis=0)).T * len(points)
+            self.metric = Metric.fitted(points, slopes)
+
+    def _allowed(self, state: State) -> np.ndarray:
+        if self._is_allowed is None:
+            return np.ones(len(state.draws), dtype=bool)
+        return self._is_allowed(state.draws)
+
+    def _replace(self, is_bad: np.ndarray) -> None:
+        """Put copies of the other chains in the place of some."""
+        if is_bad.any() and not is_bad.all():
+            others = self._rng.choice(np.flatnonzero(~is_bad), len(is_bad))
+            self.state = self.state.take(np.where(is_bad, others, np.arange(len(is_bad))))
