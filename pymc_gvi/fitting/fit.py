@@ -74,7 +74,7 @@ class Fit:
     log_loss_fit
         The Gaussian that was fitted under the log loss, to tell a collapse by.
     rival
-        The optimum that was chosen, and another that is nearly as good.
+        Another optimum that is nearly as good as the one that was chosen.
     history
         The objective after each step.
     """
@@ -87,7 +87,7 @@ class Fit:
     error: np.ndarray = field(default_factory=lambda: np.zeros(0))
     unsettled: tuple[str, ...] = ()
     log_loss_fit: Gaussian | None = None
-    rival: tuple[Gaussian, Gaussian] | None = None
+    rival: Gaussian | None = None
     history: tuple[float, ...] = ()
     verdict: Verdict = Verdict(("The approximation has not been fitted. Call fit() first.",))
 

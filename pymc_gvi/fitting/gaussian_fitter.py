@@ -75,7 +75,7 @@ class GaussianFitter:
 
     def cost(self, target: Target) -> int:
         """Return the number of elements computed in a step."""
-        return target.cost * len(self._noise)
+        return target.cost * len(self._noise) + len(self.problem.family.pilot.core) ** 3
 
     def settle(
         self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS
@@ -95,7 +95,9 @@ class GaussianFitter:
                 last, taken = replace(iterate, q=centring.tangent(iterate.q)), taken + 1
                 yield target, last
                 for optimum in known:
-                    if last.error < 1 and optimum.distance(last.q).max(initial=0) < 1:
+                    gaps = np.abs(last.q.mean - optimum.q.mean) / optimum.q.sd
+                    is_near = last.error < 1 and optimum.distance(last.q).max(initial=0) < 1
+                    if is_near or gaps.max(initial=0) < 1:
                         return optimum
             assert last is not None
             q, steps = last.q, steps - taken
@@ -130,7 +132,8 @@ class GaussianFitter:
 
         It lies there if the effects start equal, or if outliers have hidden their differences.
         """
-        if self._loose is None:
+        # Under a product, the looser factor would grow without end at the other's expense.
+        if self._loose is None or self.problem.structure.has_products:
             return q
         return (yield from self.settle(replace(target, prior=self._loose), q, steps=steps)).q
 

@@ -98,7 +98,9 @@ def make_plan(fit: Fit, search: Search) -> Plan:
     if search.may_extend and is_small_gaussian and solver == "deterministic" and not problem.blocks:
         purpose = "If a Gaussian falls short, fit again in a family that can bend and be skewed."
         solve = partial(run_stages, _solving(fit, solver, is_corrected))
-        stages.append(Stage("extend", purpose, partial(extend.extend, solve=solve, is_corrected=is_corrected)))
+        stages.append(
+            Stage("extend", purpose, partial(extend.extend, solve=solve, is_corrected=is_corrected))
+        )
     if search.checks != "never" and not is_corrected:
         stages += _checking(fit, solver)
     return Plan(problem.family.name, problem.family_reason, solver, reason, tuple(stages))

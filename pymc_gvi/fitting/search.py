@@ -9,13 +9,15 @@ import numpy as np
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.gaussian_fitter import (
     DEAR_STEP,
+    FEW_STEPS,
     MAX_STEPS,
     GaussianFitter,
     NewtonSteps,
     Optimum,
     finish,
 )
-from pymc_gvi.fitting.starts import dispersed_starts, robust_starts
+from pymc_gvi.fitting.rivals import APART
+from pymc_gvi.fitting.starts import dispersed_starts, first_point, held_scales, robust_starts
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.data import Subset
 from pymc_gvi.objective.problem import Problem
@@ -85,13 +87,18 @@ class OptimumSearch:
         }
 
     def _from_scratch(self, target: Target) -> NewtonSteps:
-        q = yield from self._fitter.loosened(target, self._first_guess(target))
-        return (yield from self._fitter.settle(target, q))
+        problem, fitter = self._problem, self._fitter
+        q = self._first_guess(target)
+        if (scales := held_scales(problem)).size:
+            # Effects that start equal would drag their scale into the funnel's neck.
+            held = replace(target, held=(scales, q.mean[scales]))
+            q = (yield from fitter.settle(held, q, steps=FEW_STEPS)).q
+        q = yield from fitter.loosened(target, q)
+        return (yield from fitter.settle(target, q))
 
     def _first_guess(self, target: Target) -> Gaussian:
         """Choose the best of a few widths about the start. Too narrow a one dives into funnels."""
-        family = self._problem.family
-        mean = self._problem.graph.start[: family.size]
+        family, mean = self._problem.family, first_point(self._problem, self._rng)
         guesses = [Gaussian.independent(family.pilot, mean, sd) for sd in FIRST_SDS]
         values = [self._fitter.value(target, q) for q in guesses]
         if min(values) == np.inf:
@@ -131,7 +138,7 @@ class OptimumSearch:
         values = np.array([self._fitter.value(common, x.q) for x in sound])
         best = sound[int(np.argmin(values))]
         for other, gap in zip(sound, values - values.min(), strict=True):
-            is_apart = other.settled and best.distance(other.q).max(initial=0) > 3
+            is_apart = other.settled and best.distance(other.q).max(initial=0) > APART
             if gap < RIVAL_GAP and is_apart and _has_ridge(common, best.q.mean, other.q.mean):
                 self.rival = other
         return best

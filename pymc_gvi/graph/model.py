@@ -76,7 +76,17 @@ class ModelGraph:
         named = {getattr(key, "name", key) for key in start or {}}
         #: The continuous variables whose start the user gave.
         self.started = [x.name for x in self.layout.continuous if named & {x.name, x.value_name}]
+        #: Those, and the variables with an ``initval``.
+        self.placed = {
+            *self.started,
+            *(n for n, rv in self.free.items() if model.rvs_to_initial_values[rv] is not None),
+        }
         self.start = np.concatenate([point[slot.name].ravel() for slot in self.layout], dtype=float)
+        # The mean of a wide LogNormal, which is PyMC's start, can overflow.
+        is_ours = np.isin(
+            np.arange(self.layout.width), self.layout.indices(self.placed), invert=True
+        )
+        self.start[is_ours & np.isposinf(self.start)] = 0
 
     @cached_property
     def priors(self) -> dict[str, Variable]:

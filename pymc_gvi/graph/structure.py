@@ -63,6 +63,9 @@ class Structure:
         learnt kernel. Every draw then costs a factorisation.
     network_inputs
         The data that enter hidden units.
+    has_products
+        Whether two vectors of free variables are multiplied, as in an item-response model. The
+        data then fix only the product of their sizes.
     """
 
     involves: dict[str, Names]
@@ -72,6 +75,12 @@ class Structure:
     is_network: bool
     has_inducing_points: bool
     network_inputs: frozenset[Variable]
+    has_products: bool
+
+    @property
+    def group_scales(self) -> list[str]:
+        """The scales of the group effects, other than those that are effects themselves."""
+        return sorted(NONE.union(*self.effects.values()) & self.scales - set(self.effects))
 
 
 def find_structure(graph: ModelGraph) -> Structure:
@@ -92,11 +101,13 @@ def find_structure(graph: ModelGraph) -> Structure:
 
     summed = {x.owner.inputs[0] for x in ancestors(parameters) if isinstance(_op(x), Sum)}
     inputs: set[Variable] = set()
-    has_inducing_points = False
+    has_inducing_points = has_products = False
     for product, factor, other in _products(parameters):
         own, others = uses.get(factor, NONE), uses.get(other, NONE)
         if not own or not others:
             continue
+        is_vector = [any(layout[x].size > 1 for x in side) for side in (own - others, others - own)]
+        has_products |= all(is_vector)
         weights = max((layout[name].size for name in own - others), default=0)
         is_layer = _is_dot(product) or product in summed
         found = _hidden_inputs(other, uses) if is_layer and weights >= MIN_UNITS else set()
@@ -123,7 +134,14 @@ def find_structure(graph: ModelGraph) -> Structure:
             for column, part in _scaled_columns(layout[name], layout[min(parents & scales)]):
                 scaled_by[part] = column
     return Structure(
-        involves, effects, scales, scaled_by, is_network, has_inducing_points, frozenset(inputs)
+        involves,
+        effects,
+        scales,
+        scaled_by,
+        is_network,
+        has_inducing_points,
+        frozenset(inputs),
+        has_products,
     )
 
 

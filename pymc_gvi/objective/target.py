@@ -10,6 +10,8 @@ from pymc_gvi.objective.data import Data, Numbers, Subset
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
 MAX_EXPANDED = 2**16
+#: The sd that q keeps in a coordinate that is held.
+HELD_SD = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Target:
         The weight of a KL on the whole prior. Dividing the losses by it gives the same optimum.
     subset
         If a variable is listed, these rows stand for all of it.
+    held
+        Some coordinates and the values that they are held at, while the others find their place.
     """
 
     prior: Term
@@ -33,6 +37,7 @@ class Target:
     powers: Numbers
     temperature: float = 1.0
     subset: Subset = field(default_factory=dict)
+    held: tuple[np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def of(cls, prior: Term, data: Data, states: np.ndarray, temperature: float = 1.0) -> "Target":
@@ -54,6 +59,12 @@ class Target:
         self, thetas: np.ndarray, gradient: Gradient = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the energy of each draw, and its gradient if asked."""
+        if self.held:
+            (columns, centre), free = self.held, thetas.copy()
+            free[:, columns], gaps = centre, (thetas[:, columns] - centre) / HELD_SD
+            energies, gradients = replace(self, held=None).energy(free, gradient)
+            gradients[:, columns] = gaps / HELD_SD
+            return energies + (gaps**2).sum(axis=1) / 2, gradients
         if not self.states.size:
             return self._joint(thetas, gradient)
         values, slopes = [], []

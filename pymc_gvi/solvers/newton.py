@@ -15,8 +15,10 @@ from pymc_gvi.solvers.gaussian import Gaussian
 #: Maps draws to the energy of each, and its gradient.
 Energy = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-#: A standard deviation grows by at most the inverse root of this in one step.
-MIN_CURVATURE = 1e-3
+#: The steps that are tried in turn: a floor under the curvature, and a length. A standard deviation
+#: grows by at most the inverse root of the floor. Raising the floor first cuts the step only in
+#: the flat directions, where few draws leave the curvature mostly noise.
+ATTEMPTS = [(1e-3, 1.0), (0.03, 1.0)] + [(0.3, 0.5**n) for n in (0, 1, 2, 3, 5, 7, 10, 14, 19)]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class _Model:
 
     def __init__(self, energy: Energy, q: Gaussian, noise: np.ndarray) -> None:
         self.q, self.value, self.error = q, np.inf, np.inf
+        self._solved: dict[float, tuple] = {}
         with np.errstate(all="ignore"):
             values, slopes = energy(q.mean + q.scale(noise))
             value = float(values.mean() - q.entropy)
@@ -51,30 +54,30 @@ class _Model:
         if error < 1e100:
             self.value, self.error = value, float(error)
 
-    def steps(self) -> Iterator[Gaussian]:
-        """Yield the full step, and then ever shorter ones."""
+    def step(self, floor: float, length: float) -> Gaussian:
         q, (core_slope, block_slope) = self.q, self.slopes
-        blocks = _Spectrum(self.blocks)
-        coupling = blocks.inverse @ self.cross
-        core = _Spectrum(self.core - np.einsum("bkr,bks->rs", self.cross, coupling, optimize=True))
-        core_step = core.inverse @ ((coupling * block_slope).sum(axis=(0, 1)) - core_slope)
-        block_step = -(blocks.inverse @ block_slope)[..., 0] - coupling @ core_step
-        shift = q.scale(np.concatenate([core_step, block_step.ravel()])[None])[0]
-        for length in 0.5 ** np.array([0, 1, 2, 3, 5, 7, 10, 14, 19]):
-            to_core = core.root(length)
-            cross = (q.cross - length * q.blocks @ coupling) @ to_core
-            to_blocks = blocks.root(length)
-            yield Gaussian(
-                q.pattern, q.mean + length * shift, q.core @ to_core, cross, q.blocks @ to_blocks
-            )
+        if floor not in self._solved:
+            blocks = _Spectrum(self.blocks, floor)
+            coupling = blocks.inverse @ self.cross
+            flat = (-1, len(self.core)) if self.cross.size else (0, len(self.core))
+            core = _Spectrum(self.core - self.cross.reshape(flat).T @ coupling.reshape(flat), floor)
+            core_step = core.inverse @ ((coupling * block_slope).sum(axis=(0, 1)) - core_slope)
+            block_step = -(blocks.inverse @ block_slope)[..., 0] - coupling @ core_step
+            shift = q.scale(np.concatenate([core_step, block_step.ravel()])[None])[0]
+            self._solved[floor] = blocks, coupling, core, shift
+        blocks, coupling, core, shift = self._solved[floor]
+        to_core, to_blocks = core.root(length), blocks.root(length)
+        cross = (q.cross - length * q.blocks @ coupling) @ to_core
+        mean = q.mean + length * shift
+        return Gaussian(q.pattern, mean, q.core @ to_core, cross, q.blocks @ to_blocks)
 
 
 class _Spectrum:
-    def __init__(self, curvature: np.ndarray) -> None:
+    def __init__(self, curvature: np.ndarray, floor: float) -> None:
         self._values, self._vectors = np.linalg.eigh(curvature)
         largest = np.abs(self._values).max(axis=-1, keepdims=True, initial=0)
         # Eigenvalues far below the largest are rounding error.
-        self._sizes = np.maximum(np.abs(self._values), np.maximum(1e-13 * largest, MIN_CURVATURE))
+        self._sizes = np.maximum(np.abs(self._values), np.maximum(1e-13 * largest, floor))
         self.inverse = (self._vectors / self._sizes[..., None, :]) @ self._vectors.mT
 
     def root(self, length: float) -> np.ndarray:
@@ -93,17 +96,18 @@ def _mirror(matrix: np.ndarray) -> np.ndarray:
 
 def newton(energy: Energy, q: Gaussian, noise: np.ndarray, tolerance: float) -> Iterator[Iterate]:
     """Yield ``q`` and each improvement on it, until within tolerance or until none is found."""
-    current = _Model(energy, q, noise)
+    current, first = _Model(energy, q, noise), 0
     while True:
         yield Iterate(current.q, current.value, current.error)
         if current.error < tolerance or current.value == np.inf:
             return
         slack = 1e-3 + 1e-12 * abs(current.value)
-        for step in current.steps():
-            trial = _Model(energy, step, noise)
+        # Begin just above the step that served last, and try the longer ones only if all else fails.
+        for attempt in [*range(first, len(ATTEMPTS)), *range(first)]:
+            trial = _Model(energy, current.step(*ATTEMPTS[attempt]), noise)
             is_closer = trial.value < current.value + slack and trial.error < 0.7 * current.error
             if trial.value < current.value or is_closer:
-                current = trial
+                current, first = trial, min(max(attempt - 1, 0), 3)
                 break
         else:
             return

@@ -10,6 +10,7 @@ from pymc_gvi.fitting.accuracy import MAX_ERROR, SMALL_ERROR, Error, errors_agai
 from pymc_gvi.fitting.chains import ShortChains, least_work
 from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.gaussian_fitter import finish
+from pymc_gvi.fitting.rivals import RIVAL, rivals
 from pymc_gvi.fitting.stages.polish import polish
 
 #: The draws that measure q's error, and the fewer that a costly model makes do with.
@@ -143,7 +144,12 @@ def _measure(
     if not large and short.error > LIMIT * allowance:
         faults = [_unmixed(fit, short)]
     faults += fit.verdict.spills
+    # What looked like a rival may lie in the same curved valley, which the chains go along.
+    others = [x for x in fit.verdict.faults if not x.startswith(RIVAL)]
+    if fit.rival:
+        others += rivals(fit, batches.reshape(-1, batches.shape[-1]))
     verdict = replace(fit.verdict, checked="chains", q_faults=tuple(faults))
+    verdict = replace(verdict, faults=tuple(others)) if fit.rival else verdict
     is_near = not faults and all(x.at_least < SMALL_ERROR / 2 for x in errors)
     return fit.but(verdict=verdict), is_near
 

@@ -12,7 +12,9 @@ from pymc_gvi.solvers.gaussian import Gaussian
 MAX_SIZE = 150
 
 
-def extend(fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps], is_corrected: bool) -> Steps:
+def extend(
+    fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps], is_corrected: bool
+) -> Steps:
     """``solve`` runs the stages that fit and judge a family."""
     # Chains correct a Gaussian that is near in less time than a second family takes.
     suffices = fit.verdict.is_near if is_corrected else fit.verdict.is_right

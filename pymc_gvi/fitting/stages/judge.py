@@ -9,6 +9,7 @@ from pymc_gvi.fitting import importance
 from pymc_gvi.fitting.accuracy import MAX_ERROR
 from pymc_gvi.fitting.fit import Fit, Verdict
 from pymc_gvi.fitting.gaussian_fitter import finish
+from pymc_gvi.fitting.rivals import rivals
 from pymc_gvi.fitting.shifts import next_shift
 from pymc_gvi.fitting.stages import check, train
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
@@ -47,7 +48,7 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
     if _is_a_point(fit, thetas):
         # The remaining checks measure in sds, and there are none left.
         return Verdict((RUNAWAY.format(quoted(fit.target.automatic)), *faults))
-    faults += [*_rivals(fit), *_conflicts(fit, thetas), *train.cautions(problem, thetas)]
+    faults += [*rivals(fit, thetas), *_conflicts(fit, thetas), *train.cautions(problem, thetas)]
     noise = np.zeros((1, len(problem.family.noise.order)))
     for block, caution in fit.objective.cautions(fit.params, noise):
         faults.append(f"{block.divergence!r} on {quoted(block.names)} {caution}")
@@ -83,19 +84,6 @@ def _solver(fit: Fit) -> Iterator[str]:
             f"The fit still changes by {fit.error.max():.1f} sd with the random draws.{worst} "
             f"The posterior is far from the family's shape. Try tighter priors, {remedy}, "
             "or pm.sample."
-        )
-
-
-def _rivals(fit: Fit) -> Iterator[str]:
-    layout = fit.graph.layout
-    if fit.rival:
-        chosen, rival = fit.rival
-        column = int(np.argmax(np.abs(chosen.mean - rival.mean) / np.maximum(chosen.sd, rival.sd)))
-        yield (
-            f"There is a rival optimum, nearly as good as this one: {layout.name_at(column)!r} "
-            f"is {rival.mean[column]:.3g} there and {chosen.mean[column]:.3g} here "
-            "(unconstrained). q covers one mode only. Rule one out with a prior or an ordered "
-            "transform, choose one with start= and starts=1, or use pm.sample_smc."
         )
 
 

@@ -34,7 +34,7 @@ def search(
         point=optimum.q,
         is_started=True,
         unsettled=() if optimum.settled and not problem.without_gradient else fit.unsettled,
-        rival=searcher.rival and (optimum.q, searcher.rival.q),
+        rival=searcher.rival and searcher.rival.q,
         log_loss_fit=searcher.plain and searcher.plain.q,
     )
 
