@@ -44,11 +44,11 @@ class GVI(Inference):
         the whole prior. Any other by itself covers the top-level variables, and group effects
         keep KL, as do variables left out of a dict.
     family
-        ``"auto"``, ``"meanfield"``, ``"fullrank"``, ``"lowrank"``, ``"conditional"``, an object
-        from :mod:`pymc_gvi.families`, or an ``Approximation`` to go on from. One that GVI fitted
-        also supplies the loss, divergence and Potentials that are not given. ``"auto"`` picks from
-        the graph and the size, and takes a small full-rank fit that proves far from Gaussian on
-        into the conditional family.
+        ``"auto"``, ``"meanfield"``, ``"fullrank"``, ``"lowrank"``, ``"conditional"``,
+        ``"sparse"``, a :class:`~pymc_gvi.families.Family`, or an ``Approximation`` to go on from.
+        One that GVI fitted also supplies the loss, divergence and Potentials that are not given.
+        ``"auto"`` picks from the graph and the size, and takes a small full-rank fit that proves
+        far from Gaussian on into the conditional family.
     gradient
         ``"reparameterization"``, ``"score"``, or ``"auto"``, which takes the score gradient only
         where there is no other.
@@ -189,7 +189,7 @@ class GVI(Inference):
         self, n: int, score: bool | None, callbacks: Any, progressbar: bool, options: dict[str, Any]
     ) -> None:
         fit, self._callbacks = read_fit(self.approx), None
-        if fit.is_adaptive:
+        if fit.is_adaptive or fit.problem.family.is_rough:
             with fit_settings():
                 weighed = finish(run_stages(until_weighed(self.plan).stages, fit, self._run.rng))
             write_fit(self.approx, weighed.but(history=fit.history))

@@ -99,7 +99,7 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         family = {MeanField: "meanfield", FullRank: "fullrank"}.get(type(previous), "auto")
     if earlier is not None:
         before = earlier.problem
-        family = options_of(before.family, before.graph.layout)
+        family = options_of(before.family, before.graph.layout, before.is_automatic)
         loss = before.loss if loss is DEFAULT_LOSS else loss
         divergence = before.divergence if divergence is DEFAULT_DIVERGENCE else divergence
         potentials = before.potentials if potentials is None else potentials

@@ -33,6 +33,12 @@ class Context:
         Whether a likelihood is truncated, which trades its location against its scale on a curve.
     gradient
         The gradient of the log posterior at a stack of draws, and ``theta`` a draw to try it near.
+    prior_gradient
+        The same for the prior alone.
+    sums
+        Finds the variables that are summed up into series.
+    can_integrate
+        Whether the objective is KL's, has a gradient, and is left to the deterministic solver.
     """
 
     layout: Layout
@@ -41,6 +47,9 @@ class Context:
     is_truncated: bool
     gradient: Callable[[np.ndarray], np.ndarray]
     theta: np.ndarray
+    prior_gradient: Callable[[np.ndarray], np.ndarray]
+    sums: Callable[[], tuple[np.ndarray, np.ndarray]]
+    can_integrate: bool
 
 
 class BoundFamily(ABC):
@@ -77,6 +86,11 @@ class BoundFamily(ABC):
         return np.full(self.size, -1)
 
     @property
+    def cost(self) -> int:
+        """The number of elements computed for one draw."""
+        return 30 * self.size
+
+    @property
     def local_size(self) -> int:
         """The number of coordinates in groups that are independent given the rest."""
         return 0
@@ -89,6 +103,10 @@ class BoundFamily(ABC):
     @abstractmethod
     def from_gaussian(self, q: Gaussian) -> Params:
         """Return the member that is nearest to a Gaussian with the pilot's pattern."""
+
+    def for_chains(self, params: Params) -> Params:
+        """Return a member whose map from noise reaches far in every direction."""
+        return params
 
     def example(self) -> Params:
         """Return any member, for the shapes of the parameters."""

@@ -109,6 +109,11 @@ class BoundConditional(BoundFamily):
             "driver_shift": np.zeros((g, g)),
         }
 
+    def for_chains(self, params: Params) -> Params:
+        """Keep skews and scalings. Thin tails and curves would hide what lies beyond them."""
+        flexible = ("tail", "driver_shift", "driver_spread", "quadratic")
+        return params | {name: 0 * params[name] for name in flexible}
+
     def draw(self, params: Symbols, noise: Variable) -> Variable:
         g, r = self.drivers, len(self.core)
         columns, blocks = self._factors(params)

@@ -45,6 +45,7 @@ class ShortChains:
 
     def __init__(self, fit: Fit, draws: int, multiple: int, rng: np.random.Generator) -> None:
         problem, has_gradient = fit.problem, not fit.problem.without_gradient
+        fit = fit.but(point=problem.family.for_chains(fit.params))
         self.count = -(-chain_count(fit, draws) // multiple) * multiple
         self._gradient_cost = OVERHEAD + self.count * fit.cost
         potential, force = problem.q.potential(fit.params, fit.target.energy)

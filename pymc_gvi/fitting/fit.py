@@ -111,7 +111,7 @@ class Fit:
     @property
     def cost(self) -> int:
         """The number of elements computed for one draw, in the model and in the family."""
-        return self.target.cost + 30 * self.problem.family.size
+        return self.target.cost + self.problem.family.cost
 
     @property
     def is_adaptive(self) -> bool:

@@ -13,6 +13,7 @@ from pymc_gvi.fitting.stages import (
     check,
     descend,
     extend,
+    integrate,
     judge,
     polish,
     start,
@@ -123,7 +124,7 @@ def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) ->
 
 def until_weighed(plan: Plan) -> Plan:
     """Return the part of a plan that settles the automatic weights."""
-    kept = ("start", "weigh", "train", "descend")
+    kept = ("start", "weigh", "train", "descend", "integrate")
     return replace(plan, stages=tuple(stage for stage in plan.stages if stage.name in kept))
 
 
@@ -140,6 +141,8 @@ def _solver(fit: Fit) -> tuple[str, str]:
 
 def _starting(fit: Fit, search: Search) -> list[Stage]:
     problem = fit.problem
+    if problem.family.is_rough:
+        return []
     can_search = problem.has_gradient and not problem.structure.is_network
     if fit.is_started:
         if not (search.again and can_search):
@@ -174,6 +177,9 @@ def _solving(fit: Fit, solver: str, is_brief: bool) -> tuple[Stage, ...]:
     problem, stages = fit.problem, []
     if problem.structure.is_network:
         stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
+    elif problem.family.is_rough:
+        purpose = "Fit the hyperparameters, with the rest integrated out by Laplace's method."
+        stages.append(Stage("integrate", purpose, integrate.integrate))
     elif solver == "stochastic":
         stages.append(Stage("descend", "Run Adam on fresh draws at every step.", descend.descend))
     else:

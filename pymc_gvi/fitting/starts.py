@@ -1,4 +1,4 @@
-"""Places to start from: near the initial point, across the prior, or from fits that outliers have not moved."""
+"""Places to start: the initial point, across the prior, or fits that outliers have not moved."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.families import Conditional, Family, FullRank, LowRank, MeanField
+from pymc_gvi.families import Conditional, Family, FullRank, LowRank, MeanField, Sparse
 from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.conditional import MAX_GLOBAL
 from pymc_gvi.families.conditional_density import BoundConditional
 from pymc_gvi.families.family import UsersFamily
 from pymc_gvi.families.functions import FamilyFunctions
 from pymc_gvi.families.lowrank import BoundLowRank
+from pymc_gvi.families.sparse import bind_sparse, has_series
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.objective.choices import Block
 
@@ -21,6 +22,7 @@ FAMILIES: dict[str, Family] = {
     "fullrank": FullRank(),
     "lowrank": LowRank(),
     "conditional": Conditional(),
+    "sparse": Sparse(),
 }
 #: The most coordinates in a block whose marginal has a dense covariance.
 MAX_DENSE_BLOCK = 2000
@@ -32,6 +34,9 @@ def bind_family(family: str | Family, context: Context) -> tuple[BoundFamily, st
     """Return the family for this model, and the reason for it."""
     reason = "it was asked for"
     if isinstance(family, str) and family == "auto":
+        is_series = not context.structure.is_network and has_series(context)
+        if is_series and not isinstance(found := bind_sparse(context), str):
+            return found, "a long variable is tied to its neighbours, as a series or a map is"
         family, reason = _automatic_family(context)
     if isinstance(family, str) and family in FAMILIES:
         family = FAMILIES[family]
@@ -65,8 +70,10 @@ def check_blocks(q: FamilyFunctions, blocks: Sequence[Block]) -> None:
             )
 
 
-def options_of(family: BoundFamily, layout: Layout) -> str | Family:
+def options_of(family: BoundFamily, layout: Layout, is_automatic: bool) -> str | Family:
     """Return the choice that gives this family again."""
+    if family.is_rough and is_automatic:
+        return "auto"  # since another loss or divergence may rule it out
     if isinstance(family, BoundConditional):
         local = set(family.noise.order[family.drivers :][family.local == 1])
         return Conditional([slot.name for slot in layout if slot.start in local])

@@ -3,7 +3,7 @@
 import logging
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from pymc_gvi.graph.backend import check_backend
 from pymc_gvi.graph.discrete import joint_states
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.series import find_sums
 from pymc_gvi.graph.structure import Structure, find_structure
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses import CustomLoss, LogLoss
@@ -75,8 +76,8 @@ class Problem:
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
         #: Whether the family was left to us, here or in the fit that this one goes on from.
         self.is_automatic = is_automatic or (isinstance(family, str) and family == "auto")
-        self._bind(family)
         self.without_gradient = self._find_missing_gradients()
+        self._bind(family)
         if solver == "deterministic" and self.by_score:
             raise GVIError(
                 "solver='deterministic' cannot use the score gradient, which is noisy, and "
@@ -98,7 +99,9 @@ class Problem:
             )
             if [x.names for x in other.blocks] != [x.names for x in self.blocks]:
                 other.__dict__.pop("_outside_blocks", None)
-                return other.in_family(family_choice.options_of(self.family, self.graph.layout))
+                return other.in_family(
+                    family_choice.options_of(self.family, self.graph.layout, self.is_automatic)
+                )
         return other
 
     def in_family(self, family: str | Family) -> "Problem":
@@ -191,6 +194,9 @@ class Problem:
                 any(is_truncated(x.distribution) for x in self.graph.observations.values()),
                 lambda thetas: plain.energy(thetas, has_gradient)[1],
                 self._nearby[0],
+                lambda thetas: self._prior.total(self.graph.with_start_state(thetas))[1],
+                cache(partial(find_sums, self.graph, self._nearby[0])),
+                has_gradient and not (self.blocks or self.by_score or self.solver == "stochastic"),
             )
             self.family, self.family_reason = family_choice.bind_family(family, context)
         #: The family's draws, density and steps, as functions of arrays.
@@ -199,10 +205,12 @@ class Problem:
 
     @property
     def by_score(self) -> bool:
-        return bool(self.family.size) and (self._gradient == "score" or bool(self.without_gradient))
+        return bool(self.graph.layout.size) and (
+            self._gradient == "score" or bool(self.without_gradient)
+        )
 
     def _find_missing_gradients(self) -> list[str]:
-        if not self.family.size:
+        if not self.graph.layout.size:
             return []
         lacking = self.data.without_gradient
         lacking += [x for x in self.data.losses if x not in lacking and self._has_steps(x)]

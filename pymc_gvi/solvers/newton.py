@@ -102,7 +102,7 @@ def newton(energy: Energy, q: Gaussian, noise: np.ndarray, tolerance: float) -> 
         if current.error < tolerance or current.value == np.inf:
             return
         slack = 1e-3 + 1e-12 * abs(current.value)
-        # Begin just above the step that served last, and try the longer ones only if all else fails.
+        # Begin just above the step that served last, and try the longer ones last.
         for attempt in [*range(first, len(ATTEMPTS)), *range(first)]:
             trial = _Model(energy, current.step(*ATTEMPTS[attempt]), noise)
             is_closer = trial.value < current.value + slack and trial.error < 0.7 * current.error

@@ -1,0 +1,118 @@
+"""Laplace's approximation of all but the hyperparameters, given those, with a sparse Hessian."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from pymc_gvi.families.sparse_density import BoundSparse
+from pymc_gvi.graph import banded
+from pymc_gvi.graph.sparsity import Curvature, HessianProbe
+from pymc_gvi.objective.target import Target
+
+#: Newton's method stops once it expects to gain less than this many nats, or after this many steps.
+TOLERANCE, MAX_STEPS = 1e-3, 40
+#: The shares of its diagonal that are added in turn to a Hessian that is not positive definite.
+DAMPINGS = (0, *10.0 ** np.arange(-6, 3))
+#: The lengths that are tried for a step, all in one batch.
+LENGTHS = 0.5 ** np.array([0, 1, 2, 4, 7, 12])
+
+
+class Factor:
+    """A root of the covariance: the dense coordinates first, and the sites given them."""
+
+    def __init__(self, curvature: Curvature, kinds: np.ndarray, damping: float) -> None:
+        band, core = curvature.band.copy(), curvature.core
+        band[0] += damping * np.abs(band[0]).clip(np.abs(band[0]).mean() * 1e-3)
+        self.band, failed = lapack.dpbtrf(band, lower=True)
+        self.is_valid = not failed and np.isfinite(self.band).all()
+        if not self.is_valid:
+            return
+        members = 1.0 * (kinds == np.arange(len(curvature.uniform))[:, None])
+        basis, upper = np.linalg.qr(banded.solve(self.band, members, False).T)
+        values, vectors = np.linalg.eigh(upper * curvature.uniform.clip(0) @ upper.T)
+        self.directions, self.log_stretches = basis @ vectors, -np.log1p(values.clip(0)) / 2
+        #: How far each site moves with each dense coordinate.
+        self.border = -self.solve_sites(curvature.border.T).T
+        core = core + damping * np.diag(np.abs(np.diag(core))) + curvature.border.T @ self.border
+        # Reversing a Cholesky factor of the precision gives a lower root of the covariance.
+        reversed_root, failed = lapack.dpotrf(core[::-1, ::-1], lower=True)
+        self.is_valid = not failed and np.isfinite(reversed_root).all()
+        if self.is_valid:
+            self.dense = np.tril(np.linalg.inv(reversed_root).T[::-1, ::-1])
+
+    @property
+    def log_spreads(self) -> np.ndarray:
+        """The log sd of each coordinate given those that come before it."""
+        return np.log(np.r_[np.diag(self.dense), 1 / self.band[0]])
+
+    def solve_sites(self, rows: np.ndarray) -> np.ndarray:
+        rows = banded.solve(self.band, rows, False)
+        rows += rows @ self.directions * np.expm1(2 * self.log_stretches) @ self.directions.T
+        return banded.solve(self.band, rows, True)
+
+    def solve(self, slope: np.ndarray) -> np.ndarray:
+        """Multiply a gradient by the covariance."""
+        dense, sites = np.split(slope, [len(self.dense)])
+        dense = self.dense @ ((dense + sites @ self.border) @ self.dense)
+        return np.r_[dense, self.solve_sites(sites[None])[0] + self.border @ dense]
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """The best running sums given the hyperparameters, and minus the log marginal of those."""
+
+    point: np.ndarray
+    value: float
+    factor: Factor | None = None
+    #: The sd of each coordinate given all the others.
+    sds: np.ndarray | None = None
+
+
+class Laplace:
+    """Finds modes. Points are running sums, in the order of the model's coordinates."""
+
+    def __init__(self, family: BoundSparse) -> None:
+        self._family, self.free = family, np.r_[family.dense, family.sites]
+        self._probe = HessianProbe(family.dense, family.sites, family.kinds, family.pairs)
+        self._to_steps = family.to_steps if (family.before >= 0).any() else None
+
+    def energies(self, target: Target, points: np.ndarray) -> np.ndarray:
+        return target.energy(self._steps(points), gradient=False)[0]
+
+    def slopes(self, target: Target, points: np.ndarray) -> np.ndarray:
+        slopes = target.energy(self._steps(points), gradient="only")[1]
+        return slopes / self._family.weights if self._to_steps is None else slopes @ self._to_steps
+
+    def mode(self, target: Target, point: np.ndarray, steps: np.ndarray | None) -> Mode:
+        """Run Newton's method. Differences over ``steps`` of about an sd smooth over kinks."""
+        sds = np.full(len(point), 1e-4) if steps is None else steps
+        for _ in range(MAX_STEPS):
+            with np.errstate(all="ignore"):
+                slope, curvature = self._probe(
+                    lambda x: self.slopes(target, x), point, sds if steps is None else steps
+                )
+                factors = (Factor(curvature, self._family.kinds, x) for x in DAMPINGS)
+                factor = next((x for x in factors if x.is_valid), None)
+            if factor is None or not np.isfinite(slope).all():
+                return Mode(point, np.inf)
+            sds = np.ones(len(point))
+            sds[self.free] = (
+                np.abs(np.r_[np.diag(curvature.core), curvature.band[0]]) + 1e-12
+            ) ** -0.5
+            sds = sds.clip(max=1 + np.abs(point))
+            step = -factor.solve(slope[self.free])
+            trials = np.tile(point, (1 + len(LENGTHS), 1))
+            trials[1:, self.free] += LENGTHS[:, None] * step
+            values = self.energies(target, trials)
+            point = trials[best := int(values.argmin())]
+            if best == 0 or -step @ slope[self.free] < 2 * TOLERANCE:
+                break
+        assert factor is not None
+        log_volume = factor.log_spreads.sum() + factor.log_stretches.sum()
+        return Mode(point, float(values[best] - log_volume), factor, sds)
+
+    def _steps(self, points: np.ndarray) -> np.ndarray:
+        if self._to_steps is None:
+            return points / self._family.weights
+        return np.ascontiguousarray(points @ self._to_steps.T)

@@ -1,0 +1,160 @@
+"""Fit the sparse family: a Gaussian for the hyperparameters, with the rest integrated out.
+
+Steps on all coordinates at once would creep, since a thousand sites pin down their scale far more
+tightly than the data do.
+"""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.families.base import LOG_2PI, Params, log_diagonal
+from pymc_gvi.families.sparse_density import BoundSparse
+from pymc_gvi.fitting.fit import Fit, Steps
+from pymc_gvi.fitting.laplace import Laplace, Mode
+from pymc_gvi.objective.target import Target
+
+#: The step, in sds, and the change of a log sd, within which the hyperparameters are at rest.
+TOLERANCE, MAX_STEPS = 0.25, 30
+#: The first sd of each hyperparameter, and the most that a step moves a log scale.
+FIRST_SD, MAX_MOVE = 0.1, 1.5
+#: An sd at most doubles in a step.
+MIN_CURVATURE = 0.25
+#: The sds from the centre at which the dependence on each hyperparameter is measured.
+KNOTS = np.array([-2.0, 1.5])
+#: The log ratio within which an automatic weight has settled, and the most changes of it.
+WEIGHT_TOLERANCE, MAX_ROUNDS = 0.05, 8
+#: The draws over which gradients are averaged, to move the mode to the mean.
+DRAWS = 64
+
+
+def integrate(fit: Fit, rng: np.random.Generator) -> Steps:
+    problem, family = fit.problem, fit.problem.family
+    assert isinstance(family, BoundSparse)
+    search, noise = (
+        _Search(family, fit),
+        family.noise.noise(rng, max(DRAWS, family.noise.min_draws)),
+    )
+    if not fit.is_started and (fit.is_adaptive or problem.redescends):
+        fit = yield from search.run(fit, problem.target(problem.likelihood))
+        fit = fit.but(point=search.params(problem.target(problem.likelihood), noise))
+    for _ in range(MAX_ROUNDS):
+        fit, change = fit.reweighted(noise)
+        if fit.is_optimal and fit.is_started and change < WEIGHT_TOLERANCE:
+            return fit.but(unsettled=())
+        fit = yield from search.run(fit, fit.target)
+        fit = fit.but(point=search.params(fit.target, noise), is_started=True)
+    return fit
+
+
+class _Search:
+    """Newton's method on the hyperparameters, from values one sd to each side of their mean."""
+
+    def __init__(self, family: BoundSparse, fit: Fit) -> None:
+        self._family, self._laplace, self._q = family, Laplace(family), fit.problem.q
+        self._centre = Mode(fit.params["mean"][family.noise.places], np.inf)
+        self._root = FIRST_SD * np.eye(len(family.hyper))
+        #: How the mode moves with the hyperparameters, to start from.
+        self._drift = np.zeros((len(family.hyper), family.size))
+
+    def run(self, fit: Fit, target: Target) -> Generator[Fit, None, Fit]:
+        self._centre = self._laplace.mode(target, self._centre.point, None)
+        if self._centre.value == np.inf:
+            raise GVIError(
+                "The sparse family found no mode of the series or map: the log density is not "
+                "finite near the start. Pass a start=, or use family='conditional'."
+            )
+        for _ in range(MAX_STEPS):
+            change = self._step(target)
+            constant = self._family.size * LOG_2PI / 2 + np.linalg.slogdet(self._root)[1]
+            constant -= np.log(self._family.weights).sum()
+            yield (fit := fit.stepped(fit.point, self._centre.value - constant))
+            if change < TOLERANCE:
+                break
+        return fit.but(is_optimal=change < TOLERANCE)
+
+    def params(self, target: Target, noise: np.ndarray) -> Params:
+        """Return the member of the family that matches the modes at and around the centre."""
+        family, centre, free = self._family, self._centre, self._laplace.free
+        factor, g = centre.factor, len(family.hyper)
+        assert factor is not None
+        means, spreads = np.zeros((2, len(free), 2 * g))
+        borders = [factor.border]
+        for i, sd in enumerate(np.linalg.norm(self._root, axis=1)):
+            gaps = KNOTS[:, None] * sd * np.eye(g)[i]
+            modes = [x if x.factor else centre for x in (self._mode(target, gap) for gap in gaps)]
+            factors = [x.factor or factor for x in modes]
+            of_mean, of_spread = (x[:, [i, g + i]] for x in family.features(gaps, np))
+            shifts = [(x.point - centre.point)[free] for x in modes]
+            means[:, [i, g + i]] = np.linalg.solve(of_mean, shifts).T
+            changes = [x.log_spreads - factor.log_spreads for x in factors]
+            spreads[:, [i, g + i]] = np.linalg.solve(of_spread, changes).T
+            borders.append((factors[0].border - factor.border) / of_mean[0, 0])
+        params = {
+            "mean": centre.point[family.noise.order],
+            "hyper": log_diagonal(np.linalg.cholesky(self._root @ self._root.T)),
+            "dense": log_diagonal(factor.dense),
+            "band": factor.band,
+            "directions": factor.directions,
+            "log_stretches": factor.log_stretches,
+            "mean_curves": means,
+            "spread_curves": spreads,
+            "border": np.hstack(borders),
+        }
+        # Under a skewed likelihood the mean is not the mode, and many small gaps add up.
+        noise = noise * (np.arange(family.size) >= g)
+        for _ in range(2):
+            energies, slopes = target.energy(self._q.draw(params, noise))
+            slope = (slopes.mean(axis=0) @ family.to_steps)[free]
+            moved = params | {"mean": params["mean"] - np.r_[np.zeros(g), factor.solve(slope)]}
+            if (
+                not target.energy(self._q.draw(moved, noise), False)[0].mean()
+                < energies.mean() - 0.01
+            ):
+                break
+            params = moved
+        return params
+
+    def _mode(self, target: Target, gap: np.ndarray) -> Mode:
+        starts = self._centre.point + np.array([[0], [1]]) * (gap @ self._drift)
+        starts[:, self._family.hyper] = self._centre.point[self._family.hyper] + gap
+        start = starts[self._laplace.energies(target, starts).argmin()]
+        return self._laplace.mode(target, start, self._centre.sds)
+
+    def _step(self, target: Target) -> float:
+        """Move and reshape the Gaussian, and return how much, in sds."""
+        root, g = self._root, len(self._root)
+        self._centre = (
+            replace(self._mode(target, np.zeros(g)), sds=self._centre.sds) if g else self._centre
+        )
+        if not g:
+            return 0.0
+        centre, (i, j) = self._centre, np.tril_indices(g, -1)
+        rays = np.vstack([np.eye(g), (np.eye(g)[i] + np.eye(g)[j]) / np.sqrt(2)])
+        ups, downs = ([self._mode(target, side * root @ ray) for ray in rays] for side in (1, -1))
+        up, down = (np.array([x.value for x in modes]) - centre.value for modes in (ups, downs))
+        if not np.isfinite(up + down).all():
+            self._root = root / 3
+            return np.inf
+        drifts = [(a.point - b.point) / 2 for a, b in zip(ups[:g], downs, strict=False)]
+        self._drift = np.linalg.solve(root.T, drifts)
+        curvature = np.diag((up + down)[:g])
+        curvature[i, j] = curvature[j, i] = (up + down)[g:] - (
+            curvature[i, i] + curvature[j, j]
+        ) / 2
+        values, vectors = np.linalg.eigh(curvature)
+        # A curvature near or below zero allows a long step, but only a gradual widening.
+        step = -vectors @ ((up - down)[:g] / 2 @ vectors / np.abs(values).clip(MIN_CURVATURE / 4))
+        log_change = -np.log(values.clip(MIN_CURVATURE)) / 2
+        size = max(np.abs(step).max(), np.abs(log_change).max())
+        step /= max(np.abs(root @ step * self._family.is_scale).max() / MAX_MOVE, 1)
+        # Near the optimum, full steps on a skewed marginal would swing to and fro.
+        share = 0.7 if size < 2 else 1.0
+        for length in share * 0.3 ** np.arange(4):
+            if (trial := self._mode(target, length * root @ step)).value < centre.value + 0.3:
+                self._centre = trial
+                break
+        self._root = root @ vectors * np.exp(share * log_change)
+        return float(size)
