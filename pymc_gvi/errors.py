@@ -1,5 +1,6 @@
-"""The refusal and the warning that every part of the package shares."""
+"""The refusal, the warning and the log that every part of the package shares."""
 
+import logging
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
@@ -7,6 +8,9 @@ from importlib.util import find_spec
 from math import inf
 from numbers import Integral, Real
 from types import ModuleType
+
+# A child of PyMC's logger, so that it prints where pm.sample does.
+log = logging.getLogger("pymc.gvi")
 
 
 class GVIError(ValueError):

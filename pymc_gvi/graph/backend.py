@@ -1,6 +1,7 @@
 """Choose between interpreting a graph and compiling it."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache, cached_property
 from threading import Lock
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph import Variable, vectorize_graph
+from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gvi.compat import DEFAULT_COMPILER
-from pymc_gvi.errors import GVIError, import_extra, quoted
+from pymc_gvi.errors import GVIError, import_extra, log, quoted
 from pymc_gvi.graph.interpreter import Program
 
 Function = Callable[..., list[np.ndarray]]
 
 BACKENDS = ("auto", "numpy", "numba", "c", "jax")
+#: Compiling a scan and its gradient takes as long as this many calls of NumPy.
+COMPILER_COST = 1.5e7
 _LINKERS = {"numba": "NUMBA", "jax": "JAX", "c": pytensor.Mode("cvm", "fast_run")}
 
 
@@ -33,14 +38,38 @@ def build(
     backend: str,
 ) -> Function:
     """Return a function with the calling convention of :class:`Program`."""
-    if backend in ("auto", "numpy"):
-        program = Program(inputs, outputs, batched)
-        # Whole-array NumPy keeps up with compiled code. A Python loop over time steps or elements,
-        # repeated for every draw of every step, soon costs more than the compiler.
-        if backend == "numpy" or not program.slow_nodes:
-            return program
-        backend = DEFAULT_COMPILER
-    return _Compiled(inputs, outputs, batched, backend)
+    if backend not in ("auto", "numpy"):
+        return _Compiled(inputs, outputs, batched, backend)
+    program = Program(inputs, outputs, batched)
+    if names := sorted({str(node.op) for node in program.one_by_one}):
+        _report(", ".join(names))
+    if backend == "numpy":
+        return program
+    # Whole-array NumPy keeps up with compiled code. A Python loop over time steps or elements,
+    # repeated for every draw of every step, soon costs more than the compiler.
+    if any(isinstance(node.op, Scan | Elemwise) for node in program.one_by_one):
+        return _Compiled(inputs, outputs, batched, DEFAULT_COMPILER)
+    return _CompiledOnceItPays(program, inputs, outputs, batched) if program.loops else program
+
+
+@cache
+def _report(names: str) -> None:
+    log.info(f"These operations cannot take all draws at once, which slows the fit: {names}")
+
+
+class _CompiledOnceItPays:
+    """Interprets a graph with a ``scan`` until that has cost as much as compiling it would."""
+
+    def __init__(self, program: Program, *arguments: Any) -> None:
+        self._program, self._arguments = program, arguments
+
+    @cached_property
+    def _compiled(self) -> Function:
+        return _Compiled(*self._arguments, backend=DEFAULT_COMPILER)  # type: ignore[misc]
+
+    def __call__(self, *arguments: Any, same: Any = None) -> list[np.ndarray]:
+        is_dear = sum(loop.operations for loop in self._program.loops) > COMPILER_COST
+        return (self._compiled if is_dear else self._program)(*arguments, same=same)
 
 
 class _Compiled:

@@ -15,7 +15,6 @@ from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
-from pytensor.scan.op import Scan
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
@@ -23,6 +22,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.graph.elementwise import Kernel, elementwise, working_dtype
 from pymc_gvi.graph.kernels import Flags, kernel
+from pymc_gvi.graph.loops import Loop, can_loop
 from pymc_gvi.graph.random_kernels import new_seeds
 from pymc_gvi.graph.specialise import Schedule, Step, specialise
 
@@ -53,8 +53,9 @@ class Program:
         self._slots: dict[Variable, int] = {}
         self._constants: list[Any] = []
         self._steps: list[Step] = []
-        #: Nodes that loop in Python over time steps or elements, and would gain from a compiler.
-        self.slow_nodes: list[Apply] = []
+        #: The nodes that have no kernel, and are called once for each draw.
+        self.one_by_one: list[Apply] = []
+        self.loops: list[Loop] = []
 
         self._varying = {self._add(variable) for variable in inputs}
         self._batched = {self._slots[variable] for variable in batched}
@@ -68,6 +69,9 @@ class Program:
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Program, self._arguments
+
+    def __len__(self) -> int:
+        return len(self._steps)
 
     def __call__(self, *arguments: Any, same: Hashable = None) -> list[np.ndarray]:
         """Calls with one label as ``same`` promise to differ only in their batched arguments."""
@@ -165,16 +169,24 @@ class Program:
         if isinstance(node.op, OpFromGraph):
             inputs = node.op.inner_inputs
             batched = [variable for variable, flag in zip(inputs, flags, strict=True) if flag]
-            inner = Program(inputs, node.op.inner_outputs, batched, self._zero_wins)
-            self.slow_nodes += inner.slow_nodes
+            inner = self._inner(inputs, node.op.inner_outputs, batched)
             return inner if node.outputs[1:] else lambda *values: inner(*values)[0]
+        if can_loop(node, flags):
+            self.loops.append(Loop(node, flags, self._inner))
+            return self.loops[-1]
         is_elementwise = isinstance(node.op, Elemwise)
         function = (
             elementwise(node, self._zero_wins) if is_elementwise else kernel(node.op, node, flags)
         )
-        if function is None and any(flags) and isinstance(node.op, Scan | Elemwise):
-            self.slow_nodes.append(node)
+        if function is None and any(flags):
+            self.one_by_one.append(node)
         return function
+
+    def _inner(self, *arguments: Any) -> "Program":
+        inner = Program(*arguments, zero_wins=self._zero_wins)  # type: ignore[misc]
+        self.one_by_one += inner.one_by_one
+        self.loops += inner.loops
+        return inner
 
 
 def evaluate(outputs: Sequence[Variable]) -> list[np.ndarray]:

@@ -150,7 +150,14 @@ def _alloc(op: Op, node: Apply, batched: Flags) -> Kernel | None:
 def _make_vector(op: Op, node: Apply, batched: Flags) -> Kernel:
     if not any(batched):
         return lambda *values: np.array(values, working_dtype(op.dtype))
-    return lambda *values: np.stack(np.broadcast_arrays(*values), axis=-1)
+
+    def run(*values: np.ndarray) -> np.ndarray:
+        result = np.empty((len(values[batched.index(True)]), len(values)), working_dtype(op.dtype))
+        for i, value in enumerate(values):
+            result[:, i] = value
+        return result
+
+    return run
 
 
 @kernel.register(Join)

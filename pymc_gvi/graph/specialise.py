@@ -15,7 +15,7 @@ import pytensor.scalar as ps
 from pytensor.graph import Apply
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
-from pytensor.tensor.subtensor import Subtensor
+from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pymc_gvi import compat
 from pymc_gvi.graph.elementwise import Kernel
@@ -111,6 +111,8 @@ class _Simplifier:
                 return
             if isinstance(op, Elemwise):
                 step = self._elementwise(step, op.scalar_op, np.asarray(result))
+            elif isinstance(op, IncSubtensor) and self.varying.isdisjoint(step.inputs[2:]):
+                step = self._update(step, op, result.shape)
             elif self.varying.isdisjoint(step.inputs[1:]) and not isinstance(
                 op, compat.SCATTER_OPS
             ):
@@ -182,6 +184,22 @@ class _Simplifier:
             places = step.function(np.arange(source.size).reshape(source.shape), *indices)
             return Step(partial(_take, places), step.inputs[:1], step.outputs)
         return step
+
+    def _update(self, step: Step, op: Any, shape: tuple[int, ...]) -> Step:
+        """Work out once the slice that is written to."""
+        base, new, *indices = (self.values[x] for x in step.inputs)
+        index = (slice(None),) * any(step.batched) + compat.index_of(op, indices) + (...,)
+        if any(step.batched[2:]) or np.shape(new) != np.broadcast_to(0, shape)[index].shape:
+            return step
+        is_set = op.set_instead_of_inc or (step.inputs[0] not in self.varying and not base.any())
+
+        def update(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+            result = np.empty(shape, base.dtype)
+            result[...] = x
+            result[index] = y if is_set else result[index] + y
+            return result
+
+        return Step(update, step.inputs[:2], step.outputs)
 
     def _scatter(self, step: Step, op: Any, shape: tuple[int, ...]) -> Step:
         """Work out once where the entries are added, as in the gradient of group effects."""

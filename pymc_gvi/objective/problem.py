@@ -1,6 +1,5 @@
 """A model with a loss, a divergence and a family: everything that is fixed before fitting."""
 
-import logging
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -8,7 +7,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from pymc_gvi.divergences import KL
-from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.errors import GVIError, log, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.functions import FamilyFunctions
@@ -27,9 +26,6 @@ from pymc_gvi.objective.data import Data, LocalData
 from pymc_gvi.objective.objective import Objective
 from pymc_gvi.objective.partitioned import Partitioned, PartitionedData
 from pymc_gvi.objective.target import Target
-
-# A child of PyMC's logger, so that it prints where pm.sample does.
-log = logging.getLogger("pymc.gvi")
 
 GRADIENTS = ("auto", "reparameterization", "score")
 SOLVERS = ("auto", "deterministic", "stochastic")

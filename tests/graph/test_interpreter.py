@@ -1,11 +1,13 @@
 """The batched interpreter and the row slicer, against PyTensor's own Python mode."""
 
+from functools import partial
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.graph.interpreter import CALLS_TO_SPECIALISE, Program
 from pymc_gvi.graph.rewrites import stabilise
 from pymc_gvi.graph.rows import RowSlicer
 
@@ -16,6 +18,8 @@ X, INDEX = RNG.normal(size=(7, 4)), np.array([0, 2, 2, 1, 0, 2, 1])
 def covariance(w):
     return w.T @ w + np.eye(4)
 
+
+scan = partial(pytensor.scan, return_updates=False)
 
 # Each maps a (3, 4) matrix to something with seven rows.
 GRAPHS = {
@@ -46,6 +50,14 @@ GRAPHS = {
         pt.softplus(X @ w[0]) + pt.log1mexp(-pt.exp(X @ w[1])) + pt.gammaln(INDEX + w[0, 0] ** 2)
     ),
     "switch": lambda w: pt.switch(X @ w[0] > 0, INDEX, pt.clip(X @ w[1], -1, 1)) ** 2,
+    "scan": lambda w: scan(lambda x, last, w: pt.tanh(w.T @ (w @ last)) + x, [X], [w[0]], [w]),
+    "scan with lags": lambda w: scan(
+        lambda x, second, first, a: (a * first - 0.3 * second + pt.exp(a) * x.sum(), first * x),
+        [X * w[1]],
+        [{"initial": w[0, :2], "taps": [-2, -1]}, None],
+        [w[2, 0]],
+    )[1],
+    "scan of data": lambda w: scan(lambda x, row: x * row.sum() + row.shape[0], [X], None, [w[0]]),
     "sort": lambda w: pt.sort(X @ w.T, axis=1).max(axis=1),
 }
 
@@ -62,8 +74,13 @@ def case(request):
 
 def test_batched_values_and_gradients(case):
     w, outputs, draws, expected = case
-    for actual, wanted in zip(Program([w], outputs, [w])(draws), expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=1e-6, atol=1e-9)
+    program = Program([w], outputs, [w])
+    # The program is simplified after some calls, which must not tie it to the values that it saw.
+    for earlier in np.random.default_rng(2).normal(size=(CALLS_TO_SPECIALISE + 1, *draws.shape)):
+        program(earlier)
+    for results in (Program([w], outputs, [w])(draws), program(draws)):
+        for actual, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.parametrize("rows", [slice(2, 5), np.array([6, 0, 0]), slice(3, 4)], ids=str)

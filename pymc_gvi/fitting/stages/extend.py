@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pymc_gvi.errors import log
 from pymc_gvi.fitting.fit import Fit, Steps
-from pymc_gvi.objective.problem import log
 from pymc_gvi.solvers.gaussian import Gaussian
 
 #: The most parameters for which the second fit is cheap enough.
