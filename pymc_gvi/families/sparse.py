@@ -12,11 +12,12 @@ from pymc_gvi.families.family import Family
 from pymc_gvi.families.sparse_density import BoundSparse, differences
 from pymc_gvi.graph.coupling import MAX_BLOCK, MAX_DENSE
 from pymc_gvi.graph.sparsity import MAX_NEIGHBOURS, Gradient, find_pattern
+from pymc_gvi.graph.triangular import elimination
 
 #: The most hyperparameters. The time of a fit grows with the square of their number.
 MAX_HYPER = 16
-#: The most entries in the band of the precision's factor.
-MAX_BAND = 2e7
+#: The most entries for each site in the factor of the precision.
+MAX_FILL = 100
 #: The first sites of a series stand with the global variables. They carry its level and slope,
 #: which do not shrink with the size of its steps.
 PIVOTS = 2
@@ -66,7 +67,8 @@ def bind_sparse(context: Context) -> BoundSparse | str:
     if not long:
         return f"no variable has more than {MAX_BLOCK} entries"
     before, weights = context.sums()
-    before = np.where(np.isin(np.arange(layout.size), layout.indices(long)), before, -1)
+    is_long = np.isin(np.arange(layout.size), layout.indices(long))
+    before, weights = np.where(is_long, before, -1), np.where(is_long, weights, 1)
     gradient = _of_sums(context.gradient, differences(before, weights), context.theta)
     variables, columns = [layout.indices([name]) for name in long], layout.indices(long)
     links, is_dense = find_pattern(gradient, np.zeros(layout.size), variables)
@@ -83,7 +85,8 @@ def bind_sparse(context: Context) -> BoundSparse | str:
         return f"no variable has more than {MAX_BLOCK} entries that are tied in a series or a map"
     is_dense[(np.searchsorted(kinds, series)[:, None] + np.arange(PIVOTS)).ravel()] = True
     kept = np.flatnonzero(~is_dense)
-    kept = kept[csgraph.reverse_cuthill_mckee(links[kept][:, kept], symmetric_mode=True)]
+    order, fill = elimination(links[kept][:, kept])
+    kept = kept[order]
     pairs = np.array(links[kept][:, kept].nonzero(), dtype=int)
 
     parents = frozenset().union(*structure.effects.values(), *_tied_to(context, long))
@@ -92,11 +95,13 @@ def bind_sparse(context: Context) -> BoundSparse | str:
     dense = np.setdiff1d(np.arange(layout.size), np.r_[hyper, sites])
     if len(hyper) > MAX_HYPER or len(dense) > MAX_DENSE:
         return f"it holds at most {MAX_HYPER} hyperparameters and {MAX_DENSE} other global ones"
-    if np.ptp(pairs, axis=0).max() * len(sites) > MAX_BAND:
-        return "the neighbours cannot be ordered into a narrow band"
+    if fill.shape[1] > MAX_FILL * len(sites):
+        return "the sites are tied so widely that the factor of their precision is not sparse"
     is_scale = np.isin(hyper, layout.indices(structure.scales)).astype(int)
     kinds = np.unique(kinds[kept], return_inverse=True)[1]
-    return BoundSparse(layout.size, hyper, is_scale, dense, sites, kinds, pairs, before, weights)
+    return BoundSparse(
+        layout.size, hyper, is_scale, dense, sites, kinds, pairs, fill, before, weights
+    )
 
 
 def _of_sums(gradient: Gradient, to_steps: sparse.csr_array, theta: np.ndarray) -> Gradient:

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
 from pymc_gvi.families.base import LOG_2PI, BoundFamily, Params, Symbols, solve_lower, triangle
-from pymc_gvi.graph.banded import Banded
+from pymc_gvi.graph.triangular import Triangle
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 
@@ -29,7 +29,7 @@ def differences(before: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
 class BoundSparse(BoundFamily):
     """Gaussian hyperparameters, then the other global coordinates, then the sites given both.
 
-    The sites' precision is ``L (I + W W') L'``, with L banded and W for soft constraints on sums.
+    The sites' precision is ``L (I + W W') L'``, with L sparse and W for soft constraints on sums.
     Means, spreads and the sites' dependence on the global coordinates are interpolated between
     three values of each hyperparameter.
 
@@ -39,6 +39,8 @@ class BoundSparse(BoundFamily):
         For each hyperparameter, whether it is the log or logit of a bounded variable.
     sites, kinds, pairs
         As in :class:`~pymc_gvi.graph.sparsity.HessianProbe`.
+    fill
+        The rows and the columns of the entries of L.
     before, weights
         The running sums that stand in for steps, as :func:`differences` takes them.
     """
@@ -50,6 +52,7 @@ class BoundSparse(BoundFamily):
     sites: np.ndarray
     kinds: np.ndarray
     pairs: np.ndarray
+    fill: np.ndarray
     before: np.ndarray
     weights: np.ndarray
 
@@ -67,23 +70,25 @@ class BoundSparse(BoundFamily):
 
     @property
     def cost(self) -> int:
-        return len(self.sites) * (20 + self._band_shape[0] // 3)
+        return 12 * len(self.sites) + 2 * self.fill.shape[1]
 
     @cached_property
     def to_steps(self) -> sparse.csr_array:
         return differences(self.before, self.weights)
 
+    @cached_property
+    def factor(self) -> Triangle:
+        return Triangle(self.fill)
+
     def from_gaussian(self, q: Gaussian) -> Params:
         """Keep the means and rough spreads. The correlations are found by fitting."""
         g, r, n, sd = len(self.hyper), len(self.dense), len(self.sites), q.sd
-        band = np.zeros(self._band_shape)
-        band[0] = 1 / sd[self.sites]
         sums = spsolve_triangular(self.to_steps, q.mean)
         return {
             "mean": sums[self.noise.order],
             "hyper": np.diag(np.log(sd[self.hyper])),
             "dense": np.diag(np.log(sd[self.dense])),
-            "band": band,
+            "factor": (self.fill[0] == self.fill[1]) / sd[self.sites][self.fill[0]],
             "directions": np.zeros((n, self.kinds.max() + 1)),
             "log_stretches": np.zeros(self.kinds.max() + 1),
             "mean_curves": np.zeros((r + n, 2 * g)),
@@ -106,26 +111,23 @@ class BoundSparse(BoundFamily):
         means, log_spreads = self._given(params, gaps)
         scaled = noise[:, g:] * pt.exp(log_spreads)
         dense = pt.dot(scaled[:, :r], triangle(params["dense"], r).T)
-        sites = Banded(inverse=True, transposed=True)(
-            params["band"], _stretch(params, scaled[:, r:], 1)
+        sites = self.factor(
+            params["factor"], _stretch(params, scaled[:, r:], 1), inverse=True, transposed=True
         )
         rest = means + pt.concatenate([dense, sites + self._border(params, gaps, dense)], axis=1)
         sums = (params["mean"] + pt.concatenate([gaps, rest], axis=1))[:, self.noise.places]
-        for level in self.before[::-1]:
-            if (level >= 0).any():
-                sums -= sums[:, level.clip(0)] * (level >= 0)
-        return sums / self.weights
+        return self._steps(sums, inverse=False)
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
-        g, r, steps = len(self.hyper), len(self.dense), self.to_steps.tocoo()
-        band = np.zeros((np.max(steps.row - steps.col) + 1, self.size))
-        band[steps.row - steps.col, steps.col] = steps.data
-        sums = Banded(inverse=True, transposed=False)(pt.constant(band), thetas)
+        g, r = len(self.hyper), len(self.dense)
+        sums = self._steps(thetas, inverse=True)
         x = sums[:, self.noise.order] - params["mean"]
         means, log_spreads = self._given(params, x[:, :g])
         dense, sites = (x[:, g:] - means)[:, :r], (x[:, g:] - means)[:, r:]
         sites -= self._border(params, x[:, :g], dense)
-        sites = _stretch(params, Banded(inverse=False, transposed=True)(params["band"], sites), -1)
+        sites = _stretch(
+            params, self.factor(params["factor"], sites, inverse=False, transposed=True), -1
+        )
         scaled = pt.concatenate(
             [solve_lower(triangle(params["dense"], r), dense.T).T, sites], axis=1
         )
@@ -133,12 +135,12 @@ class BoundSparse(BoundFamily):
         return self.own_logq(params, pt.concatenate([hyper, scaled * pt.exp(-log_spreads)], axis=1))
 
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
-        g = len(self.hyper)
+        g, diagonal = len(self.hyper), np.flatnonzero(self.fill[0] == self.fill[1])
         gaps = pt.dot(noise[:, :g], triangle(params["hyper"], g).T)
         log_volume = sum(
             (params[x] * np.eye(len(getattr(self, x)))).sum() for x in ("hyper", "dense")
         )
-        log_volume += params["log_stretches"].sum() - pt.log(params["band"][0]).sum()
+        log_volume += params["log_stretches"].sum() - pt.log(params["factor"][diagonal]).sum()
         log_volume += pt.dot(self.features(gaps)[1], params["spread_curves"].sum(axis=0))
         constant = np.log(self.weights).sum() - self.size * LOG_2PI / 2
         return constant - (noise**2).sum(axis=1) / 2 - log_volume
@@ -148,16 +150,19 @@ class BoundSparse(BoundFamily):
         g, r, shift = len(self.hyper), len(self.dense), step["mean"][None]
         gaps = pt.dot(shift[:, :g], triangle(params["hyper"], g).T)
         dense = pt.dot(shift[:, g : g + r], triangle(params["dense"], r).T)
-        sites = Banded(inverse=True, transposed=True)(
-            params["band"], _stretch(params, shift[:, g + r :], 1)
+        sites = self.factor(
+            params["factor"], _stretch(params, shift[:, g + r :], 1), inverse=True, transposed=True
         )
         sites += pt.dot(dense, params["border"][:, :r].T)
         rest = pt.concatenate([dense, sites], axis=1) + pt.dot(gaps, params["mean_curves"][:, :g].T)
         return {**params, "mean": params["mean"] + pt.concatenate([gaps, rest], axis=1)[0]}
 
-    @property
-    def _band_shape(self) -> tuple[int, int]:
-        return int(np.ptp(self.pairs, axis=0).max()) + 1, len(self.sites)
+    def _steps(self, rows: Variable, inverse: bool) -> Variable:
+        """Take running sums to the model's coordinates, or back."""
+        if (self.before < 0).all():
+            return rows
+        matrix = self.to_steps.tocoo()
+        return Triangle(np.array(matrix.coords))(pt.constant(matrix.data), rows, inverse)
 
     def _given(self, params: Symbols, gaps: Variable) -> tuple[Variable, Variable]:
         means, spreads = self.features(gaps)

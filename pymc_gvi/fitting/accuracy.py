@@ -14,8 +14,8 @@ MAX_ERROR = 0.2
 SMALL_ERROR = MAX_ERROR / 2
 #: The share of each tail that is clipped, so that a variable with no variance has an sd too.
 CLIPPED = 0.005
-#: The chance of a false alarm, over all the entries.
-FALSE_ALARMS = 0.005
+#: The chance that noise alone exceeds its allowance, in any entry of any variable.
+FALSE_ALARMS = 0.02
 #: The most numbers of each variable's draws that are compared at a time.
 BLOCK = 2**22
 
@@ -67,10 +67,10 @@ def weighted_error(
 def errors_against(graph: ModelGraph, own: np.ndarray, batches: np.ndarray) -> list[Error]:
     """Compare draws from q with independent batches of the posterior's. The surest come first."""
     count, length, size = batches.shape
-    margin = -special.stdtrit(count - 1, FALSE_ALARMS / (4 * size))
     ours, theirs = (on_own_scale(graph, x) for x in (own, batches.reshape(count * length, size)))
     errors: list[Error] = []
     for name, draws in theirs.items():
+        margin = -special.stdtrit(count - 1, FALSE_ALARMS / (4 * len(theirs) * draws.shape[1]))
         for part in np.array_split(np.arange(draws.shape[1]), draws.size // BLOCK + 1):
             errors += _worst(name, ours[name][:, part], draws[:, part], count, margin)
     return sorted(errors, key=lambda error: -error.at_least)

@@ -8,12 +8,13 @@ import numpy as np
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.solvers.hamiltonian import Chains
 
-#: The fixed cost of one gradient of all the chains, in elements computed.
-OVERHEAD = 3e5
-#: More chains share that cost, but each has to warm up.
-MIN_CHAINS, MAX_CHAINS = 16, 64
+#: A call of NumPy costs as much as this many elements, and the chains' own steps this many calls.
+CALL_COST, OWN_CALLS = 2000, 100
+#: More chains share that cost, but each has to warm up, and is shorter afterwards. That matters
+#: less if importance sampling has shown q to be near.
+MIN_CHAINS, MAX_CHAINS, MAX_CHAINS_IF_NEAR = 16, 64, 200
 #: The transitions in each window of the warm-up. The last tunes the step size alone.
-WARM_UP = (8, 12, 6)
+WARM_UP, WARM_UP_IF_NEAR = (8, 12, 6), (8,)
 #: The most gradients that a chain takes, however cheap they are.
 MAX_GRADIENTS = 15_000
 #: The standard error is that of a batch of draws, of which there are at least this many.
@@ -22,16 +23,22 @@ MIN_BATCHES = 64
 LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
 
 
-def chain_count(fit: Fit, draws: int) -> int:
-    """Return the number of chains that gives this many draws soonest."""
-    best = np.sqrt(draws * OVERHEAD / (sum(WARM_UP) * fit.cost))
-    return int(np.clip(best, MIN_CHAINS, MAX_CHAINS))
-
-
 def least_work(fit: Fit, draws: int) -> float:
     """Estimate the elements computed for this many draws, if the chains mix well."""
-    count, leapfrogs = chain_count(fit, draws), 1.5 * fit.problem.family.size**0.25
-    return (sum(WARM_UP) + draws / count) * leapfrogs * (OVERHEAD + count * fit.cost)
+    count, leapfrogs = _chain_count(fit, draws), 1.5 * fit.problem.family.size**0.25
+    return (sum(WARM_UP) + draws / count) * leapfrogs * (_overhead(fit) + count * fit.cost)
+
+
+def _chain_count(fit: Fit, draws: int) -> int:
+    """Return the number of chains that gives this many draws soonest."""
+    warm_up = WARM_UP_IF_NEAR if fit.verdict.is_near else WARM_UP
+    best = np.sqrt(draws * _overhead(fit) / (sum(warm_up) * (fit.cost + 1)))
+    return int(np.clip(best, MIN_CHAINS, MAX_CHAINS_IF_NEAR if fit.verdict.is_near else MAX_CHAINS))
+
+
+def _overhead(fit: Fit) -> int:
+    """Return the cost of a gradient that does not grow with the chains."""
+    return CALL_COST * (OWN_CALLS + fit.target.prior.calls + fit.target.data.calls)
 
 
 class ShortChains:
@@ -46,8 +53,8 @@ class ShortChains:
     def __init__(self, fit: Fit, draws: int, multiple: int, rng: np.random.Generator) -> None:
         problem, has_gradient = fit.problem, not fit.problem.without_gradient
         fit = fit.but(point=problem.family.for_chains(fit.params))
-        self.count = -(-chain_count(fit, draws) // multiple) * multiple
-        self._gradient_cost = OVERHEAD + self.count * fit.cost
+        self.count = -(-_chain_count(fit, draws) // multiple) * multiple
+        self._gradient_cost = _overhead(fit) + self.count * fit.cost
         potential, force = problem.q.potential(fit.params, fit.target.energy)
         if not has_gradient:
             potential = partial(_without_gradient, fit)
@@ -55,6 +62,7 @@ class ShortChains:
         self._chains = Chains(potential, force if has_gradient else None, noise, rng, _wall(fit))
         self._record: list[dict[str, np.ndarray]] = []
         self._stride, self._is_warm, self._is_retuned = 1, False, False
+        self._windows = WARM_UP_IF_NEAR if fit.verdict.is_near else WARM_UP
         self.transitions = 0
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
         self.error, self.slowest = np.inf, 0
@@ -67,7 +75,7 @@ class ShortChains:
         chains, length = self._chains, -(-draws // self.count)
         most = min(budget / self._gradient_cost, MAX_GRADIENTS)
         if not self._is_warm:
-            yield from self._warm_up(WARM_UP)
+            yield from self._warm_up(self._windows)
         wanted = max(length, len(self._record))
         while True:
             first, start = chains.gradients, self.transitions

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import lapack
 
+from pymc_gvi.families.base import Params, log_diagonal
 from pymc_gvi.families.sparse_density import BoundSparse
-from pymc_gvi.graph import banded
 from pymc_gvi.graph.sparsity import Curvature, HessianProbe
+from pymc_gvi.graph.triangular import factorise
 from pymc_gvi.objective.target import Target
 
 #: Newton's method stops once it expects to gain less than this many nats, or after this many steps.
@@ -21,17 +23,22 @@ LENGTHS = 0.5 ** np.array([0, 1, 2, 4, 7, 12])
 class Factor:
     """A root of the covariance: the dense coordinates first, and the sites given them."""
 
-    def __init__(self, curvature: Curvature, kinds: np.ndarray, damping: float) -> None:
-        band, core = curvature.band.copy(), curvature.core
-        band[0] += damping * np.abs(band[0]).clip(np.abs(band[0]).mean() * 1e-3)
-        self.band, failed = lapack.dpbtrf(band, lower=True)
-        self.is_valid = not failed and np.isfinite(self.band).all()
+    def __init__(self, curvature: Curvature, family: BoundSparse, damping: float) -> None:
+        self._family, core, sizes = family, curvature.core, np.abs(curvature.sites.diagonal())
+        self.is_valid = bool(np.isfinite(curvature.sites.data).all() and (damping or sizes.all()))
         if not self.is_valid:
             return
-        members = 1.0 * (kinds == np.arange(len(curvature.uniform))[:, None])
-        basis, upper = np.linalg.qr(banded.solve(self.band, members, False).T)
-        values, vectors = np.linalg.eigh(upper * curvature.uniform.clip(0) @ upper.T)
-        self.directions, self.log_stretches = basis @ vectors, -np.log1p(values.clip(0)) / 2
+        extra = damping * sizes.clip(1e-3 * sizes.mean() + 1e-12) + 1e-13 * sizes
+        self._lu = factorise(curvature.sites + sparse.diags_array(extra))
+        self._pivots = self._lu.U.diagonal()
+        self.is_valid = bool((self._pivots > 0).all())
+        if not self.is_valid:
+            return
+        # The soft constraints add a matrix of low rank, which Woodbury's identity takes in.
+        members = family.kinds == np.arange(len(curvature.uniform))[:, None]
+        self._constraints = members * np.sqrt(curvature.uniform.clip(0))[:, None]
+        self._solved = self._lu.solve(self._constraints.T).T
+        self._capacity = np.eye(len(members)) + self._solved @ self._constraints.T
         #: How far each site moves with each dense coordinate.
         self.border = -self.solve_sites(curvature.border.T).T
         core = core + damping * np.diag(np.abs(np.diag(core))) + curvature.border.T @ self.border
@@ -44,12 +51,28 @@ class Factor:
     @property
     def log_spreads(self) -> np.ndarray:
         """The log sd of each coordinate given those that come before it."""
-        return np.log(np.r_[np.diag(self.dense), 1 / self.band[0]])
+        return np.log(np.r_[np.diag(self.dense), self._pivots**-0.5])
+
+    @property
+    def log_volume(self) -> float:
+        return self.log_spreads.sum() - np.linalg.slogdet(self._capacity)[1] / 2
+
+    def params(self) -> Params:
+        """Return the family's parameters for this covariance."""
+        rows, columns = self._family.fill
+        values = sparse.csc_array(self._lu.L)[rows, columns] * np.sqrt(self._pivots)[columns]
+        whitened = self._family.factor.apply(values, self._constraints, True, False)
+        directions, lengths, _ = np.linalg.svd(whitened.T, full_matrices=False)
+        return {
+            "dense": log_diagonal(self.dense),
+            "factor": values,
+            "directions": directions,
+            "log_stretches": -np.log1p(lengths**2) / 2,
+        }
 
     def solve_sites(self, rows: np.ndarray) -> np.ndarray:
-        rows = banded.solve(self.band, rows, False)
-        rows += rows @ self.directions * np.expm1(2 * self.log_stretches) @ self.directions.T
-        return banded.solve(self.band, rows, True)
+        held_back = np.linalg.solve(self._capacity, self._solved @ rows.T).T @ self._solved
+        return self._lu.solve(rows.T).T - held_back
 
     def solve(self, slope: np.ndarray) -> np.ndarray:
         """Multiply a gradient by the covariance."""
@@ -82,7 +105,7 @@ class Laplace:
 
     def slopes(self, target: Target, points: np.ndarray) -> np.ndarray:
         slopes = target.energy(self._steps(points), gradient="only")[1]
-        return slopes / self._family.weights if self._to_steps is None else slopes @ self._to_steps
+        return slopes if self._to_steps is None else slopes @ self._to_steps
 
     def mode(self, target: Target, point: np.ndarray, steps: np.ndarray | None) -> Mode:
         """Run Newton's method. Differences over ``steps`` of about an sd smooth over kinks."""
@@ -92,13 +115,13 @@ class Laplace:
                 slope, curvature = self._probe(
                     lambda x: self.slopes(target, x), point, sds if steps is None else steps
                 )
-                factors = (Factor(curvature, self._family.kinds, x) for x in DAMPINGS)
+                factors = (Factor(curvature, self._family, x) for x in DAMPINGS)
                 factor = next((x for x in factors if x.is_valid), None)
             if factor is None or not np.isfinite(slope).all():
                 return Mode(point, np.inf)
             sds = np.ones(len(point))
             sds[self.free] = (
-                np.abs(np.r_[np.diag(curvature.core), curvature.band[0]]) + 1e-12
+                np.abs(np.r_[np.diag(curvature.core), curvature.sites.diagonal()]) + 1e-12
             ) ** -0.5
             sds = sds.clip(max=1 + np.abs(point))
             step = -factor.solve(slope[self.free])
@@ -109,10 +132,9 @@ class Laplace:
             if best == 0 or -step @ slope[self.free] < 2 * TOLERANCE:
                 break
         assert factor is not None
-        log_volume = factor.log_spreads.sum() + factor.log_stretches.sum()
-        return Mode(point, float(values[best] - log_volume), factor, sds)
+        return Mode(point, float(values[best] - factor.log_volume), factor, sds)
 
     def _steps(self, points: np.ndarray) -> np.ndarray:
         if self._to_steps is None:
-            return points / self._family.weights
+            return points
         return np.ascontiguousarray(points @ self._to_steps.T)

@@ -45,7 +45,10 @@ def _fill(model: np.ndarray, value: np.ndarray) -> np.ndarray:
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     # NumPy takes its short cuts for squares and roots only when the exponent is a scalar.
     if exponent.size == 1 and exponent.ndim <= base.ndim:
-        return base if exponent.item() == 1 else base ** exponent.item()
+        if (power := exponent.item()) in (3, 4, -2):
+            square = np.square(base)
+            return 1 / square if power < 0 else square * (base if power == 3 else square)
+        return base if power == 1 else base**power
     return np.power(base, exponent)
 
 

@@ -17,7 +17,7 @@ from pymc_gvi.graph.kernels import Flags
 def can_loop(node: Apply, batched: Flags) -> bool:
     """Say whether a node is a scan of fixed length over plain arrays."""
     op = node.op
-    if not isinstance(op, Scan) or op.info.as_while or batched[0] or not any(batched):
+    if not isinstance(op, Scan) or op.info.as_while or batched[0]:
         return False
     is_plain = all(isinstance(x.type, TensorType) for x in op.inner_inputs)
     return is_plain and not op.info.n_untraced_sit_sot and not any(op.outer_nitsot(batched))
@@ -34,6 +34,8 @@ class Loop:
 
     def __init__(self, node: Apply, batched: Flags, program: Callable[..., Any]) -> None:
         op, info = node.op, node.op.info
+        #: With no axis of draws, the loop runs as if for one draw.
+        self._is_single = not any(batched)
         self._op, self._batched = op, batched
         self._taps = [*info.mit_mot_in_slices, *info.mit_sot_in_slices, *info.sit_sot_in_slices]
         self._writes = [*info.mit_mot_out_slices, *[(0,)] * (len(self._taps) - info.n_mit_mot)]
@@ -56,7 +58,7 @@ class Loop:
 
     def __call__(self, *values: Any) -> Any:
         op, batched, steps = self._op, self._batched, int(values[0])
-        draws = len(values[list(batched).index(True)])
+        draws = 1 if self._is_single else len(values[list(batched).index(True)])
 
         def by_step(x: np.ndarray, has_draws: bool) -> np.ndarray:
             x = x if has_draws else np.broadcast_to(x, (draws, *x.shape))
@@ -113,6 +115,7 @@ class Loop:
             x.swapaxes(0, 1).astype(dtype, order="C")
             for x, dtype in zip(buffers, self._dtypes, strict=True)
         ]
+        results = [x[0] for x in results] if self._is_single else results
         return results if results[1:] else results[0]
 
 

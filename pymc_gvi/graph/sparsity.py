@@ -79,13 +79,12 @@ def _responses(
 
 @dataclass(frozen=True, eq=False)
 class Curvature:
-    """A Hessian in three parts: ``band + uniform`` for the sites, their ``border``, and ``core``.
+    """A Hessian in three parts: among the ``sites``, along their ``border``, and in the ``core``.
 
-    ``band`` holds the lower band as LAPACK does, and ``uniform[k]`` is added between all the sites
-    of variable k.
+    ``uniform[k]`` is added between all the sites of variable k.
     """
 
-    band: np.ndarray
+    sites: sparse.csc_array
     uniform: np.ndarray
     border: np.ndarray
     core: np.ndarray
@@ -98,7 +97,7 @@ class HessianProbe:
     Attributes
     ----------
     dense, sites
-        The coordinates that meet all others, and those that meet a few, in the order of the band.
+        The coordinates that meet all others, and those that meet a few, in their order of elimination.
     kinds
         The variable of each site, counted from 0.
     pairs
@@ -135,12 +134,10 @@ class HessianProbe:
         np.add.at(sums, (colours, self.kinds), signed)
         shared = (sums * uniform)[colours[others], self.kinds[rows]]
         entries = (by_colour[colours[others], sites[rows]] - shared) / signed[others]
-        band = np.zeros((np.max(rows - others) + 1, len(sites)))
-        places = np.abs(rows - others), np.minimum(rows, others)
-        np.add.at(band, places, np.where(rows == others, entries, entries / 2))
+        halves = sparse.csc_array((entries / 2, (rows, others)))
         by_dense = by_dense / steps[dense, None]
         core = (by_dense[:, dense] + by_dense[:, dense].T) / 2
-        return slopes[-1], Curvature(band, uniform, by_dense[:, sites].T, core)
+        return slopes[-1], Curvature(halves + halves.T, uniform, by_dense[:, sites].T, core)
 
     @cached_property
     def _signs(self) -> np.ndarray:

@@ -130,6 +130,15 @@ class Term:
         every = self.rows if counts is None else len(counts)
         return fixed + per_row * (every if rows is None else rows)
 
+    @cached_property
+    def calls(self) -> int:
+        """The calls of NumPy that the loss takes, however few the draws."""
+        program = self._loss_program
+        before = sum(loop.operations for loop in program.loops)
+        if program.loops:
+            program(*self._arguments(self._theta, 1.5, slice(1)))
+        return len(program) + sum(loop.operations for loop in program.loops) - before
+
     def total(
         self,
         thetas: np.ndarray,
@@ -266,10 +275,14 @@ class Term:
         return Program(self._inputs(), self._with_gradient(tidy=False), batched, zero_wins=True)
 
     @cached_property
+    def _loss_program(self) -> Program:
+        batched = [slot.input for slot in self._slots]
+        return Program(self._inputs(), [self._graphs["loss"], self._valid], batched)
+
+    @cached_property
     def _work(self) -> tuple[int, int, int]:
         """Elements computed per draw: whatever the rows, per row, and per row in one array."""
-        batched = [slot.input for slot in self._slots]
-        program = Program(self._inputs(), [self._graphs["loss"], self._valid], batched)
+        program = self._loss_program
         if self.rows <= 1:
             return 0, *program.work(*self._arguments(self._theta, 1.5, ALL_ROWS))
         few, more = (

@@ -35,6 +35,10 @@ class Data(Protocol):
     def without_gradient(self) -> list[str]:
         """The variables whose loss has no gradient."""
 
+    @property
+    def calls(self) -> int:
+        """The calls of NumPy that the losses take, however few the draws."""
+
     def variables_in_steps(self, name: str) -> list[str]:
         """Return the free variables that a loss compares or rounds."""
 
@@ -119,6 +123,10 @@ class LocalData:
     @property
     def without_gradient(self) -> list[str]:
         return [name for name, term in self.terms.items() if not term.differentiable]
+
+    @property
+    def calls(self) -> int:
+        return sum(term.calls for term in self.terms.values())
 
     def variables_in_steps(self, name: str) -> list[str]:
         return self.terms[name].variables_in_steps

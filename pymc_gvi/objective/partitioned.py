@@ -142,6 +142,10 @@ class PartitionedData:
     def without_gradient(self) -> list[str]:
         return self._head.without_gradient
 
+    @property
+    def calls(self) -> int:
+        return self._head.calls * len(self._sizes)
+
     def variables_in_steps(self, name: str) -> list[str]:
         return self._head.variables_in_steps(name)
 

@@ -95,10 +95,7 @@ class _Search:
         params = {
             "mean": centre.point[family.noise.order],
             "hyper": log_diagonal(np.linalg.cholesky(self._root @ self._root.T)),
-            "dense": log_diagonal(factor.dense),
-            "band": factor.band,
-            "directions": factor.directions,
-            "log_stretches": factor.log_stretches,
+            **factor.params(),
             "mean_curves": means,
             "spread_curves": spreads,
             "border": np.hstack(borders),
