@@ -54,7 +54,7 @@ class FamilyGroup(opvi.Group):
 
     @opvi.node_property
     def symbolic_logq_not_scaled(self) -> Variable:
-        return self.family.logq(self.shared_params, self.symbolic_random)
+        return self.family.own_logq(self.shared_params, self.symbolic_initial)
 
     @opvi.node_property
     def moments(self) -> tuple[Variable, Variable, Variable]:

@@ -30,8 +30,7 @@ class BoundSparse(BoundFamily):
     """Gaussian hyperparameters, then the other global coordinates, then the sites given both.
 
     The sites' precision is ``L (I + W W') L'``, with L sparse and W for soft constraints on sums.
-    Means, spreads and the sites' dependence on the global coordinates are interpolated between
-    three values of each hyperparameter.
+    Means, spreads and correlations are interpolated between three values of each hyperparameter.
 
     Attributes
     ----------
@@ -89,6 +88,7 @@ class BoundSparse(BoundFamily):
             "hyper": np.diag(np.log(sd[self.hyper])),
             "dense": np.diag(np.log(sd[self.dense])),
             "factor": (self.fill[0] == self.fill[1]) / sd[self.sites][self.fill[0]],
+            "factor_slopes": np.zeros((g, self.fill.shape[1])),
             "directions": np.zeros((n, self.kinds.max() + 1)),
             "log_stretches": np.zeros(self.kinds.max() + 1),
             "mean_curves": np.zeros((r + n, 2 * g)),
@@ -109,28 +109,32 @@ class BoundSparse(BoundFamily):
         g, r = len(self.hyper), len(self.dense)
         gaps = pt.dot(noise[:, :g], triangle(params["hyper"], g).T)
         means, log_spreads = self._given(params, gaps)
-        scaled = noise[:, g:] * pt.exp(log_spreads)
+        scaled, bounded = noise[:, g:] * pt.exp(log_spreads), self.features(gaps)[0]
         dense = pt.dot(scaled[:, :r], triangle(params["dense"], r).T)
-        sites = self.factor(
-            params["factor"], _stretch(params, scaled[:, r:], 1), inverse=True, transposed=True
-        )
+        sites = self._solve(params, _stretch(params, scaled[:, r:], 1))
+        if g:
+            # The correlations follow the hyperparameters to first order, which keeps the volume.
+            changes = [
+                self.factor(params["factor_slopes"][i], sites, transposed=True) for i in range(g)
+            ]
+            sites -= self._solve(
+                params, sum(x * bounded[:, i, None] for i, x in enumerate(changes))
+            )
         rest = means + pt.concatenate([dense, sites + self._border(params, gaps, dense)], axis=1)
         sums = (params["mean"] + pt.concatenate([gaps, rest], axis=1))[:, self.noise.places]
         return self._steps(sums, inverse=False)
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         g, r = len(self.hyper), len(self.dense)
-        sums = self._steps(thetas, inverse=True)
-        x = sums[:, self.noise.order] - params["mean"]
+        x = self._steps(thetas, inverse=True)[:, self.noise.order] - params["mean"]
         means, log_spreads = self._given(params, x[:, :g])
         dense, sites = (x[:, g:] - means)[:, :r], (x[:, g:] - means)[:, r:]
         sites -= self._border(params, x[:, :g], dense)
-        sites = _stretch(
-            params, self.factor(params["factor"], sites, inverse=False, transposed=True), -1
-        )
-        scaled = pt.concatenate(
-            [solve_lower(triangle(params["dense"], r), dense.T).T, sites], axis=1
-        )
+        each = params["factor"] - pt.dot(self.features(x[:, :g])[0][:, :g], params["factor_slopes"])
+        for values, inverse in ((params["factor"], False), (each, True), (params["factor"], False)):
+            sites = self.factor(values, sites, inverse, transposed=True)
+        dense = solve_lower(triangle(params["dense"], r), dense.T).T
+        scaled = pt.concatenate([dense, _stretch(params, sites, -1)], axis=1)
         hyper = solve_lower(triangle(params["hyper"], g), x[:, :g].T).T
         return self.own_logq(params, pt.concatenate([hyper, scaled * pt.exp(-log_spreads)], axis=1))
 
@@ -150,9 +154,7 @@ class BoundSparse(BoundFamily):
         g, r, shift = len(self.hyper), len(self.dense), step["mean"][None]
         gaps = pt.dot(shift[:, :g], triangle(params["hyper"], g).T)
         dense = pt.dot(shift[:, g : g + r], triangle(params["dense"], r).T)
-        sites = self.factor(
-            params["factor"], _stretch(params, shift[:, g + r :], 1), inverse=True, transposed=True
-        )
+        sites = self._solve(params, _stretch(params, shift[:, g + r :], 1))
         sites += pt.dot(dense, params["border"][:, :r].T)
         rest = pt.concatenate([dense, sites], axis=1) + pt.dot(gaps, params["mean_curves"][:, :g].T)
         return {**params, "mean": params["mean"] + pt.concatenate([gaps, rest], axis=1)[0]}
@@ -163,6 +165,9 @@ class BoundSparse(BoundFamily):
             return rows
         matrix = self.to_steps.tocoo()
         return Triangle(np.array(matrix.coords))(pt.constant(matrix.data), rows, inverse)
+
+    def _solve(self, params: Symbols, rows: Variable) -> Variable:
+        return self.factor(params["factor"], rows, inverse=True, transposed=True)
 
     def _given(self, params: Symbols, gaps: Variable) -> tuple[Variable, Variable]:
         means, spreads = self.features(gaps)

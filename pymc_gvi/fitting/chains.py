@@ -19,6 +19,9 @@ WARM_UP, WARM_UP_IF_NEAR = (8, 12, 6), (8,)
 MAX_GRADIENTS = 15_000
 #: The standard error is that of a batch of draws, of which there are at least this many.
 MIN_BATCHES = 64
+#: Divergences mark a region that the chains enter seldom, which the spread between batches misses.
+#: The error is raised by this many times their share.
+PER_DIVERGENCE = 10
 #: The quantiles whose error counts, and the Normal density at each.
 LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
 
@@ -85,6 +88,7 @@ class ShortChains:
                 if chains.gradients > most and len(self._record) >= length:
                     break
             self.error, self.slowest = _standard_error(self.batches(length))
+            self.error *= 1 + PER_DIVERGENCE * np.mean([x["diverging"] for x in self._record])
             if self.error <= tolerance or chains.gradients > most:
                 return
             taken = len(self._record) * self._stride

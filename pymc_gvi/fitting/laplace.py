@@ -57,10 +57,14 @@ class Factor:
     def log_volume(self) -> float:
         return self.log_spreads.sum() - np.linalg.slogdet(self._capacity)[1] / 2
 
+    def entries(self, scaled_like: "Factor") -> np.ndarray:
+        """Return the entries of the sites' Cholesky factor, with the diagonal of another's."""
+        rows, columns = self._family.fill
+        return sparse.csc_array(self._lu.L)[rows, columns] * np.sqrt(scaled_like._pivots)[columns]
+
     def params(self) -> Params:
         """Return the family's parameters for this covariance."""
-        rows, columns = self._family.fill
-        values = sparse.csc_array(self._lu.L)[rows, columns] * np.sqrt(self._pivots)[columns]
+        values = self.entries(self)
         whitened = self._family.factor.apply(values, self._constraints, True, False)
         directions, lengths, _ = np.linalg.svd(whitened.T, full_matrices=False)
         return {

@@ -9,6 +9,8 @@ import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
+from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.initial_point import convert_str_to_rv_dict, make_initial_point_expression
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
@@ -25,6 +27,7 @@ from pymc_gvi.graph.interpreter import evaluate, simulate
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rewrites import (
+    by_value,
     infer_shapes,
     is_elementwise,
     rewrite,
@@ -32,6 +35,9 @@ from pymc_gvi.graph.rewrites import (
     substitute,
     with_dims_of,
 )
+
+#: The distributions whose log density may be constant because the user wants a flat prior.
+MAY_BE_FLAT = (FlatRV, HalfFlatRV, CustomDistRV, CustomSymbolicDistRV)
 
 
 class ModelGraph:
@@ -92,6 +98,14 @@ class ModelGraph:
     def priors(self) -> dict[str, Variable]:
         """The log prior of each free variable, Jacobian included, and not summed."""
         logps = self._lower(self.model.logp(list(self.free.values()), sum=False))
+        for (name, rv), logp in zip(self.free.items(), logps, strict=True):
+            op = getattr(rv.owner.op, "core_op", rv.owner.op)
+            if not isinstance(op, MAY_BE_FLAT) and _is_placeholder(logp, self._inputs[name]):
+                raise GVIError(
+                    f"The variable {name!r} has no log density of its own, because it needs its own "
+                    "sampler, as a BART variable does. Use pm.sample for this model, or replace "
+                    "the variable with a spline or a Gaussian process."
+                )
         return {name: _not_random(name, x) for name, x in zip(self.free, logps, strict=True)}
 
     @cached_property
@@ -125,6 +139,23 @@ class ModelGraph:
         derived = [graph for graph in graphs if graph not in given]
         values = given | dict(zip(derived, simulate(derived, given, rng), strict=True))
         return {name: values[graph] for name, graph in zip(names, graphs, strict=True)}
+
+    def unconstrained(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Invert :meth:`draws` for the free variables."""
+        given = {
+            name: pt.tensor(dtype=x.dtype, shape=x.type.shape) for name, x in self.free.items()
+        }
+        known = {rv: with_dims_of(rv, given[name]) for name, rv in self.free.items()}
+        known |= {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
+        graphs = []
+        for rv in (self.free[slot.name] for slot in self.layout):
+            transform = self.model.rvs_to_transforms[rv]
+            graphs.append(transform.forward(rv, *rv.owner.inputs) if transform else rv)
+        graphs = split_checks(self._lower(substitute(graphs, known)))[0]
+        parts = simulate(
+            graphs, {x: draws[name] for name, x in given.items()}, np.random.default_rng(0)
+        )
+        return np.hstack([x.reshape(len(x), -1) for x in parts], dtype=float)
 
     def with_start_state(self, thetas: np.ndarray) -> np.ndarray:
         """Complete continuous draws with the discrete variables' starting values."""
@@ -272,6 +303,12 @@ def _minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:
         for x in ancestors(graphs)
         if x.owner and isinstance(x.owner.op, MinibatchOp) and isinstance(x.type, TensorType)
     }
+
+
+def _is_placeholder(logp: Variable, value: Variable) -> bool:
+    """Say whether a log density reads no more of its variable than the shape."""
+    fills = [x for x in ancestors([logp]) if is_elementwise(x, ps.Second)]
+    return value not in by_value([logp, *(x.owner.inputs[1] for x in fills)], blockers=fills)
 
 
 def _not_random(name: str, logp: Variable) -> Variable:

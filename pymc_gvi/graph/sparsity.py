@@ -79,7 +79,7 @@ def _responses(
 
 @dataclass(frozen=True, eq=False)
 class Curvature:
-    """A Hessian in three parts: among the ``sites``, along their ``border``, and in the ``core``.
+    """A Hessian among the ``sites``, along their ``border``, and in the dense ``core``.
 
     ``uniform[k]`` is added between all the sites of variable k.
     """

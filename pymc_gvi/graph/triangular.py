@@ -12,6 +12,9 @@ from pymc_gvi.compat import OpWithPullback
 from pymc_gvi.graph.elementwise import Kernel
 from pymc_gvi.graph.kernels import Flags, kernel
 
+#: The most matrices that a triangle keeps.
+MAX_KEPT = 40
+
 
 def factorise(matrix: sparse.sparray, order: str = "NATURAL") -> SuperLU:
     """Return an LU with no pivoting, which for a symmetric matrix is its ``L D L'``."""
@@ -28,11 +31,11 @@ def elimination(links: sparse.sparray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Triangle:
-    """The places of a triangular matrix's entries, as two rows. It keeps its last factorisation."""
+    """The places of a triangular matrix's entries, as two rows. It keeps the latest matrices."""
 
     def __init__(self, places: np.ndarray) -> None:
         self._places = places
-        self._last: tuple[Any, Any, Any] = None, None, None
+        self._known: dict[tuple[int, bool], Any] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Triangle, (self._places,)
@@ -40,14 +43,22 @@ class Triangle:
     def apply(
         self, values: np.ndarray, rows: np.ndarray, inverse: bool, transposed: bool
     ) -> np.ndarray:
-        """Multiply each row by the matrix, or by its inverse, or by the transpose of either."""
-        known, matrix, lu = self._last
-        if known is not values:
+        """Multiply each row by the matrix, or by its inverse, or by the transpose of either.
+
+        ``values`` may hold the entries of another matrix for each row.
+        """
+        if values.ndim == 2:
+            pairs = zip(values, rows[:, None], strict=True)
+            return np.vstack([self.apply(x, row, inverse, transposed) for x, row in pairs])
+        key = id(values), inverse
+        if (known := self._known.get(key)) is None:
             matrix = sparse.csc_array((values, tuple(self._places)))
-            self._last = values, matrix, (lu := factorise(matrix))
+            # Holding the values keeps their id from being used again.
+            known = values, factorise(matrix) if inverse else matrix
+            self._known = dict([*self._known.items(), (key, known)][-MAX_KEPT:])
         if inverse:
-            return lu.solve(rows.T, "T" if transposed else "N").T
-        return rows @ (matrix if transposed else matrix.T)
+            return known[1].solve(rows.T, "T" if transposed else "N").T
+        return rows @ (known[1] if transposed else known[1].T)
 
     def __call__(
         self, values: Variable, rows: Variable, inverse: bool = False, transposed: bool = False

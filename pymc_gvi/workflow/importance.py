@@ -13,7 +13,7 @@ from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.storage import record
 from pymc_gvi.storage.draws import Request, draw
-from pymc_gvi.storage.groups import labelled
+from pymc_gvi.storage.groups import labelled, pointwise_groups
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow.draws import posterior_of, stacked
 from pymc_gvi.workflow.forward import Forward
@@ -116,6 +116,10 @@ def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState
         if saved is None:
             found = Forward(model, posterior, NewData(model, {}, {})).log_likelihood()
             groups["log_likelihood"] = labelled(model, found, chains)
+        elif posterior.attrs.get("corrected"):
+            fit = restore_fit(idata, model)
+            thetas = fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
+            groups |= pointwise_groups(fit.graph, fit.target, thetas, chains)
         else:
             derived = [x.name for x in pm.modelcontext(model).deterministics]
             names = [name for name in derived if name in posterior]

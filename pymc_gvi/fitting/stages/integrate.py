@@ -81,7 +81,7 @@ class _Search:
         factor, g = centre.factor, len(family.hyper)
         assert factor is not None
         means, spreads = np.zeros((2, len(free), 2 * g))
-        borders = [factor.border]
+        borders, factor_slopes = [factor.border], np.zeros((g, family.fill.shape[1]))
         for i, sd in enumerate(np.linalg.norm(self._root, axis=1)):
             gaps = KNOTS[:, None] * sd * np.eye(g)[i]
             modes = [x if x.factor else centre for x in (self._mode(target, gap) for gap in gaps)]
@@ -92,10 +92,13 @@ class _Search:
             changes = [x.log_spreads - factor.log_spreads for x in factors]
             spreads[:, [i, g + i]] = np.linalg.solve(of_spread, changes).T
             borders.append((factors[0].border - factor.border) / of_mean[0, 0])
+            low, high = (x.entries(scaled_like=factor) for x in factors)
+            factor_slopes[i] = (high - low) / (of_mean[1, 0] - of_mean[0, 0])
         params = {
             "mean": centre.point[family.noise.order],
             "hyper": log_diagonal(np.linalg.cholesky(self._root @ self._root.T)),
             **factor.params(),
+            "factor_slopes": factor_slopes,
             "mean_curves": means,
             "spread_curves": spreads,
             "border": np.hstack(borders),
