@@ -123,6 +123,9 @@ class OpWithPullback(Op):
 
 def smooth_weights(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return Pareto-smoothed, normalised log weights along the last axis, and the Pareto k."""
+    # ArviZ fails on a tail of equal weights, which discrete draws and underflow both give.
+    log_ratios = (log_ratios - log_ratios.max(axis=-1, keepdims=True)).clip(-200)
+    log_ratios = log_ratios + np.linspace(0, 1e-9, log_ratios.shape[-1])
     with np.errstate(all="ignore"):
         if ARVIZ_1:
             from arviz_stats.base import array_stats

@@ -14,6 +14,9 @@ from pymc_gvi.families.base import LOG_2PI, BoundFamily, Params, Symbols, solve_
 from pymc_gvi.graph.triangular import Triangle
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
+#: The degree of the polynomials by which the means follow each hyperparameter.
+DEGREE = 4
+
 
 def differences(before: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
     """Return the matrix that takes running sums back to the model's own steps."""
@@ -29,8 +32,8 @@ def differences(before: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
 class BoundSparse(BoundFamily):
     """Gaussian hyperparameters, then the other global coordinates, then the sites given both.
 
-    The sites' precision is ``L (I + W W') L'``, with L sparse and W for soft constraints on sums.
-    Means, spreads and correlations are interpolated between three values of each hyperparameter.
+    The sites' precision is ``L L' + W W'``, with L sparse and W for soft constraints on sums.
+    Means, spreads and correlations are interpolated between six values of each hyperparameter.
 
     Attributes
     ----------
@@ -82,18 +85,18 @@ class BoundSparse(BoundFamily):
     def from_gaussian(self, q: Gaussian) -> Params:
         """Keep the means and rough spreads. The correlations are found by fitting."""
         g, r, n, sd = len(self.hyper), len(self.dense), len(self.sites), q.sd
-        sums = spsolve_triangular(self.to_steps, q.mean)
+        border = np.zeros((r + n, (1 + 2 * g) * r))
+        border[:r, :r] = np.diag(sd[self.dense])
         return {
-            "mean": sums[self.noise.order],
+            "mean": spsolve_triangular(self.to_steps, q.mean)[self.noise.order],
             "hyper": np.diag(np.log(sd[self.hyper])),
-            "dense": np.diag(np.log(sd[self.dense])),
+            "border": border,
             "factor": (self.fill[0] == self.fill[1]) / sd[self.sites][self.fill[0]],
             "factor_slopes": np.zeros((g, self.fill.shape[1])),
-            "directions": np.zeros((n, self.kinds.max() + 1)),
+            "constraints": np.zeros((2, n, self.kinds.max() + 1)),
             "log_stretches": np.zeros(self.kinds.max() + 1),
-            "mean_curves": np.zeros((r + n, 2 * g)),
-            "spread_curves": np.zeros((r + n, 2 * g)),
-            "border": np.zeros((n, (1 + g) * r)),
+            "mean_curves": np.zeros((r + n, DEGREE * g)),
+            "spread_curves": np.zeros((r + n, 4 * g)),
         }
 
     def features(self, gaps: Any, math: Any = pt) -> tuple[Any, Any]:
@@ -101,49 +104,53 @@ class BoundSparse(BoundFamily):
 
         As a scale goes to zero, means level off and log spreads fall along a line.
         """
-        bounded = self.is_scale * 2 * math.tanh(gaps / 2) + (1 - self.is_scale) * gaps
-        means = math.concatenate([bounded, bounded**2], axis=1)
-        return means, math.concatenate([gaps, math.sqrt(1 + gaps**2) - 1], axis=1)
+        powers = [self.is_scale * 2 * math.tanh(gaps / 2) + (1 - self.is_scale) * gaps]
+        while len(powers) < DEGREE:
+            powers.append(powers[-1] * powers[0])
+        spreads = [gaps, math.sqrt(1 + gaps**2) - 1, *powers[:2]]
+        return math.concatenate(powers, axis=1), math.concatenate(spreads, axis=1)
 
     def draw(self, params: Symbols, noise: Variable) -> Variable:
         g, r = len(self.hyper), len(self.dense)
         gaps = pt.dot(noise[:, :g], triangle(params["hyper"], g).T)
-        means, log_spreads = self._given(params, gaps)
-        scaled, bounded = noise[:, g:] * pt.exp(log_spreads), self.features(gaps)[0]
-        dense = pt.dot(scaled[:, :r], triangle(params["dense"], r).T)
-        sites = self._solve(params, _stretch(params, scaled[:, r:], 1))
+        powers, spreads = self.features(gaps)
+        scaled = noise[:, g:] * pt.exp(pt.dot(spreads, params["spread_curves"].T))
+        sites = self._solve(params, scaled[:, r:])
         if g:
             # The correlations follow the hyperparameters to first order, which keeps the volume.
-            changes = [
-                self.factor(params["factor_slopes"][i], sites, transposed=True) for i in range(g)
-            ]
-            sites -= self._solve(
-                params, sum(x * bounded[:, i, None] for i, x in enumerate(changes))
+            slopes = params["factor_slopes"]
+            changes = (
+                self.factor(slopes[i], sites, transposed=True) * powers[:, i, None]
+                for i in range(g)
             )
-        rest = means + pt.concatenate([dense, sites + self._border(params, gaps, dense)], axis=1)
+            sites -= self._solve(params, sum(changes))
+        rest = pt.dot(powers, params["mean_curves"].T) + self._border(params, powers, scaled[:, :r])
+        rest = pt.inc_subtensor(rest[:, r:], _constrained(params, sites, 1))
         sums = (params["mean"] + pt.concatenate([gaps, rest], axis=1))[:, self.noise.places]
         return self._steps(sums, inverse=False)
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         g, r = len(self.hyper), len(self.dense)
         x = self._steps(thetas, inverse=True)[:, self.noise.order] - params["mean"]
-        means, log_spreads = self._given(params, x[:, :g])
-        dense, sites = (x[:, g:] - means)[:, :r], (x[:, g:] - means)[:, r:]
-        sites -= self._border(params, x[:, :g], dense)
-        each = params["factor"] - pt.dot(self.features(x[:, :g])[0][:, :g], params["factor_slopes"])
+        powers, spreads = self.features(x[:, :g])
+        rest = x[:, g:] - pt.dot(powers, params["mean_curves"].T)
+        blocks = (params["border"][:r] * self._mask).reshape((r, 1 + 2 * g, r))
+        roots = blocks[:, 0] + pt.tensordot(powers[:, : 2 * g], blocks[:, 1:], [[1], [1]])
+        dense = pt.linalg.solve_triangular(roots, rest[:, :r], lower=True, b_ndim=1)
+        sites = _constrained(params, (rest - self._border(params, powers, dense))[:, r:], -1)
+        each = params["factor"] - pt.dot(powers[:, :g], params["factor_slopes"])
         for values, inverse in ((params["factor"], False), (each, True), (params["factor"], False)):
             sites = self.factor(values, sites, inverse, transposed=True)
-        dense = solve_lower(triangle(params["dense"], r), dense.T).T
-        scaled = pt.concatenate([dense, _stretch(params, sites, -1)], axis=1)
+        rest = pt.concatenate([dense, sites], axis=1) * pt.exp(
+            -pt.dot(spreads, params["spread_curves"].T)
+        )
         hyper = solve_lower(triangle(params["hyper"], g), x[:, :g].T).T
-        return self.own_logq(params, pt.concatenate([hyper, scaled * pt.exp(-log_spreads)], axis=1))
+        return self.own_logq(params, pt.concatenate([hyper, rest], axis=1))
 
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
-        g, diagonal = len(self.hyper), np.flatnonzero(self.fill[0] == self.fill[1])
+        g, r, diagonal = len(self.hyper), np.arange(len(self.dense)), self.fill[0] == self.fill[1]
         gaps = pt.dot(noise[:, :g], triangle(params["hyper"], g).T)
-        log_volume = sum(
-            (params[x] * np.eye(len(getattr(self, x)))).sum() for x in ("hyper", "dense")
-        )
+        log_volume = (params["hyper"] * np.eye(g)).sum() + pt.log(params["border"][r, r]).sum()
         log_volume += params["log_stretches"].sum() - pt.log(params["factor"][diagonal]).sum()
         log_volume += pt.dot(self.features(gaps)[1], params["spread_curves"].sum(axis=0))
         constant = np.log(self.weights).sum() - self.size * LOG_2PI / 2
@@ -151,13 +158,10 @@ class BoundSparse(BoundFamily):
 
     def move(self, params: Symbols, step: Symbols) -> Symbols:
         """Move the mean alone. The rest follows from the curvature, and not from steps."""
-        g, r, shift = len(self.hyper), len(self.dense), step["mean"][None]
-        gaps = pt.dot(shift[:, :g], triangle(params["hyper"], g).T)
-        dense = pt.dot(shift[:, g : g + r], triangle(params["dense"], r).T)
-        sites = self._solve(params, _stretch(params, shift[:, g + r :], 1))
-        sites += pt.dot(dense, params["border"][:, :r].T)
-        rest = pt.concatenate([dense, sites], axis=1) + pt.dot(gaps, params["mean_curves"][:, :g].T)
-        return {**params, "mean": params["mean"] + pt.concatenate([gaps, rest], axis=1)[0]}
+        shift = step["mean"][None]
+        moved = self.draw(params, shift) - self.draw(params, 0 * shift)
+        sums = self._steps(moved, inverse=True)[0, self.noise.order]
+        return {**params, "mean": params["mean"] + sums}
 
     def _steps(self, rows: Variable, inverse: bool) -> Variable:
         """Take running sums to the model's coordinates, or back."""
@@ -169,18 +173,23 @@ class BoundSparse(BoundFamily):
     def _solve(self, params: Symbols, rows: Variable) -> Variable:
         return self.factor(params["factor"], rows, inverse=True, transposed=True)
 
-    def _given(self, params: Symbols, gaps: Variable) -> tuple[Variable, Variable]:
-        means, spreads = self.features(gaps)
-        return pt.dot(means, params["mean_curves"].T), pt.dot(spreads, params["spread_curves"].T)
+    @property
+    def _mask(self) -> np.ndarray:
+        """Keeps the dense coordinates' root triangular, with a diagonal that does not vary."""
+        r = len(self.dense)
+        return np.hstack([np.tri(r), *[np.tri(r, k=-1)] * (2 * len(self.hyper))])
 
-    def _border(self, params: Symbols, gaps: Variable, dense: Variable) -> Variable:
-        """Return the sites' shift with the other global coordinates."""
-        bounded = self.features(gaps)[0]
-        terms = [dense, *(dense * bounded[:, i, None] for i in range(len(self.hyper)))]
-        return pt.dot(pt.concatenate(terms, axis=1), params["border"].T)
+    def _border(self, params: Symbols, powers: Variable, dense: Variable) -> Variable:
+        """Return how the noise of the dense coordinates moves them and the sites."""
+        r, border = len(self.dense), params["border"]
+        factors = pt.concatenate(
+            [pt.ones((powers.shape[0], 1)), powers[:, : 2 * len(self.hyper)]], axis=1
+        )
+        terms = (factors[:, :, None] * dense[:, None, :]).reshape((-1, self._mask.shape[1]))
+        return pt.dot(terms, pt.concatenate([border[:r] * self._mask, border[r:]]).T)
 
 
-def _stretch(params: Symbols, rows: Variable, power: int) -> Variable:
-    """Scale rows along the orthonormal directions of the soft constraints."""
-    along = pt.dot(rows, params["directions"]) * pt.expm1(power * params["log_stretches"])
-    return rows + pt.dot(along, params["directions"].T)
+def _constrained(params: Symbols, rows: Variable, power: int) -> Variable:
+    """Shrink the sums that soft constraints hold, in the directions that cost least."""
+    along = pt.dot(rows, params["constraints"][0]) * pt.expm1(power * params["log_stretches"])
+    return rows + pt.dot(along, params["constraints"][1].T)

@@ -33,6 +33,10 @@ class Error:
     def at_least(self) -> float:
         return abs(self.size) - self.noise
 
+    @property
+    def is_large(self) -> bool:
+        return abs(self.size) > MAX_ERROR and self.at_least > SMALL_ERROR
+
     def __str__(self) -> str:
         if self.kind == "mean":
             side = "high" if self.size > 0 else "low"

@@ -79,7 +79,7 @@ class ShortChains:
         most = min(budget / self._gradient_cost, MAX_GRADIENTS)
         if not self._is_warm:
             yield from self._warm_up(self._windows)
-        wanted = max(length, len(self._record))
+        wanted, errors = max(length, len(self._record)), [np.inf] * 2
         while True:
             first, start = chains.gradients, self.transitions
             while len(self._record) * self._stride < wanted:
@@ -97,6 +97,9 @@ class ShortChains:
                 self._is_retuned = True
                 yield from self._warm_up((max(taken // 2, WARM_UP[1]), WARM_UP[-1]))
                 continue
+            errors.append(self.error)
+            if self.error > 0.9 * errors[-3]:
+                return  # Twice lengthening the chains has not helped.
             rate = (chains.gradients - first) / max(self.transitions - start, 1)
             if first + rate * taken * (self.error / limit) ** 2 > most:
                 return

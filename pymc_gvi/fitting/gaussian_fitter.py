@@ -95,9 +95,11 @@ class GaussianFitter:
                 last, taken = replace(iterate, q=centring.tangent(iterate.q)), taken + 1
                 yield target, last
                 for optimum in known:
-                    gaps = np.abs(last.q.mean - optimum.q.mean) / optimum.q.sd
-                    is_near = last.error < 1 and optimum.distance(last.q).max(initial=0) < 1
-                    if is_near or gaps.max(initial=0) < 1:
+                    # By the narrower sds, or a fit that straddles two modes would absorb both.
+                    gaps = np.abs(last.q.mean - optimum.q.mean) / np.minimum(
+                        last.q.sd, optimum.q.sd
+                    )
+                    if last.error < 1 and gaps.max(initial=0) < 1:
                         return optimum
             assert last is not None
             q, steps = last.q, steps - taken

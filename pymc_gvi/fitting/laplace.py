@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from pymc_gvi.families.base import Params, log_diagonal
+from pymc_gvi.families.base import Params
 from pymc_gvi.families.sparse_density import BoundSparse
 from pymc_gvi.graph.sparsity import Curvature, HessianProbe
 from pymc_gvi.graph.triangular import factorise
@@ -63,16 +63,22 @@ class Factor:
         return sparse.csc_array(self._lu.L)[rows, columns] * np.sqrt(scaled_like._pivots)[columns]
 
     def params(self) -> Params:
-        """Return the family's parameters for this covariance."""
+        """Return the family's parameters for the sites' covariance."""
         values = self.entries(self)
         whitened = self._family.factor.apply(values, self._constraints, True, False)
         directions, lengths, _ = np.linalg.svd(whitened.T, full_matrices=False)
+        sums = self._family.factor.apply(values, directions.T, False, False)
+        shifts = self._family.factor.apply(values, directions.T, True, True)
         return {
-            "dense": log_diagonal(self.dense),
             "factor": values,
-            "directions": directions,
+            "constraints": np.array([sums.T, shifts.T]),
             "log_stretches": -np.log1p(lengths**2) / 2,
         }
+
+    def columns(self, scaled_like: "Factor") -> np.ndarray:
+        """Return the root's columns for the dense coordinates, with the diagonal of another's."""
+        root = self.dense * np.diag(scaled_like.dense) / np.diag(self.dense)
+        return np.vstack([root, self.border @ root])
 
     def solve_sites(self, rows: np.ndarray) -> np.ndarray:
         held_back = np.linalg.solve(self._capacity, self._solved @ rows.T).T @ self._solved

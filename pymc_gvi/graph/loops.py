@@ -123,7 +123,8 @@ def _ready(
     outputs: Sequence[Variable], states: Sequence[Variable], varying: Sequence[Variable]
 ) -> list[Variable]:
     """Return the last variables before the states come in, of those that vary by step or draw."""
-    late, varies, ready = set(states), set(varying), {}
+    late, varies = set(states), set(varying)
+    ready: dict[Variable, None] = {}
     for node in toposort(outputs):
         is_shape = isinstance(node.op, Shape | Shape_i) and node.inputs[0] in varies
         # A shape has no axis of draws, so it cannot be handed over with the others.

@@ -102,7 +102,7 @@ class ModelGraph:
             op = getattr(rv.owner.op, "core_op", rv.owner.op)
             if not isinstance(op, MAY_BE_FLAT) and _is_placeholder(logp, self._inputs[name]):
                 raise GVIError(
-                    f"The variable {name!r} has no log density of its own, because it needs its own "
+                    f"The variable {name!r} has no log density, because it needs its own "
                     "sampler, as a BART variable does. Use pm.sample for this model, or replace "
                     "the variable with a spline or a Gaussian process."
                 )

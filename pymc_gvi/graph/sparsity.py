@@ -97,7 +97,7 @@ class HessianProbe:
     Attributes
     ----------
     dense, sites
-        The coordinates that meet all others, and those that meet a few, in their order of elimination.
+        The coordinates that meet all others, and those that meet a few.
     kinds
         The variable of each site, counted from 0.
     pairs

@@ -76,28 +76,39 @@ def draw(
     fit: Fit, request: Request, rng: np.random.Generator, progressbar: bool = False
 ) -> ArviZData:
     """Return the draws, corrected as requested. The caller gives the warnings that they record."""
-    names, graph, count = request.check(fit.problem), fit.graph, request.draws * request.chains
-    correction, resampled = Correction(), None
-    if _needs_chains(fit, request):
-        with progress_bar("Correcting", progressbar) as show:
-            options = request.draws, request.chains, request.correct is True, rng
-            fit, correction = correct(fit, *options, partial(show, "by short chains"))
-    elif request.resample:
-        resampled = _resample(fit, count, rng)
+    names, graph = request.check(fit.problem), fit.graph
+    fit, thetas, correction, is_resampled = unlabelled(fit, request, rng, progressbar)
     is_corrected = correction.thetas is not None
-    thetas = correction.thetas if is_corrected else resampled
-    thetas = fit.target.complete(fit.sample(count, rng) if thetas is None else thetas, rng)
-
     posterior = labelled(graph.model, graph.draws(names, thetas, rng), request.chains)
-    faults = (fit.verdict.faults if is_corrected else fit.verdict.warnings) + correction.warnings
-    done = {"resampled": int(resampled is not None), "corrected": int(is_corrected)}
-    posterior.attrs = record.attributes(fit, faults) | done | correction.attributes
+    done = {"resampled": int(is_resampled), "corrected": int(is_corrected)}
+    posterior.attrs = (
+        record.attributes(fit, correction.warnings_for(fit)) | done | correction.attributes
+    )
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, thetas)
     if is_corrected:
         groups["sample_stats"] = labelled(pm.Model(model=None), correction.stats, request.chains)
     if request.log_likelihood:
         groups |= pointwise_groups(graph, fit.target, thetas, request.chains)
     return to_arviz(groups | {"variational": record.write(fit)})
+
+
+def unlabelled(
+    fit: Fit, request: Request, rng: np.random.Generator, progressbar: bool = False
+) -> tuple[Fit, np.ndarray, Correction, bool]:
+    """Return the fit as the chains judged it, full flat draws, and how those were corrected.
+
+    The last says whether they were resampled.
+    """
+    count, correction, resampled = request.draws * request.chains, Correction(), None
+    if _needs_chains(fit, request):
+        with progress_bar("Correcting", progressbar) as show:
+            options = request.draws, request.chains, request.correct is True, rng
+            fit, correction = correct(fit, *options, partial(show, "by short chains"))
+    elif request.resample:
+        resampled = _resample(fit, count, rng)
+    thetas = resampled if correction.thetas is None else correction.thetas
+    thetas = fit.sample(count, rng) if thetas is None else thetas
+    return fit, fit.target.complete(thetas, rng), correction, resampled is not None
 
 
 def warnings_of(idata: ArviZData) -> list[str]:
@@ -124,7 +135,7 @@ def _resample(fit: Fit, count: int, rng: np.random.Generator) -> np.ndarray | No
             f"The Pareto k is {float(pareto_k):.2f}, above {MAX_PARETO_K}, so resampling is "
             "not reliable and these are q's own draws. Use correct=True instead.",
             ConvergenceWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
         return None
     # Systematic resampling repeats a draw no more often than its weight demands.

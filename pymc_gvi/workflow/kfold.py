@@ -10,6 +10,8 @@ from scipy import special
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.storage.draws import Request, unlabelled
 from pymc_gvi.storage.groups import labelled
 from pymc_gvi.workflow.parallel import run_each, warn_of
 from pymc_gvi.workflow.refits import refit
@@ -19,7 +21,7 @@ DRAWS = 4000
 
 
 def cross_validate(
-    fit: Fit, names: list[str], folds: int, client: Any, seed: int
+    fit: Fit, names: list[str], folds: int, is_corrected: bool, client: Any, seed: int
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """Return each row's log predictive density when it is held out, and when it is not."""
     terms, rng = fit.data.terms, np.random.default_rng(seed)
@@ -31,7 +33,8 @@ def cross_validate(
     if folds > (most := max(terms[name].rows for name in names)):
         raise GVIError(f"folds is {folds}, but there are {most} rows. Pass at most that many.")
     fold_of = {name: rng.permutation(terms[name].rows) % folds for name in names}
-    outcomes = run_each(partial(_hold_out, fit, fold_of, seed), range(folds), client)
+    request = Request(DRAWS, 1, correct=is_corrected)
+    outcomes = run_each(partial(_hold_out, fit, fold_of, request, seed), range(folds), client)
     warn_of({f"fold {fold + 1}": problems for fold, (_, problems) in enumerate(outcomes)})
 
     held = {name: np.empty(terms[name].shape) for name in names}
@@ -39,27 +42,28 @@ def cross_validate(
         for name, values in densities.items():
             held[name][fold_of[name] == fold] = values
     every_row = {name: np.arange(terms[name].rows) for name in names}
-    seen, model = _predictive_densities(fit, every_row, DRAWS, seed), fit.graph.model
+    seen, model = _predictive_densities(fit, every_row, request, seed)[0], fit.graph.model
     return labelled(model, held), labelled(model, seen)
 
 
 def _hold_out(
-    fit: Fit, fold_of: dict[str, np.ndarray], seed: int, fold: int
+    fit: Fit, fold_of: dict[str, np.ndarray], request: Request, seed: int, fold: int
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     kept = {name: np.flatnonzero(x != fold) for name, x in fold_of.items()}
     held = {name: np.flatnonzero(x == fold) for name, x in fold_of.items() if fold in x}
-    without = refit(fit, rows=kept, seed=seed)
-    return _predictive_densities(without, held, DRAWS, seed), without.verdict.warnings
+    without = refit(fit, rows=kept, checks="later" if request.correct else "never", seed=seed)
+    return _predictive_densities(without, held, request, seed)
 
 
+@fit_settings()
 def _predictive_densities(
-    fit: Fit, rows: Mapping[str, np.ndarray], draws: int, seed: int
-) -> dict[str, np.ndarray]:
-    """Return the log predictive density of some rows of each observed variable."""
-    rng, terms = np.random.default_rng(seed), fit.data.terms
-    thetas, densities = fit.target.complete(fit.sample(draws, rng), rng), {}
+    fit: Fit, rows: Mapping[str, np.ndarray], request: Request, seed: int
+) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+    """Return the log predictive density of some rows of each observed variable, and warnings."""
+    fit, thetas, correction, _ = unlabelled(fit, request, np.random.default_rng(seed))
+    densities, share = {}, 1 / len(thetas)
     for name, chosen in rows.items():
         parts = np.split(chosen, range(1000, len(chosen), 1000))
-        logps = (terms[name].pointwise(["logp"], thetas, rows=part)[0] for part in parts)
-        densities[name] = np.concatenate([special.logsumexp(x, axis=0, b=1 / draws) for x in logps])
-    return densities
+        logps = (fit.data.terms[name].pointwise(["logp"], thetas, rows=x)[0] for x in parts)
+        densities[name] = np.concatenate([special.logsumexp(x, axis=0, b=share) for x in logps])
+    return densities, correction.warnings_for(fit)

@@ -20,6 +20,7 @@ from pymc_gvi.workflow.draws import (
     Names,
     entry_labels,
     labelled_as_weights,
+    posterior_of,
     select,
     stacked,
     template,
@@ -114,7 +115,8 @@ def score(
         fit = restore_fit(idata, model)
         names = select(observed, fit.graph.observations, "observed")
         folds = folds or max(min(DEFAULT_FOLDS, max(fit.data.rows.values())), 2)
-        densities = kfold.cross_validate(fit, names, folds, client, seed)
+        is_corrected = bool(posterior_of(idata).attrs.get("corrected"))
+        densities = kfold.cross_validate(fit, names, folds, is_corrected, client, seed)
         held, seen = (pooled([x[name] for name in names]) for x in densities)
         method, count, good_k = f"{folds}-fold cross-validation", kfold.DRAWS, MAX_PARETO_K
         diagnostics = {"warning": False}

@@ -1,12 +1,12 @@
 """Measure q's error with short chains, and correct its draws with them if that is wanted."""
 
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from pymc_gvi.fitting import importance
-from pymc_gvi.fitting.accuracy import MAX_ERROR, SMALL_ERROR, Error, errors_against
+from pymc_gvi.fitting.accuracy import SMALL_ERROR, Error, errors_against
 from pymc_gvi.fitting.chains import ShortChains, least_work
 from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.gaussian_fitter import finish
@@ -20,7 +20,7 @@ CORRECTION_DRAWS = 4000
 #: The standard error, in sds, at which the chains stop. A quantile is then within 0.2 sd.
 TOLERANCE = 0.06
 #: They have not mixed if it stays above this. Both grow as fewer draws are taken.
-LIMIT = 0.1
+LIMIT = 0.08
 #: Elements that may be computed to check q, and to correct it. Each 3e8 is about a second.
 CHECK_BUDGET, CORRECTION_BUDGET = 1e10, 4e10
 #: Work up to this much is done without first asking whether it is needed.
@@ -36,6 +36,10 @@ class Correction:
     stats: dict[str, np.ndarray] = field(default_factory=dict)
     attributes: dict[str, int | float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+
+    def warnings_for(self, fit: Fit) -> tuple[str, ...]:
+        """Return the reasons not to trust the draws: these, or q's own if there are none."""
+        return (fit.verdict.warnings if self.thetas is None else fit.verdict.faults) + self.warnings
 
 
 def obstacle(fit: Fit, draws: int = FEWEST_CHECK_DRAWS, budget: float = CHECK_BUDGET) -> str | None:
@@ -72,13 +76,14 @@ def check_family(fit: Fit, rng: np.random.Generator) -> Steps:
         twin = step or twin
         yield None
     twin = twin.but(problem=twin.problem.without_blocks())
+    faults: tuple[str, ...] = ()
     if not importance.compare(twin, rng).is_right:
-        twin = yield from check(twin, rng)
-    prefix = "Under KL, this family would be off, so under this divergence it may be too."
-    return fit.judged(
-        checked=f"{fit.verdict.checked}; the family was checked by its fit under KL",
-        q_faults=tuple(f"{prefix} {fault}" for fault in twin.verdict.q_faults),
-    )
+        short = ShortChains(twin, CHECK_DRAWS, 1, rng)
+        _, errors = yield from _measure(twin, short, CHECK_DRAWS, CHECK_BUDGET, rng)
+        if large := [x for x in errors if x.is_large]:
+            faults = (_off(fit, large),)
+    checked = f"{fit.verdict.checked}; the family was checked by its fit under KL"
+    return fit.judged(checked=checked, q_faults=faults)
 
 
 def correct(
@@ -102,8 +107,8 @@ def correct(
             and least_work(fit, CORRECTION_DRAWS) > CHEAP
             and not fit.problem.family.is_rough
         ):
-            fit, is_near = finish(_measure(fit, short, FEWEST_CHECK_DRAWS, CHECK_BUDGET, rng), tick)
-            if is_near:
+            fit, errors = finish(_measure(fit, short, FEWEST_CHECK_DRAWS, CHECK_BUDGET, rng), tick)
+            if not fit.verdict.q_faults and all(x.at_least < SMALL_ERROR / 2 for x in errors):
                 return fit, Correction()
         fit, _ = finish(_measure(fit, short, total, CORRECTION_BUDGET, rng), tick)
         warnings = (_unmixed(fit, short),) if short.error > LIMIT else ()
@@ -133,43 +138,40 @@ def correct(
 
 def _measure(
     fit: Fit, short: ShortChains, draws: int, budget: float, rng: np.random.Generator
-) -> Generator[None, None, tuple[Fit, bool]]:
-    """Run the chains, and replace what was guessed of q by its error. Also say if none shows."""
+) -> Generator[None, None, tuple[Fit, list[Error]]]:
+    """Run the chains, and replace what was guessed of q by its errors."""
     allowance = np.sqrt(CORRECTION_DRAWS / min(draws, CORRECTION_DRAWS))
     yield from short.run(draws, TOLERANCE * allowance, LIMIT * allowance, budget)
     batches = short.batches(-(-min(draws, CORRECTION_DRAWS) // short.count))
     errors = errors_against(fit.graph, fit.sample(min(2 * draws, CORRECTION_DRAWS), rng), batches)
-    large = [x for x in errors if abs(x.size) > MAX_ERROR and x.at_least > SMALL_ERROR]
-    faults = [_off(fit, large)] if large else []
+    faults = [_off(fit, large)] if (large := [x for x in errors if x.is_large]) else []
     if not large and short.error > LIMIT * allowance:
         faults = [_unmixed(fit, short)]
-    faults += fit.verdict.spills
-    # What looked like a rival may lie in the same curved valley, which the chains go along.
-    others = [x for x in fit.verdict.faults if not x.startswith(RIVAL)]
+    fit = fit.judged(checked="chains", q_faults=(*faults, *fit.verdict.spills))
     if fit.rival:
-        others += rivals(fit, batches.reshape(-1, batches.shape[-1]))
-    verdict = replace(fit.verdict, checked="chains", q_faults=tuple(faults))
-    verdict = replace(verdict, faults=tuple(others)) if fit.rival else verdict
-    is_near = not faults and all(x.at_least < SMALL_ERROR / 2 for x in errors)
-    return fit.but(verdict=verdict), is_near
+        # What looked like a rival may lie in the same curved valley, which the chains go along.
+        others = [x for x in fit.verdict.faults if not x.startswith(RIVAL)]
+        fit = fit.judged(faults=(*others, *rivals(fit, batches.reshape(-1, batches.shape[-1]))))
+    return fit, errors
 
 
 def _off(fit: Fit, errors: list[Error]) -> str:
+    """Word the surest error of each variable, for three variables at most."""
     family = fit.problem.family.name
-    worst = list({x.name: x for x in reversed(errors)}.values())
-    worst = sorted(worst, key=lambda x: -x.at_least)
-    more = f", and {len(worst) - 3} more variables are off" if worst[3:] else ""
-    if family in ("conditional", "sparse"):
-        richer = ""
-    elif family == "fullrank" or fit.problem.structure.effects:
-        richer = ", or try family='conditional'"
-    else:
-        richer = ", or try family='fullrank'"
-    remedy = "Use sample(correct=True)" + richer
-    return (
-        f"The {family} family fits this posterior poorly: {'; '.join(map(str, worst[:3]))}{more}. "
-        f"{remedy}."
-    )
+    worst: dict[str, str] = {}
+    for error in errors:
+        worst.setdefault(error.name, str(error))
+    sizes = "; ".join(list(worst.values())[:3])
+    sizes += f"; and {len(worst) - 3} more variables are off" if len(worst) > 3 else ""
+    remedies = ["divergence=KL()" if fit.problem.blocks else "sample(correct=True)"]
+    if family not in ("conditional", "sparse"):
+        is_curved = family == "fullrank" or fit.problem.structure.effects
+        remedies.append(f"family={'conditional' if is_curved else 'fullrank'!r}")
+    context = f" (Pareto k {fit.verdict.pareto_k:.2f})" if np.isfinite(fit.verdict.pareto_k) else ""
+    if fit.problem.blocks:
+        context = " under KL, and so it may under this divergence too"
+    remedy = " or ".join(remedies)
+    return f"The {family} family fits this posterior poorly{context}: {sizes}. Try {remedy}."
 
 
 def _unmixed(fit: Fit, short: ShortChains) -> str:

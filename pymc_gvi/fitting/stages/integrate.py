@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import LOG_2PI, Params, log_diagonal
-from pymc_gvi.families.sparse_density import BoundSparse
+from pymc_gvi.families.sparse_density import DEGREE, BoundSparse
 from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.laplace import Laplace, Mode
 from pymc_gvi.objective.target import Target
@@ -23,7 +23,8 @@ FIRST_SD, MAX_MOVE = 0.1, 1.5
 #: An sd at most doubles in a step.
 MIN_CURVATURE = 0.25
 #: The sds from the centre at which the dependence on each hyperparameter is measured.
-KNOTS = np.array([-2.0, 1.5])
+KNOTS = np.array([-4.0, -2.7, -1.4, 1.4, 2.8])
+EVEN = np.ones(1)
 #: The log ratio within which an automatic weight has settled, and the most changes of it.
 WEIGHT_TOLERANCE, MAX_ROUNDS = 0.05, 8
 #: The draws over which gradients are averaged, to move the mode to the mean.
@@ -80,28 +81,39 @@ class _Search:
         family, centre, free = self._family, self._centre, self._laplace.free
         factor, g = centre.factor, len(family.hyper)
         assert factor is not None
-        means, spreads = np.zeros((2, len(free), 2 * g))
-        borders, factor_slopes = [factor.border], np.zeros((g, family.fill.shape[1]))
+        columns, entries = factor.columns(factor), factor.entries(factor)
+        means, spreads = np.zeros((len(free), DEGREE, g)), np.zeros((len(free), 4, g))
+        borders, slopes = (
+            np.zeros((len(free), 2, g, len(family.dense))),
+            np.zeros((g, len(entries))),
+        )
         for i, sd in enumerate(np.linalg.norm(self._root, axis=1)):
             gaps = KNOTS[:, None] * sd * np.eye(g)[i]
+            # A scale that is so uncertain may be near zero, which the lowest knots have to see.
+            gaps[:2] *= (1 + family.is_scale[i] * min(2 * sd, 1) ** 2) ** np.array([[1], [0.5]])
             modes = [x if x.factor else centre for x in (self._mode(target, gap) for gap in gaps)]
             factors = [x.factor or factor for x in modes]
-            of_mean, of_spread = (x[:, [i, g + i]] for x in family.features(gaps, np))
-            shifts = [(x.point - centre.point)[free] for x in modes]
-            means[:, [i, g + i]] = np.linalg.solve(of_mean, shifts).T
-            changes = [x.log_spreads - factor.log_spreads for x in factors]
-            spreads[:, [i, g + i]] = np.linalg.solve(of_spread, changes).T
-            borders.append((factors[0].border - factor.border) / of_mean[0, 0])
-            low, high = (x.entries(scaled_like=factor) for x in factors)
-            factor_slopes[i] = (high - low) / (of_mean[1, 0] - of_mean[0, 0])
-        params = {
+            # An error in a mean counts in the units of the spread at that knot.
+            weights = np.exp([np.mean(factor.log_spreads - x.log_spreads) for x in factors])
+            powers, of_spread = (x[:, i::g] for x in family.features(gaps, np))
+            means[..., i] = _fitted(
+                powers, [(x.point - centre.point)[free] for x in modes], weights
+            )
+            spreads[..., i] = _fitted(
+                of_spread, [x.log_spreads - factor.log_spreads for x in factors]
+            )
+            changes = [(x.columns(factor) - columns).T for x in factors]
+            borders[:, :, i] = _fitted(powers[:, :2], changes, weights).transpose(0, 2, 1)
+            slopes[i] = _fitted(
+                powers[2:4, :1], [x.entries(factor) - entries for x in factors[2:4]]
+            )[:, 0]
+        params = factor.params() | {
             "mean": centre.point[family.noise.order],
             "hyper": log_diagonal(np.linalg.cholesky(self._root @ self._root.T)),
-            **factor.params(),
-            "factor_slopes": factor_slopes,
-            "mean_curves": means,
-            "spread_curves": spreads,
-            "border": np.hstack(borders),
+            "border": np.hstack([columns, borders.reshape(len(free), -1)]),
+            "factor_slopes": slopes,
+            "mean_curves": means.reshape(len(free), -1),
+            "spread_curves": spreads.reshape(len(free), -1),
         }
         # Under a skewed likelihood the mean is not the mode, and many small gaps add up.
         noise = noise * (np.arange(family.size) >= g)
@@ -158,3 +170,12 @@ class _Search:
                 break
         self._root = root @ vectors * np.exp(share * log_change)
         return float(size)
+
+
+def _fitted(
+    features: np.ndarray, values: list[np.ndarray], weights: np.ndarray = EVEN
+) -> np.ndarray:
+    """Fit arrays at the knots by least squares. The result's axes are theirs reversed, then one."""
+    features = features * weights[:, None]
+    sizes = np.abs(features).max(axis=0)
+    return np.array(values).T * weights @ np.linalg.pinv(features / sizes, 1e-4).T / sizes
