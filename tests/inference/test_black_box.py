@@ -78,7 +78,7 @@ def test_step_loss_takes_the_score_gradient():
     miss = CustomLoss(lambda y, parameters, logp: 1.0 * (abs(y - parameters[0]) > 1), weight=0.3)
     with pm.Model():
         pm.Normal("y", pm.Normal("mu", 0, 10), 1, observed=y)
-        draws = gvi.sample(loss=miss, random_seed=0).posterior["mu"]
+        draws = gvi.sample(loss=miss, correct=False, random_seed=0).posterior["mu"]
 
     def objective(x):
         q = stats.norm(x[0], np.exp(x[1]))

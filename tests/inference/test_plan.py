@@ -31,14 +31,19 @@ def groups():
 @pytest.mark.parametrize(
     ("build", "choices", "family", "stages"),
     [
-        (regression, {}, "fullrank", "start polish judge extend"),
-        (regression, {"family": "lowrank"}, "lowrank", "start polish judge"),
-        (regression, {"loss": gvi.BetaLoss(1.5)}, "fullrank", "start weigh polish judge extend"),
-        (regression, {"gradient": "score"}, "fullrank", "start descend judge"),
-        (regression, {"solver": "stochastic"}, "fullrank", "start descend judge"),
-        (groups, {}, "conditional", "start anneal judge"),
+        (regression, {}, "fullrank", "start polish judge extend check"),
+        (regression, {"family": "lowrank"}, "lowrank", "start polish judge check"),
+        (
+            regression,
+            {"loss": gvi.BetaLoss(1.5)},
+            "fullrank",
+            "start weigh polish judge extend check",
+        ),
+        (regression, {"gradient": "score"}, "fullrank", "start descend judge check"),
+        (regression, {"solver": "stochastic"}, "fullrank", "start descend judge check"),
+        (groups, {}, "conditional", "start anneal judge check"),
         (network, {}, "meanfield", "start train judge"),
-        (network, {"solver": "deterministic"}, "fullrank", "start polish judge extend"),
+        (network, {"solver": "deterministic"}, "fullrank", "start polish judge extend check"),
     ],
 )
 def test_the_plan_names_the_family_and_the_stages(build, choices, family, stages):

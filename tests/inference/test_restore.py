@@ -71,6 +71,7 @@ def assert_same_distribution(approx, idata):
         assert_allclose(stored.std(dims), sd, rtol=4 / np.sqrt(200))
 
 
+@pytest.mark.filterwarnings("ignore:The (lowrank|meanfield) family fits this posterior poorly")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_file_written_under_pymc_5_restores(name):
     saved = az.from_netcdf(SAVED / f"format_1_{name}.nc")
