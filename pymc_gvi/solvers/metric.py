@@ -1,7 +1,7 @@
 """A linear change of coordinates that makes a distribution look more like a standard Normal.
 
 It matches the spread of the draws to the inverse spread of their gradients, which is exact for a
-Gaussian however few the draws (Seyboldt, Carlson and Carpenter's adaptation in nutpie).
+Gaussian even if the draws are too narrow. nutpie adapts its metric in the same way.
 """
 
 from dataclasses import dataclass
