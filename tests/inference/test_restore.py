@@ -47,7 +47,16 @@ def build_slopes():
     return model
 
 
-MODELS = dict.fromkeys(CHOICES, build) | {"slopes": build_slopes}
+def build_walk():
+    y = np.sin(np.arange(60.0) / 5) + np.sin(np.arange(60.0) ** 2) / 2
+    with pm.Model() as model:
+        mu, tau = pm.Normal("mu", 0, 5), pm.LogNormal("tau", -1, 0.3)
+        effect = pm.Deterministic("effect", mu + tau * pm.Normal("z", shape=60).cumsum())
+        pm.Normal("y", effect, pm.LogNormal("sigma", 0, 0.5), observed=y)
+    return model
+
+
+MODELS = dict.fromkeys(CHOICES, build) | {"slopes": build_slopes, "sparse": build_walk}
 
 
 def fit(model=None, **choices):
@@ -72,9 +81,9 @@ def assert_same_distribution(approx, idata):
 
 
 @pytest.mark.filterwarnings("ignore:The (lowrank|meanfield) family fits this posterior poorly")
-@pytest.mark.parametrize("name", MODELS)
-def test_a_file_written_under_pymc_5_restores(name):
-    saved = az.from_netcdf(SAVED / f"format_1_{name}.nc")
+@pytest.mark.parametrize("path", sorted(SAVED.iterdir()), ids=lambda path: path.stem)
+def test_a_file_written_under_pymc_5_restores(path):
+    saved, name = az.from_netcdf(path), path.stem.split("_")[-1]
     assert saved.posterior.attrs["pymc_version"].startswith("5.28")
 
     approx = gvi.restore(saved, MODELS[name]())
@@ -155,7 +164,7 @@ def test_a_fit_that_needed_a_start_restores():
 if __name__ == "__main__":
     SAVED.mkdir(exist_ok=True)
     for name, make in MODELS.items():
-        groups = from_arviz(fit(make(), **CHOICES.get(name, {})))
+        groups = from_arviz(fit(make(), correct=False, **CHOICES.get(name, {})))
         groups["posterior"].attrs["pymc_version"] = pm.__version__
         path = SAVED / f"format_{gvi.storage.record.FORMAT_VERSION}_{name}.nc"
         to_arviz(groups).to_netcdf(path)
