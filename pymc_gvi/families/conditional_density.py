@@ -24,6 +24,8 @@ from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
 #: The means of sqrt(1 + e^2) and of sqrt(1 + arcsinh(e)^2), for a standard Normal e.
 MEAN_HYPOT, MEAN_ANGLE_HYPOT = 1.3545, 1.25
+#: How far the power of a driver's tails may lie from 1, and their slant from 0.
+TAIL_RANGES = np.array([[0.45], [0.5]])
 #: The largest block whose correlations may depend on the drivers.
 MAX_VARYING_BLOCK = 5
 
@@ -110,9 +112,12 @@ class BoundConditional(BoundFamily):
         }
 
     def for_chains(self, params: Params) -> Params:
-        """Keep skews and scalings. Thin tails and curves would hide what lies beyond them."""
-        flexible = ("tail", "driver_shift", "driver_spread", "quadratic")
-        return params | {name: 0 * params[name] for name in flexible}
+        """Take out thin tails and curves, which would hide from the chains what lies beyond."""
+        extra, slant = TAIL_RANGES * np.tanh(2 * params["tail"])
+        upper, lower = np.maximum([extra + slant, extra - slant], 0)
+        shares = np.array([upper + lower, upper - lower]) / 2 / TAIL_RANGES
+        flat = {name: 0 * params[name] for name in ("driver_shift", "quadratic")}
+        return params | flat | {"tail": np.arctanh(shares.clip(-0.99, 0.99)) / 2}
 
     def draw(self, params: Symbols, noise: Variable) -> Variable:
         g, r = self.drivers, len(self.core)
@@ -261,8 +266,8 @@ class BoundConditional(BoundFamily):
 
         The upper tail has the power plus the slant, which stays under 2 for the same reason.
         """
-        tail = pt.tanh(2 * params["tail"]) * self.skewed
-        return params["skew"][: self.drivers] * self.skewed, 1 + 0.45 * tail[0], 0.5 * tail[1]
+        tail = TAIL_RANGES * pt.tanh(2 * params["tail"]) * self.skewed
+        return params["skew"][: self.drivers] * self.skewed, 1 + tail[0], tail[1]
 
     def _angle(self, params: Symbols, noise: Variable) -> tuple[Variable, Variable]:
         """Return the argument of the sinh in :meth:`_drivers_from`, and its slope in the noise."""

@@ -19,8 +19,10 @@ WARM_UP, WARM_UP_IF_NEAR = (8, 12, 6), (8,)
 MAX_GRADIENTS = 15_000
 #: The standard error is that of a batch of draws, of which there are at least this many.
 MIN_BATCHES = 64
-#: Divergences mark a region that the chains enter seldom, which the spread between batches misses.
-#: The error is raised by this many times their share.
+#: If over this share of the paths diverge, or mixing is slow, every third transition is fine.
+FEW_DIVERGENCES, FINE_EVERY = 0.004, 3
+#: Divergences even then mark a region that the chains enter seldom, which the spread between
+#: batches misses. The error is raised by this many times their share.
 PER_DIVERGENCE = 10
 #: The quantiles whose error counts, and the Normal density at each.
 LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
@@ -64,6 +66,8 @@ class ShortChains:
         noise = rng.standard_normal((self.count, len(problem.family.noise.order)))
         self._chains = Chains(potential, force if has_gradient else None, noise, rng, _wall(fit))
         self._record: list[dict[str, np.ndarray]] = []
+        #: The share of the paths that diverged, in each of the transitions with the finest steps.
+        self._diverging: list[float] = []
         self._stride, self._is_warm, self._is_retuned = 1, False, False
         self._windows = WARM_UP_IF_NEAR if fit.verdict.is_near else WARM_UP
         self.transitions = 0
@@ -79,7 +83,7 @@ class ShortChains:
         most = min(budget / self._gradient_cost, MAX_GRADIENTS)
         if not self._is_warm:
             yield from self._warm_up(self._windows)
-        wanted, errors = max(length, len(self._record)), [np.inf] * 2
+        wanted, errors = max(length, len(self._record)), [np.inf] * 3
         while True:
             first, start = chains.gradients, self.transitions
             while len(self._record) * self._stride < wanted:
@@ -88,7 +92,7 @@ class ShortChains:
                 if chains.gradients > most and len(self._record) >= length:
                     break
             self.error, self.slowest = _standard_error(self.batches(length))
-            self.error *= 1 + PER_DIVERGENCE * np.mean([x["diverging"] for x in self._record])
+            self.error *= 1 + PER_DIVERGENCE * np.mean(self._diverging or [0])
             if self.error <= tolerance or chains.gradients > most:
                 return
             taken = len(self._record) * self._stride
@@ -98,8 +102,8 @@ class ShortChains:
                 yield from self._warm_up((max(taken // 2, WARM_UP[1]), WARM_UP[-1]))
                 continue
             errors.append(self.error)
-            if self.error > 0.9 * errors[-3]:
-                return  # Twice lengthening the chains has not helped.
+            if self.error > 0.9 * errors[-4]:
+                return  # Lengthening the chains three times has not helped.
             rate = (chains.gradients - first) / max(self.transitions - start, 1)
             if first + rate * taken * (self.error / limit) ** 2 > most:
                 return
@@ -128,11 +132,14 @@ class ShortChains:
         for i, transitions in enumerate(windows, 1):
             yield from self._chains.tune(transitions, learns_metric=i < len(windows))
             self.transitions += transitions
-        self._record, self._stride, self._is_warm = [], 1, True
+        self._record, self._diverging, self._stride, self._is_warm = [], [], 1, True
 
     def _transition(self, length: int) -> None:
-        stats = self._chains.transition()
+        is_tight = self._is_retuned or self._chains.divergence_rate > FEW_DIVERGENCES
+        stats = self._chains.transition(is_tight and self.transitions % FINE_EVERY == 0)
         self.transitions += 1
+        if stats["is_fine"][0] or not is_tight:
+            self._diverging.append(stats["diverging"].mean())
         if self.transitions % self._stride == 0:
             self._record.append(stats | {"draws": self._chains.state.draws})
         if len(self._record) >= 3 * length:
@@ -148,10 +155,11 @@ def _standard_error(batches: np.ndarray) -> tuple[float, int]:
         ranked = np.sort(part.reshape(len(part), -1), axis=1)
         cuts = ranked[:, (LEVELS * ranked.shape[1]).astype(int)].T[..., None, None]
         means = (part <= cuts).mean(axis=-1) / DENSITIES[:, None, None]
-        squares = ((part - ranked.mean(axis=1)[:, None, None]) ** 2).mean(axis=-1)
+        ends = ranked[:, [len(ranked.T) // 200, -1 - len(ranked.T) // 200]].T[..., None, None]
+        squares = ((part.clip(*ends) - ranked.mean(axis=1)[:, None, None]) ** 2).mean(axis=-1)
         with np.errstate(all="ignore"):
             log_sds = squares / squares.mean(axis=1, keepdims=True) / 2
-        errors.append(np.vstack([means, 1.5 * log_sds[None]]).std(axis=-1, ddof=1).max(axis=0))
+        errors.append(np.vstack([means, log_sds[None]]).std(axis=-1, ddof=1).max(axis=0))
     error = np.nan_to_num(np.concatenate(errors)[:size] / np.sqrt(count), nan=1.0)
     return float(error.max()), int(error.argmax())
 

@@ -32,7 +32,7 @@ class Verdict:
     checked
         How q was compared with the posterior, or ``"none"`` and why.
     is_near, is_right
-        Whether importance sampling from q works, and whether it has shown q to need no correction.
+        Whether importance sampling has shown q to need only a small correction, or none.
     is_broken
         Whether the fit stopped or failed, so that there is nothing to compare.
     """

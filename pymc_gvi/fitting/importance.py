@@ -17,6 +17,10 @@ BUDGET, MIN_DRAWS, MAX_DRAWS = 1e7, 64, 2000
 STRETCH = 3.0
 #: The weights measure q's error only if they keep this share of the effective draws.
 MIN_EFFICIENCY = 0.5
+#: Above this Pareto k the weights have no variance, which matters unless their logs' sd is small.
+HEAVY_TAIL, EVEN = 0.5, 0.05
+#: Within this error, chains start so near to the posterior that a short warm-up serves.
+NEAR_ERROR = 0.16
 #: Log ratios with an sd under this are level but for rounding, and have no tail to fit.
 LEVEL = 1e-3
 
@@ -59,7 +63,10 @@ def compare(fit: Fit, rng: np.random.Generator) -> Comparison:
     own = -np.logaddexp(0, stretched - np.log(STRETCH * min(width, count)))
     is_usable = np.isfinite(ratios) & np.isfinite(thetas).all(axis=1)
     own, posterior = (special.softmax(x[is_usable]) for x in (own, own + ratios))
-    is_near = bool(own @ own > MIN_EFFICIENCY * (posterior @ posterior))
+    if not own @ own > MIN_EFFICIENCY * (posterior @ posterior):
+        return Comparison(thetas[:count], plain, pareto_k)
     with np.errstate(all="ignore"):
         error = weighted_error(fit.graph, thetas[is_usable], own, posterior)
-    return Comparison(thetas[:count], plain, pareto_k, is_near, is_near and error < SMALL_ERROR)
+    # A heavy tail of the weights means that the draws understate the error.
+    error *= 1 + (pareto_k > HEAVY_TAIL and plain.std() > EVEN)
+    return Comparison(thetas[:count], plain, pareto_k, error < NEAR_ERROR, error < SMALL_ERROR)

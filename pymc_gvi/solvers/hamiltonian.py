@@ -14,10 +14,12 @@ Force = Callable[[np.ndarray], np.ndarray]
 
 #: The share of proposals to accept. Each divergence counts as this many more rejections, since
 #: it marks a region that the steps are too long to enter.
-ACCEPTANCE, DIVERGENCE_PENALTY = 0.75, 4
+ACCEPTANCE, DIVERGENCE_PENALTY = 0.75, 2
 #: A path whose energy rises by this much has diverged.
 DIVERGENCE = 50.0
 MAX_LEAPFROGS = 200
+#: A fine transition takes this many times the steps.
+FINENESS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,19 +64,26 @@ class Chains:
         self.step_size = min(0.7, points.shape[1] ** -0.25)
         #: The gradients that each chain has taken so far.
         self.gradients = 1
+        #: The share of the paths that have diverged lately, while tuning.
+        self.divergence_rate = 0.0
         self.state = State(points, *potential(points))
         self._replace(~np.isfinite(self.state.values) | ~self._allowed(self.state))
 
-    def transition(self) -> dict[str, np.ndarray]:
-        """Move every chain once. Return statistics, under the names that PyMC gives them."""
+    def transition(self, is_fine: bool = False) -> dict[str, np.ndarray]:
+        """Move every chain once. Return statistics, under the names that PyMC gives them.
+
+        A fine transition goes as far in shorter steps, and so enters and leaves tight regions.
+        """
         start, rng, count = self.state, self._rng, len(self.state.points)
         # A quarter of the slowest period on average. The golden ratio spreads the lengths evenly.
         self._transitions += 1
         length = np.pi / 2 * self.metric.longest * (0.5 + self._transitions * 0.618034 % 1)
         steps = int(np.clip(round(length / self.step_size), 1, MAX_LEAPFROGS if self._force else 1))
-        # Now and then a chain takes far shorter steps, which get it through a tight spot.
         sizes = self.step_size * rng.uniform(0.7, 1.3, (count, 1))
+        # Now and then a chain takes far shorter steps, which get it through a tight spot.
         sizes *= np.where(rng.random((count, 1)) < 0.1, 0.25, 1)
+        if is_fine:
+            sizes, steps = sizes / FINENESS, steps * FINENESS if self._force else 1
 
         with np.errstate(all="ignore"):
             momenta = rng.standard_normal(start.points.shape)
@@ -99,6 +108,7 @@ class Chains:
         return {
             "acceptance_rate": chance,
             "accepted": moves,
+            "is_fine": np.full(count, is_fine),
             "diverging": error > DIVERGENCE,
             "n_steps": np.full(count, steps),
             "step_size": sizes[:, 0],
@@ -115,13 +125,16 @@ class Chains:
             self.step_size = min(self.step_size, 1.2)
             sizes.append(self.step_size)
             states.append(self.state)
+            self.divergence_rate += (stats["diverging"].mean() - self.divergence_rate) / 10
             moves += stats["accepted"]
             yield
         self.step_size = float(np.exp(np.log(sizes[transitions // 2 :]).mean()))
-        if learns_metric and moves.any():
-            # A chain that began on a wall can neither move nor show the spread.
-            self._replace(moves == 0)
-            late = [x.take(moves > 0) for x in states[transitions // 3 :]]
+        # A chain that began on a wall, or far out, can neither mix nor show the spread.
+        low, middle, high = np.quantile(self.state.values, [0.25, 0.5, 0.75])
+        is_stuck = (moves < moves.mean() / 3) | (self.state.values > middle + 4 * (high - low) + 5)
+        self._replace(is_stuck)
+        if learns_metric and moves.any() and not is_stuck.all():
+            late = [x.take(~is_stuck) for x in states[transitions // 3 :]]
             points = np.vstack([x.points for x in late])
             slopes = np.vstack([x.slopes for x in late])
             if self._force is None:

@@ -150,10 +150,13 @@ def test_varying_slopes_match_the_exact_posterior(sleep_exact, centred):
 
 @pytest.mark.parametrize(("centred", "seed"), [(False, 0), *((True, x) for x in range(4))])
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The conditional family fits this posterior poorly")
 def test_slipped_decimal_points_do_not_move_the_slope(centred, seed):
     """The outliers hide the subjects' differences, which can leave a centred fit in the funnel."""
     model = sleep_study(centred, 9)
-    idata = gvi.sample(10_000, model=model, loss=gvi.BetaLoss(1.25), random_seed=seed)
+    idata = gvi.sample(
+        10_000, model=model, loss=gvi.BetaLoss(1.25), correct=False, random_seed=seed
+    )
     slope = idata.posterior["mu"].values[..., 1]
     assert abs(slope.mean() - 10.5) < 0.5
     assert 1.4 < slope.std() < 1.8

@@ -1,6 +1,7 @@
 """Hierarchies of many groups: where the last stage is right, and where it has to say so."""
 
 import itertools
+import re
 
 import numpy as np
 import pymc as pm
@@ -8,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_gvi as gvi
+from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.fitting.stages import anneal
 
 
@@ -34,7 +36,7 @@ def assert_exact(idata, y, kl_weight=1.0):
 def test_centred_effects_in_the_neck_warn_and_the_remedy_works():
     with pytest.warns(gvi.ConvergenceWarning) as caught:
         gvi.fit(model=groups(0)[0], random_seed=0)
-    assert any("centred effects 'a' barely differ" in str(x.message) for x in caught)
+    assert any("of 'tau' is at least" in str(x.message) for x in caught)
     model, y = groups(0, centred=False)
     assert_exact(gvi.sample(model=model, random_seed=0), y)
 
@@ -50,5 +52,6 @@ def test_a_fit_that_goes_on_from_the_neck_gets_out_of_it():
 def test_a_long_slow_drift_warns_though_each_epoch_moves_little(monkeypatch):
     drifts = itertools.chain(itertools.repeat(0.05, 20), itertools.repeat(0.0))
     monkeypatch.setattr(anneal, "shifts", lambda *_: np.full((2, 301), next(drifts)))
-    with pytest.warns(gvi.ConvergenceWarning, match="still changes.*'tau'"):
-        gvi.fit(model=groups(2)[0], random_seed=0)
+    # Where chains run, what they measure replaces this warning.
+    fit = prepare(Choices(model=groups(2)[0], random_seed=0), checks="never").advance()
+    assert re.search(r"still changes.*'tau'", fit.verdict.warnings[0])

@@ -126,10 +126,10 @@ def test_under_another_divergence_only_the_family_is_checked():
 def test_ctrl_c_returns_what_there_is(monkeypatch, after, is_corrected):
     transition, calls = Chains.transition, iter(range(1000))
 
-    def interrupted(chains):
+    def interrupted(chains, *options):
         if next(calls) == after:
             raise KeyboardInterrupt
-        return transition(chains)
+        return transition(chains, *options)
 
     monkeypatch.setattr(Chains, "transition", interrupted)
     with pytest.warns(gvi.ConvergenceWarning, match="chains.*interrupted"):
@@ -228,8 +228,10 @@ def test_the_chains_stay_off_the_plateau_of_a_bounded_loss():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The (\\w+ family fits this|chains that check the fit did not)")
 @pytest.mark.parametrize("priors", ["hierarchical", "wide", "flat"])
 def test_item_response_models_land(priors):
+    """It is q that has to land, since chains cannot rescue one that is far off."""
     rng = np.random.default_rng(0)
     slopes, levels, abilities = rng.lognormal(0, 0.3, 12), rng.normal(size=12), rng.normal(size=150)
     y = rng.binomial(1, special.expit(slopes[:, None] * (abilities - levels[:, None])))
@@ -247,7 +249,7 @@ def test_item_response_models_land(priors):
             slope = pm.LogNormal("slope", 0, spreads[1], shape=12)
             level = pm.Normal("level", pm.Normal("mu", 0, 100), spreads[2], shape=12)
         pm.Bernoulli("y", logit_p=slope[:, None] * (ability - level[:, None]), observed=y)
-        posterior = gvi.sample(random_seed=0).posterior
+        posterior = gvi.sample(correct=False, random_seed=0).posterior
     for name, truth in (("slope", slopes), ("level", levels)):
         low, high = np.quantile(posterior[name], [0.001, 0.999], axis=(0, 1))
         assert np.all((low < truth) & (truth < high))

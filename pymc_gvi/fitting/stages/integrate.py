@@ -5,6 +5,7 @@ tightly than the data do.
 """
 
 from collections.abc import Generator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,8 @@ FIRST_SD, MAX_MOVE = 0.1, 1.5
 MIN_CURVATURE = 0.25
 #: The sds from the centre at which the dependence on each hyperparameter is measured.
 KNOTS = np.array([-4.0, -2.7, -1.4, 1.4, 2.8])
+#: How far the log scales are lowered for the second start of a robust fit.
+SMOOTHING = 3.0
 EVEN = np.ones(1)
 #: The log ratio within which an automatic weight has settled, and the most changes of it.
 WEIGHT_TOLERANCE, MAX_ROUNDS = 0.05, 8
@@ -40,7 +43,20 @@ def integrate(fit: Fit, rng: np.random.Generator) -> Steps:
     )
     if not fit.is_started and (fit.is_adaptive or problem.redescends):
         fit = yield from search.run(fit, problem.target(problem.likelihood))
-        fit = fit.but(point=search.params(problem.target(problem.likelihood), noise))
+        plain = problem.target(problem.likelihood)
+        fit = fit.but(point=search.params(plain, noise)).reweighted(noise)[0]
+        if problem.redescends:
+            # Under the log loss a series may follow its outliers, so a smoother one is tried too.
+            searches = (
+                search,
+                search.smoothed(
+                    plain, problem.graph.layout.indices(problem.structure.group_scales)
+                ),
+            )
+            for each in searches:
+                fit = yield from each.run(fit, fit.target)
+            search = min(searches, key=lambda x: x.value)
+            fit = fit.but(point=search.params(fit.target, noise))
     for _ in range(MAX_ROUNDS):
         fit, change = fit.reweighted(noise)
         if fit.is_optimal and fit.is_started and change < WEIGHT_TOLERANCE:
@@ -60,6 +76,18 @@ class _Search:
         #: How the mode moves with the hyperparameters, to start from.
         self._drift = np.zeros((len(family.hyper), family.size))
 
+    @property
+    def value(self) -> float:
+        """Minus the log evidence, by Laplace's method."""
+        constant = self._family.size * LOG_2PI / 2 - np.log(self._family.weights).sum()
+        return self._centre.value - np.linalg.slogdet(self._root)[1] - constant
+
+    def smoothed(self, target: Target, scales: np.ndarray) -> "_Search":
+        """Return a search from the mode at which these scales are far smaller."""
+        other, gap = copy(self), -SMOOTHING * np.isin(self._family.hyper, scales)
+        other._centre, other._root = self._mode(target, gap), FIRST_SD * np.eye(len(gap))
+        return other
+
     def run(self, fit: Fit, target: Target) -> Generator[Fit, None, Fit]:
         self._centre = self._laplace.mode(target, self._centre.point, None)
         if self._centre.value == np.inf:
@@ -69,9 +97,7 @@ class _Search:
             )
         for _ in range(MAX_STEPS):
             change = self._step(target)
-            constant = self._family.size * LOG_2PI / 2 + np.linalg.slogdet(self._root)[1]
-            constant -= np.log(self._family.weights).sum()
-            yield (fit := fit.stepped(fit.point, self._centre.value - constant))
+            yield (fit := fit.stepped(fit.point, self.value))
             if change < TOLERANCE:
                 break
         return fit.but(is_optimal=change < TOLERANCE)
