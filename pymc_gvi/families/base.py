@@ -120,6 +120,10 @@ class BoundFamily(ABC):
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         """Return the log density of any draws."""
 
+    def noise_of(self, params: Symbols, thetas: Variable) -> Variable | None:
+        """Invert :meth:`draw`, if that can be done cheaply."""
+        return None
+
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
         """Return the log density of the draws from this noise, which may need no inverse."""
         return self.logq(params, self.draw(params, noise))

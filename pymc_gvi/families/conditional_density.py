@@ -131,6 +131,9 @@ class BoundConditional(BoundFamily):
         return (outer + _pad_left(growth * inner, g))[:, self.noise.places]
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
+        return self.own_logq(params, self.noise_of(params, thetas))
+
+    def noise_of(self, params: Symbols, thetas: Variable) -> Variable:
         g, r, real = self.drivers, len(self.core), self.noise.order >= 0
         columns, blocks = self._factors(params)
         x = thetas[:, self.noise.order]
@@ -147,7 +150,7 @@ class BoundConditional(BoundFamily):
         for _ in range(self._pairs.max(initial=0)):
             leaves = correlated - self._correlation(params, h, leaves)
         leaves = _unskew(leaves * shrink[:, r - g :], params["skew"][r:])
-        return self.own_logq(params, pt.concatenate([core, leaves], axis=1))
+        return pt.concatenate([core, leaves], axis=1)
 
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
         real = 1.0 * (self.noise.order >= 0)

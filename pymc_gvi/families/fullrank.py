@@ -59,8 +59,10 @@ class BoundFullRank(BoundFamily):
         return params["mean"] + pt.dot(noise, self._factor(params).T)
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
-        noise = solve_lower(self._factor(params), (thetas - params["mean"]).T)
-        return self.own_logq(params, noise.T)
+        return self.own_logq(params, self.noise_of(params, thetas))
+
+    def noise_of(self, params: Symbols, thetas: Variable) -> Variable:
+        return solve_lower(self._factor(params), (thetas - params["mean"]).T).T
 
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
         return (1 - noise**2).sum(axis=1) / 2 - self.entropy(params, noise)

@@ -45,7 +45,10 @@ class BoundMeanField(BoundFamily):
         return params["mean"] + pt.exp(params["log_sd"]) * noise
 
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
-        return self.own_logq(params, (thetas - params["mean"]) * pt.exp(-params["log_sd"]))
+        return self.own_logq(params, self.noise_of(params, thetas))
+
+    def noise_of(self, params: Symbols, thetas: Variable) -> Variable:
+        return (thetas - params["mean"]) * pt.exp(-params["log_sd"])
 
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
         return (1 - noise**2).sum(axis=1) / 2 - self.entropy(params, noise)

@@ -12,6 +12,8 @@ from pymc_gvi.graph.model import ModelGraph
 MAX_ERROR = 0.2
 #: Half of that is harmless. An error counts only if it stands clear of this beyond its noise.
 SMALL_ERROR = MAX_ERROR / 2
+#: The 90% point of a standard Normal, and the density there.
+QUANTILE, DENSITY = 1.2816, 0.1755
 #: The share of each tail that is clipped, so that a variable with no variance has an sd too.
 CLIPPED = 0.005
 #: The chance that noise alone exceeds its allowance, in any entry of any variable.
@@ -22,7 +24,7 @@ BLOCK = 2**22
 
 @dataclass(frozen=True)
 class Error:
-    """How far q is off in a variable: its ``"mean"`` in sds, or its ``"sd"`` as a log ratio."""
+    """How far q is off in a variable: in its ``"sd"`` as a log ratio, and otherwise in sds."""
 
     name: str
     kind: str
@@ -35,12 +37,14 @@ class Error:
 
     @property
     def is_large(self) -> bool:
-        return abs(self.size) > MAX_ERROR and self.at_least > SMALL_ERROR
+        # An sd that is off by the limit moves the outer quantiles by this much more.
+        unit = 1 if self.kind in ("mean", "sd") else QUANTILE
+        return abs(self.size) > unit * MAX_ERROR and self.at_least > unit * SMALL_ERROR
 
     def __str__(self) -> str:
-        if self.kind == "mean":
+        if self.kind != "sd":
             side = "high" if self.size > 0 else "low"
-            return f"the mean of {self.name!r} is at least {self.at_least:.2f} sd too {side}"
+            return f"the {self.kind} of {self.name!r} is at least {self.at_least:.2f} sd too {side}"
         share = abs(np.expm1(np.sign(self.size) * self.at_least))
         side = "large" if self.size > 0 else "small"
         return f"the sd of {self.name!r} is at least {share:.0%} too {side}"
@@ -58,7 +62,7 @@ def weighted_error(
 ) -> float:
     """Return the largest error, given weights that make the draws q's, and the posterior's."""
     worst, weights = 0.0, np.array([own, posterior])
-    for draws in on_own_scale(graph, thetas).values():
+    for draws in (thetas, *on_own_scale(graph, thetas).values()):
         draws = draws - own @ draws
         means = weights @ draws
         sds = np.sqrt(weights @ draws**2 - means**2)
@@ -74,7 +78,7 @@ def errors_against(graph: ModelGraph, own: np.ndarray, batches: np.ndarray) -> l
     ours, theirs = (on_own_scale(graph, x) for x in (own, batches.reshape(count * length, size)))
     errors: list[Error] = []
     for name, draws in theirs.items():
-        margin = -special.stdtrit(count - 1, FALSE_ALARMS / (4 * len(theirs) * draws.shape[1]))
+        margin = -special.stdtrit(count - 1, FALSE_ALARMS / (8 * len(theirs) * draws.shape[1]))
         for part in np.array_split(np.arange(draws.shape[1]), draws.size // BLOCK + 1):
             errors += _worst(name, ours[name][:, part], draws[:, part], count, margin)
     return sorted(errors, key=lambda error: -error.at_least)
@@ -83,16 +87,25 @@ def errors_against(graph: ModelGraph, own: np.ndarray, batches: np.ndarray) -> l
 def _worst(
     name: str, own: np.ndarray, draws: np.ndarray, batches: int, margin: float
 ) -> Iterator[Error]:
-    low, high = np.quantile(draws, [CLIPPED, 1 - CLIPPED], axis=0)
+    low, lower, upper, high = np.quantile(draws, [CLIPPED, 0.1, 0.9, 1 - CLIPPED], axis=0)
     own, draws = own.clip(low, high), draws.clip(low, high)
     mean, sd = draws.mean(axis=0), draws.std(axis=0)
     if not (varies := _varies(draws, sd)).any():
         return
+    below, above = (
+        [(x < lower)[:, varies] for x in (own, draws)],
+        [(x > upper)[:, varies] for x in (own, draws)],
+    )
+    scores = [
+        special.ndtri(x[0].mean(axis=0).clip(1e-3, 1 - 1e-3)) + QUANTILE for x in (below, above)
+    ]
     own, draws = (((x - mean) / np.where(varies, sd, 1))[:, varies] for x in (own, draws))
     shift, spread = own.mean(axis=0), np.maximum(own.std(axis=0), 1e-6)
     for kind, sizes, ours, theirs in (
         ("mean", shift, own, draws),
         ("sd", np.log(spread), ((own - shift) / spread) ** 2 / 2, draws**2 / 2),
+        ("10% point", -scores[0], below[0] / DENSITY, below[1] / DENSITY),
+        ("90% point", scores[1], above[0] / DENSITY, above[1] / DENSITY),
     ):
         between = theirs.reshape(batches, -1, len(sizes)).mean(axis=1).var(axis=0, ddof=1)
         noise = margin * np.sqrt(between / batches + ours.var(axis=0) / len(ours))

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.interweaving import Interweaving
 from pymc_gvi.solvers.hamiltonian import Chains
 
 #: A call of NumPy costs as much as this many elements, and the chains' own steps this many calls.
@@ -15,6 +16,8 @@ CALL_COST, OWN_CALLS = 2000, 100
 MIN_CHAINS, MAX_CHAINS, MAX_CHAINS_IF_NEAR = 16, 64, 200
 #: The transitions in each window of the warm-up. The last tunes the step size alone.
 WARM_UP, WARM_UP_IF_NEAR = (8, 12, 6), (8,)
+#: The sweeps of interweaving that end a warm-up, to fill the necks that it did not enter.
+FIRST_SWEEPS = 6
 #: The most gradients that a chain takes, however cheap they are.
 MAX_GRADIENTS = 15_000
 #: The standard error is that of a batch of draws, of which there are at least this many.
@@ -23,7 +26,7 @@ MIN_BATCHES = 64
 FEW_DIVERGENCES, FINE_EVERY = 0.004, 3
 #: Divergences even then mark a region that the chains enter seldom, which the spread between
 #: batches misses. The error is raised by this many times their share.
-PER_DIVERGENCE = 10
+PER_DIVERGENCE = 1.5
 #: The quantiles whose error counts, and the Normal density at each.
 LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
 
@@ -65,6 +68,9 @@ class ShortChains:
             potential = partial(_without_gradient, fit)
         noise = rng.standard_normal((self.count, len(problem.family.noise.order)))
         self._chains = Chains(potential, force if has_gradient else None, noise, rng, _wall(fit))
+        self._interweaving, self._rng = Interweaving(fit, _wall(fit)), rng
+        self._inverse = problem.q.inverse(fit.params) if self._interweaving.scales.size else None
+        self._is_padding = problem.family.noise.order < 0
         self._record: list[dict[str, np.ndarray]] = []
         #: The share of the paths that diverged, in each of the transitions with the finest steps.
         self._diverging: list[float] = []
@@ -92,7 +98,9 @@ class ShortChains:
                 if chains.gradients > most and len(self._record) >= length:
                     break
             self.error, self.slowest = _standard_error(self.batches(length))
-            self.error *= 1 + PER_DIVERGENCE * np.mean(self._diverging or [0])
+            # A chain that interweaving has taken into a neck diverges there, and does no harm.
+            penalty = PER_DIVERGENCE / 10 if self._inverse is not None else PER_DIVERGENCE
+            self.error += penalty * float(np.mean(self._diverging or [0]))
             if self.error <= tolerance or chains.gradients > most:
                 return
             taken = len(self._record) * self._stride
@@ -132,11 +140,21 @@ class ShortChains:
         for i, transitions in enumerate(windows, 1):
             yield from self._chains.tune(transitions, learns_metric=i < len(windows))
             self.transitions += transitions
+        for _ in range(FIRST_SWEEPS):
+            self._interweave()
         self._record, self._diverging, self._stride, self._is_warm = [], [], 1, True
+
+    def _interweave(self) -> None:
+        if self._inverse is not None:
+            state = self._chains.state
+            thetas = self._interweaving.sweep(state.draws, self._rng)
+            points = np.where(self._is_padding, state.points, self._inverse(thetas)[0])
+            self._chains.jump(points, (thetas != state.draws).any(axis=1))
 
     def _transition(self, length: int) -> None:
         is_tight = self._is_retuned or self._chains.divergence_rate > FEW_DIVERGENCES
         stats = self._chains.transition(is_tight and self.transitions % FINE_EVERY == 0)
+        self._interweave()
         self.transitions += 1
         if stats["is_fine"][0] or not is_tight:
             self._diverging.append(stats["diverging"].mean())

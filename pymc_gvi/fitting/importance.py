@@ -21,6 +21,8 @@ MIN_EFFICIENCY = 0.5
 HEAVY_TAIL, EVEN = 0.5, 0.05
 #: Within this error, chains start so near to the posterior that a short warm-up serves.
 NEAR_ERROR = 0.16
+#: Centred effects whose log scale has an sd above this may have a neck that no draw of q enters.
+NECK = 0.35
 #: Log ratios with an sd under this are level but for rounding, and have no tail to fit.
 LEVEL = 1e-3
 
@@ -69,4 +71,7 @@ def compare(fit: Fit, rng: np.random.Generator) -> Comparison:
         error = weighted_error(fit.graph, thetas[is_usable], own, posterior)
     # A heavy tail of the weights means that the draws understate the error.
     error *= 1 + (pareto_k > HEAVY_TAIL and plain.std() > EVEN)
+    scales = fit.graph.layout.indices(fit.problem.structure.centred_scales)
+    if (thetas[:count, scales].std(axis=0) > NECK).any():
+        error = np.inf
     return Comparison(thetas[:count], plain, pareto_k, error < NEAR_ERROR, error < SMALL_ERROR)

@@ -188,7 +188,8 @@ def _solving(fit: Fit, solver: str, is_brief: bool) -> tuple[Stage, ...]:
             stages.append(Stage("weigh", purpose, weigh.weigh))
         if anneal.suits(problem):
             purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
-            stages.append(Stage("anneal", purpose, anneal.anneal))
+            epochs = anneal.BRIEF_EPOCHS if is_brief else anneal.MAX_EPOCHS
+            stages.append(Stage("anneal", purpose, partial(anneal.anneal, epochs=epochs)))
         elif is_brief:
             purpose = "Run L-BFGS on fixed draws for a while, since chains will follow."
             stages.append(Stage("polish", purpose, polish.polish_briefly))

@@ -40,8 +40,9 @@ def first_point(problem: Problem, rng: np.random.Generator) -> np.ndarray:
 def held_scales(problem: Problem) -> np.ndarray:
     """Return the coordinates of the scales that wait until their effects have spread out."""
     structure = problem.structure
-    parents = frozenset().union(*(structure.involves[name] for name in structure.effects))
-    names = [x for x in structure.group_scales if x in parents or structure.has_products]
+    names = [
+        x for x in structure.group_scales if x in structure.centred_scales or structure.has_products
+    ]
     return problem.graph.layout.indices(names)
 
 

@@ -78,6 +78,11 @@ class Structure:
     has_products: bool
 
     @property
+    def centred_scales(self) -> Names:
+        """The scales that stand in the prior of a group effect."""
+        return NONE.union(*(self.involves[name] for name in self.effects)) & self.scales
+
+    @property
     def group_scales(self) -> list[str]:
         """The scales of the group effects, other than those that are effects themselves."""
         return sorted(NONE.union(*self.effects.values()) & self.scales - set(self.effects))

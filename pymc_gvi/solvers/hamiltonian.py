@@ -115,6 +115,14 @@ class Chains:
             "lp": -self.state.values,
         }
 
+    def jump(self, points: np.ndarray, moves: np.ndarray) -> None:
+        """Put some chains where a move of another kind has taken them."""
+        points = np.where(
+            (moves & np.isfinite(points).all(axis=1))[:, None], points, self.state.points
+        )
+        end = State(points, *self._potential(points))
+        self.state = end.where(np.isfinite(end.values), self.state)
+
     def tune(self, transitions: int, learns_metric: bool = True) -> Iterator[None]:
         """Yield after each transition, adapt the step size as it goes, and then the metric."""
         states, moves, sizes = [], np.zeros(len(self.state.points)), []

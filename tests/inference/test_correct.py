@@ -254,3 +254,19 @@ def test_item_response_models_land(priors):
         low, high = np.quantile(posterior[name], [0.001, 0.999], axis=(0, 1))
         assert np.all((low < truth) & (truth < high))
     assert 0.6 < posterior["ability"].std() < 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_the_chains_enter_the_neck_of_centred_effects(seed):
+    """Rubin's (1981) eight schools, where a tenth of the mass has a scale under 0.5."""
+    y, errors = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
+    with pm.Model():
+        theta = pm.Normal("theta", pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), shape=8)
+        pm.Normal("y", theta, errors, observed=y)
+        draws = gvi.sample(random_seed=seed).posterior["tau"]
+    grid, levels = np.arange(0.5, 2000) * 0.02, np.array([0.1, 0.5, 0.9])
+    logp = [stats.multivariate_normal(cov=25 + np.diag(x**2 + errors**2)).logpdf(y) for x in grid]
+    mass = special.softmax(logp + stats.halfcauchy(0, 5).logpdf(grid))
+    found = np.interp(np.quantile(draws, levels), grid, mass.cumsum() - mass / 2)
+    assert_allclose(stats.norm.ppf(found), stats.norm.ppf(levels), atol=0.2)
