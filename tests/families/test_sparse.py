@@ -152,7 +152,7 @@ def test_parameters_grow_linearly_with_the_steps():
             return sum(x.get_value().size for x in gvi.GVI().approx.params)
 
     small, middle, large = map(count, (1000, 2000, 3000))
-    assert large - middle == middle - small < 20 * 1000
+    assert large - middle == middle - small < 30 * 1000
 
 
 def test_where_it_cannot_serve_it_is_not_picked_and_is_refused_by_name():

@@ -80,7 +80,9 @@ def assert_same_distribution(approx, idata):
         assert_allclose(stored.std(dims), sd, rtol=4 / np.sqrt(200))
 
 
-@pytest.mark.filterwarnings("ignore:The (lowrank|meanfield) family fits this posterior poorly")
+@pytest.mark.filterwarnings(
+    "ignore:The (lowrank|meanfield|fullrank) family fits this posterior poorly"
+)
 @pytest.mark.parametrize("path", sorted(SAVED.iterdir()), ids=lambda path: path.stem)
 def test_a_file_written_under_pymc_5_restores(path):
     saved, name = az.from_netcdf(path), path.stem.split("_")[-1]

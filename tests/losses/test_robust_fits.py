@@ -356,6 +356,7 @@ def test_a_fixed_weight_holds_against_a_conflicting_prior():
     assert approx.sample(4000).posterior["b"].mean() == pytest.approx(conjugate_mean, abs=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:The fullrank family fits this posterior poorly")
 def test_a_quantile_with_hardly_a_row_beyond_it_warns():
     model = location_and_scale(np.random.default_rng(0).normal(size=100))
     with pytest.warns(gvi.ConvergenceWarning, match="1.0 of 100 rows lie beyond"):

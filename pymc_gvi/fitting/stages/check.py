@@ -156,10 +156,10 @@ def _measure(
 
 
 def _off(fit: Fit, errors: list[Error]) -> str:
-    """Word the surest error of each variable, for three variables at most."""
+    """Word one error of each of three variables at most, and a mean's or an sd's if there is one."""
     family = fit.problem.family.name
     worst: dict[str, str] = {}
-    for error in errors:
+    for error in sorted(errors, key=lambda error: error.kind not in ("mean", "sd")):
         worst.setdefault(error.name, str(error))
     sizes = "; ".join(list(worst.values())[:3])
     sizes += f"; and {len(worst) - 3} more variables are off" if len(worst) > 3 else ""
