@@ -1,7 +1,7 @@
-"""Move a group scale together with its centred effects, as if those were non-centred.
+"""Move a group scale together with its effects, both as if centred and as if non-centred.
 
-Where the scale is near zero, the effects lie in a neck too narrow for Hamiltonian steps. This move
-goes in and out of it freely (Yu and Meng, 2011).
+One of the two forms has a neck where the scale is near zero, and q's map may have it too. These
+moves go in and out of it freely (Yu and Meng, 2011).
 """
 
 from collections.abc import Callable
@@ -21,14 +21,14 @@ from pymc_gvi.losses.distributions import location_and_scale, parameters
 
 #: The sizes of a step in a log scale, of which each proposal takes one.
 STEPS = (0.2, 0.7, 2.0, 2.0)
-#: The most proposals in a sweep. With fewer scales, there are two for each.
+#: The most proposals in a sweep. With fewer scales, there are three for each.
 MAX_PROPOSALS = 6
 
 Standardiser = Callable[[np.ndarray], list[np.ndarray]]
 
 
 class Interweaving:
-    """Metropolis steps on the scales that hold each effect's standardised value fixed."""
+    """Metropolis steps on the scales that carry their effects along."""
 
     def __init__(self, fit: Fit, is_allowed: Callable[[np.ndarray], np.ndarray] | None) -> None:
         graph, structure = fit.graph, fit.problem.structure
@@ -37,16 +37,23 @@ class Interweaving:
             x for x in graph.layout.continuous if structure.involves[x.name] & structure.scales
         ]
         self._effects = [(x, found) for x in centred if (found := _standardiser(graph, x))]
-        parents = frozenset().union(*(structure.involves[x.name] for x, _ in self._effects))
         #: The coordinates that are proposed.
-        self.scales = graph.layout.indices(sorted(parents & {*structure.group_scales}))
+        self.scales = graph.layout.indices(structure.group_scales)
+        self._scaled_by = structure.scaled_by
 
     def sweep(self, thetas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         count, energies = len(thetas), self._target.energy(thetas, gradient=False)[0]
-        for _ in range(min(2 * len(self.scales), MAX_PROPOSALS)):
+        for _ in range(min(3 * len(self.scales), MAX_PROPOSALS)):
             moved, log_ratios = thetas.copy(), energies.copy()
             steps = rng.choice(STEPS, count) * rng.standard_normal(count)
-            moved[np.arange(count), rng.choice(self.scales, count)] += steps
+            chosen = rng.choice(self.scales, count)
+            moved[np.arange(count), chosen] += steps
+            # Half of the proposals hold a non-centred effect's product with its scale fixed.
+            shrinks = (self._scaled_by == chosen[:, None]) * (steps * rng.integers(2, size=count))[
+                :, None
+            ]
+            moved *= np.exp(-shrinks)
+            log_ratios -= shrinks.sum(axis=1)
             with np.errstate(all="ignore"):
                 # In the model's order, so that an effect follows those that it is centred on.
                 for slot, standardiser in self._effects:

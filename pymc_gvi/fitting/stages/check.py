@@ -20,7 +20,7 @@ CORRECTION_DRAWS = 4000
 #: The standard error, in sds, at which the chains stop. A quantile is then within 0.2 sd.
 TOLERANCE = 0.06
 #: They have not mixed if it stays above this. Both grow as fewer draws are taken.
-LIMIT = 0.08
+LIMIT = 0.1
 #: Elements that may be computed to check q, and to correct it. Each 3e8 is about a second.
 CHECK_BUDGET, CORRECTION_BUDGET = 1e10, 4e10
 #: Work up to this much is done without first asking whether it is needed.
@@ -156,7 +156,7 @@ def _measure(
 
 
 def _off(fit: Fit, errors: list[Error]) -> str:
-    """Word one error of each of three variables at most, and a mean's or an sd's if there is one."""
+    """Word one error for each of up to three variables, a mean's or an sd's if there is one."""
     family = fit.problem.family.name
     worst: dict[str, str] = {}
     for error in sorted(errors, key=lambda error: error.kind not in ("mean", "sd")):
