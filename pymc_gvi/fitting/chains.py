@@ -39,9 +39,14 @@ def least_work(fit: Fit, draws: int) -> float:
 
 def _chain_count(fit: Fit, draws: int) -> int:
     """Return the number of chains that gives this many draws soonest."""
-    warm_up = WARM_UP_IF_NEAR if fit.verdict.is_near else WARM_UP
+    warm_up = WARM_UP_IF_NEAR if _starts_near(fit) else WARM_UP
     best = np.sqrt(draws * _overhead(fit) / (sum(warm_up) * (fit.cost + 1)))
-    return int(np.clip(best, MIN_CHAINS, MAX_CHAINS_IF_NEAR if fit.verdict.is_near else MAX_CHAINS))
+    return int(np.clip(best, MIN_CHAINS, MAX_CHAINS_IF_NEAR if _starts_near(fit) else MAX_CHAINS))
+
+
+def _starts_near(fit: Fit) -> bool:
+    """Say whether the chains start near the posterior. A flexible q is changed for their map."""
+    return fit.verdict.is_near and not fit.problem.family.overfits
 
 
 def _overhead(fit: Fit) -> int:
@@ -75,7 +80,7 @@ class ShortChains:
         #: The share of the paths that diverged, in each of the transitions with the finest steps.
         self._diverging: list[float] = []
         self._stride, self._is_warm, self._is_retuned = 1, False, False
-        self._windows = WARM_UP_IF_NEAR if fit.verdict.is_near else WARM_UP
+        self._windows = WARM_UP_IF_NEAR if _starts_near(fit) else WARM_UP
         self.transitions = 0
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
         self.error, self.slowest = np.inf, 0
