@@ -1,7 +1,6 @@
 """The one place that touches the internals of PyMC's variational module."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -132,7 +131,7 @@ class GVIOperator(opvi.Operator):
                 noise = problem.family.noise.noise(
                     rng, max(len(noise), problem.family.noise.min_draws, 64)
                 )
-            target = replace(self.approx._fit.target, subset=next(batches))
+            target = self.approx._fit.target.on_rows(next(batches))
             params = dict(zip(problem.q.shapes, values, strict=True))
             value, gradient = problem.objective(target).evaluate(params, noise)
             return value * problem.temperature, [x * problem.temperature for x in gradient]

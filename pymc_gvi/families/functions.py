@@ -38,7 +38,7 @@ class FamilyFunctions:
         self._thetas = pt.tensor("thetas", shape=(None, family.size), dtype="float64")
 
     def draw(self, params: Params, noise: np.ndarray) -> np.ndarray:
-        return self.forward(params, noise)[0]
+        return self._draw(params, noise)[0]
 
     def forward(self, params: Params, noise: np.ndarray) -> tuple[np.ndarray, float, list[Moments]]:
         """Return the draws, the entropy, and the moments of each marginal."""
@@ -170,6 +170,10 @@ class FamilyFunctions:
         family, params = self.family, self._params
         moments = [part for index in self._marginals for part in family.marginal(params, index)]
         return [family.draw(params, self._noise), family.entropy(params, self._noise), *moments]
+
+    @cached_property
+    def _draw(self) -> Callable:
+        return self._function([self._noise], self._results[:1])
 
     @cached_property
     def _forward(self) -> Callable:

@@ -18,8 +18,8 @@ from pymc_gvi.fitting.gaussian_fitter import (
 )
 from pymc_gvi.fitting.rivals import APART
 from pymc_gvi.fitting.starts import dispersed_starts, first_point, held_scales, robust_starts
+from pymc_gvi.fitting.thinning import on_all_rows, stand_in_size, subsample
 from pymc_gvi.losses import LogLoss
-from pymc_gvi.objective.data import Subset
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian
@@ -35,11 +35,12 @@ FIRST_SDS = (0.5, 0.02, 1e-3, 1e-6)
 
 
 class OptimumSearch:
-    """NewtonStepses for the optimum of the Gibbs posterior that the final fit starts from."""
+    """Searches for the optimum of the Gibbs posterior that the final fit starts from."""
 
     def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator) -> None:
-        self._problem, self._starts, self._rng = problem, starts, rng
-        self._fitter = GaussianFitter(problem, rng)
+        self._whole, self._starts, self._rng = problem, starts, rng
+        self._problem = problem.gathered(stand_in_size(problem), rng)
+        self._fitter = GaussianFitter(self._problem, rng)
         #: Another optimum that is nearly as good, if one was found.
         self.rival: Optimum | None = None
         #: The fit under the log loss.
@@ -50,8 +51,10 @@ class OptimumSearch:
         problem, fitter = self._problem, self._fitter
         if q is not None:
             q = yield from fitter.loosened(problem.target(), q, steps=MAX_STEPS)
-            return (yield from fitter.anchored(problem.target(), q))
-        subset = self._subsample()
+            found = yield from fitter.anchored(problem.target(), q)
+            return (yield from self._on_all_rows(found))
+        size = max(SUBSAMPLE_ROWS, ROWS_PER_PARAMETER * problem.family.size)
+        subset = subsample(problem.data, size, self._rng)
         plain = replace(problem.target(problem.likelihood), subset=subset)
         self.plain = first = yield from self._from_scratch(plain)
         if subset and not first.settled:
@@ -74,17 +77,12 @@ class OptimumSearch:
             best = self._best(main, main.target, starts, MOST_STARTS)
         if best.value == np.inf:
             self._refuse(best.target, best.q)
-        if best.target.subset:
-            best = yield from fitter.anchored(replace(best.target, subset={}), best.q)
-        return best
+        return (yield from self._on_all_rows(best))
 
-    def _subsample(self) -> Subset:
-        size = max(SUBSAMPLE_ROWS, ROWS_PER_PARAMETER * self._problem.family.size)
-        return {
-            name: np.sort(self._rng.choice(rows, size, replace=False))
-            for name, rows in self._problem.data.rows.items()
-            if rows > 3 * size
-        }
+    def _on_all_rows(self, found: Optimum) -> NewtonSteps:
+        if not found.target.subset and self._problem is self._whole:
+            return found
+        return (yield from on_all_rows(self._fitter, found, self._whole, self._rng))
 
     def _from_scratch(self, target: Target) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter

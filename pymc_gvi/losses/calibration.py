@@ -11,6 +11,7 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rows import ALL_ROWS
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses.base import Loss
 from pymc_gvi.losses.integrals import Replicates
@@ -27,7 +28,7 @@ class Calibration:
     def __init__(self, loss: Loss, observation: Observation, term: Term) -> None:
         self._expected, self._observation, self._term = loss.trusts_likelihood, observation, term
         rows = np.random.default_rng(0).permutation(term.rows)[:MAX_ROWS]
-        self._rows = np.sort(rows) if term.rows > MAX_ROWS else slice(None)
+        self._rows = np.sort(rows) if term.rows > MAX_ROWS else ALL_ROWS
 
     def __call__(self, centre: np.ndarray, deviations: np.ndarray, power: float) -> np.ndarray:
         layout, involved = self._observation.layout, self._term.variables
@@ -49,7 +50,7 @@ class Calibration:
 
     @cached_property
     def _replicates(self) -> Replicates:
-        return Replicates(self._observation)
+        return Replicates(self._observation, self._rows)
 
     def _under_likelihood(
         self, centre: np.ndarray, deviations: np.ndarray, power: float
@@ -60,7 +61,6 @@ class Calibration:
         wanted = np.clip(1e7 * term.rows / term.cost(), 4000, 20_000)
         count = int(np.clip(wanted // max(self._observation.data.size, 1), 1, 1024))
         values = self._replicates(centre, count)
-        values = values[:, self._rows] if term.rows > 1 else values
         pairs = np.arange(max(count, len(deviations)))
         values, steps = values[pairs % count], STEP * deviations[pairs % len(deviations)]
         # A discrete variable has no short step, so it takes its whole one, on one side.

@@ -10,6 +10,8 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rewrites import depends_on
+from pymc_gvi.graph.rows import ALL_ROWS, Rows
+from pymc_gvi.graph.term import Term
 from pymc_gvi.losses.closed_forms import closed_form
 from pymc_gvi.losses.distributions import (
     MIXTURES,
@@ -122,11 +124,18 @@ def _draw(observation: Observation, count: int) -> np.ndarray:
 class Replicates:
     """Draws whole data sets from an observation's likelihood, with the same noise every time."""
 
-    def __init__(self, observation: Observation) -> None:
-        self._observation = observation
+    def __init__(self, observation: Observation, rows: Rows = ALL_ROWS) -> None:
+        self._observation, self._rows = observation, rows
         op = observation.rv.owner.op
         is_plain = isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV)
         self._grid: list[Variable] = []
+        self._parameters: Term | None = None
+        if is_plain and rows is not ALL_ROWS and not op.ndim_supp and not any(op.ndims_params):
+            # The parameters of a few rows cost far less than draws of them all.
+            zeros = pt.zeros(observation.data.shape)
+            graphs = {str(i): x + zeros for i, x in enumerate(parameters(observation.rv))}
+            layout, anchor = observation.layout, observation.anchor
+            self._parameters = Term(graphs | {"loss": zeros}, layout, anchor, "numpy", observation)
         if not is_plain and observation.logp.ndim == observation.value.ndim:
             nodes = Quadrature(observation).nodes
             cells = [(nodes.points, nodes.measure * pt.exp(nodes.logp))]
@@ -134,6 +143,17 @@ class Replicates:
             self._grid = [part for cell in cells for part in cell]
 
     def __call__(self, theta: np.ndarray, count: int) -> np.ndarray:
+        if (term := self._parameters) is None:
+            values = self._whole(theta, count)
+            return values if self._rows is ALL_ROWS else values[:, self._rows]
+        node = self._observation.rv.owner
+        found = term.pointwise(term.names[:-1], theta[None], rows=self._rows)
+        given = [
+            x[0].astype(y.dtype) for x, y in zip(found, node.op.dist_params(node), strict=True)
+        ]
+        return node.op.rng_fn(np.random.default_rng(0), *given, (count, *given[0].shape))
+
+    def _whole(self, theta: np.ndarray, count: int) -> np.ndarray:
         observation = self._observation.anchored_at(theta)
         if not self._grid:
             return _draw(observation, count)

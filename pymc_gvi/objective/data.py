@@ -71,9 +71,11 @@ class Data(Protocol):
 
 
 class LocalData:
-    """The :class:`Data` of a model in memory."""
+    """The :class:`Data` of a model in memory, in which each row stands for ``scale`` rows."""
 
-    def __init__(self, graph: ModelGraph, losses: Mapping[str, Loss], backend: str) -> None:
+    def __init__(
+        self, graph: ModelGraph, losses: Mapping[str, Loss], backend: str, scale: float = 1.0
+    ) -> None:
         potentials = {
             name: Observation(
                 name, None, pt.dscalar(), np.zeros(()), logp, 1.0, graph.layout, graph.start
@@ -81,7 +83,7 @@ class LocalData:
             for name, logp in graph.potentials.items()
         }
         self.observations, self.anchor = graph.observations | potentials, graph.start
-        self.backend = backend
+        self.backend, self._scale = backend, scale
         self.losses: dict[str, Loss] = {}
         self.terms: dict[str, Term] = {}
         self._calibrations: dict[str, Calibration] = {}
@@ -148,6 +150,7 @@ class LocalData:
         values, slopes = np.zeros(len(thetas)), np.zeros(())
         for name, weight in weights.items():
             term, rows = self.terms[name], subset.get(name, ALL_ROWS)
+            weight *= self._scale
             if name in self.kept:
                 rows = np.intersect1d(self.kept[name], np.arange(term.rows)[rows])
                 weight *= len(self.kept[name]) / term.rows

@@ -1,4 +1,4 @@
-"""Data that stay on Dask workers. Only parameters go out, and only sums come back."""
+"""Data that stay on Dask workers. Parameters go out, and sums and a sample of rows come back."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -17,12 +17,18 @@ from pymc_gvi.graph.term import Gradient
 from pymc_gvi.losses import LogLoss, Loss
 from pymc_gvi.objective.data import LocalData, Numbers, Subset
 from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.objective.spilling import Partition, release, share_of_worker
+from pymc_gvi.objective.spilling import Partition
 
 Build = Callable[[pd.DataFrame], pm.Model]
+#: The categories of each categorical column.
+Levels = dict[str, list]
 
 #: The rows that come to the client, so that it can build the model once and read its prior.
 HEAD_ROWS = 1000
+#: The rows of each partition that are scored together and in halves, to test ``build``.
+CHECKED_ROWS = 4000
+#: The most cells in the sample that comes to the client to stand for all rows.
+MAX_GATHERED = 5e7
 
 
 class Partitioned:
@@ -120,7 +126,8 @@ class PartitionedData:
         dask = import_extra("dask", "dask")
         self._recipe = dask.delayed(source.build), dask.delayed(reference, traverse=False)
         checks = [dask.delayed(_check)(x, *self._recipe) for x in source.frame.to_delayed()]
-        self._sizes = source.client.gather(source.client.compute(checks))
+        self._sizes, levels = zip(*source.client.gather(source.client.compute(checks)), strict=True)
+        _check_levels([x for x, size in zip(levels, self._sizes, strict=True) if size])
         self._parts: list | None = None
 
     def rebuilt(
@@ -137,6 +144,23 @@ class PartitionedData:
                 "cannot share. Use BetaLoss or GammaLoss on a likelihood of single numbers."
             )
         return other
+
+    def sample(self, size: int, rng: np.random.Generator) -> LocalData | None:
+        """Bring rows to the client to stand for all, if there are far more than ``size``."""
+        total, dask = sum(self._sizes), import_extra("dask", "dask")
+        if total <= 3 * size or size * len(self._source.frame.columns) > MAX_GATHERED:
+            return None
+        counts = rng.multivariate_hypergeometric(self._sizes, size, method="marginals")
+        parts = [
+            frame.take(np.sort(rng.choice(rows, count, replace=False)))
+            for frame, rows, count in zip(
+                self._source.frame.to_delayed(), self._sizes, counts, strict=True
+            )
+        ]
+        client = self._source.client
+        frame = client.compute(dask.delayed(pd.concat)(parts)).result()
+        graph = ModelGraph(_build(self._source.build, frame))
+        return LocalData(graph, self.losses, self._head.backend, scale=total / size)
 
     @property
     def without_gradient(self) -> list[str]:
@@ -184,7 +208,7 @@ class PartitionedData:
         if self._parts is None:
             frames = zip(self._source.frame.to_delayed(), self._sizes, strict=True)
             options = dask.delayed((self.losses, self._head.backend), traverse=False)
-            tasks = [dask.delayed(_load)(x, self._recipe[0], options) for x, size in frames if size]
+            tasks = [dask.delayed(_load)(x, *self._recipe, options) for x, size in frames if size]
             self._parts = client.compute(tasks)
         call = _Call(method, arguments)
         return client.gather([client.submit(call, part, pure=False) for part in self._parts])
@@ -208,34 +232,55 @@ def _build(build: Build, frame: pd.DataFrame) -> pm.Model:
 
 
 @fit_settings()
-def _load(frame: pd.DataFrame, build: Build, options: tuple[Mapping[str, Loss], str]) -> Partition:
-    return Partition(LocalData(ModelGraph(_build(build, frame)), *options))
+def _load(
+    frame: pd.DataFrame,
+    build: Build,
+    reference: _Reference,
+    options: tuple[Mapping[str, Loss], str],
+) -> Partition:
+    data = LocalData(_checked_graph(frame, build, reference), *options)
+    _log_losses(data, reference)
+    return Partition(data)
 
 
 @fit_settings()
-def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> int:
-    """Refuse a partition that is not one term of a sum over rows. Return its number of rows."""
-    if frame.empty:
-        return 0
-    whole = _log_losses(frame, build, reference)
+def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> tuple[int, Levels]:
+    """Refuse a partition that is not one term of a sum over rows. Return its size and levels."""
     if len(frame) > 1:
-        middle = len(frame) // 2
-        halves = sum(
-            _log_losses(x, build, reference) for x in (frame.iloc[:middle], frame.iloc[middle:])
+        rows = frame.iloc[:: -(-len(frame) // CHECKED_ROWS)]
+        losses = dict.fromkeys(reference.observed, LogLoss())
+        whole, first, second = (
+            _log_losses(LocalData(_checked_graph(x, build, reference), losses, "numpy"), reference)
+            for x in (rows, rows.iloc[: len(rows) // 2], rows.iloc[len(rows) // 2 :])
         )
-        differs = ~np.isclose(halves, whole, rtol=1e-10, atol=1e-8).all(axis=1)
+        differs = ~np.isclose(first + second, whole, rtol=1e-10, atol=1e-8).all(axis=1)
         if names := [name for name, x in zip(reference.observed, differs, strict=True) if x]:
             raise GVIError(
                 f"The loss of {quoted(names)} on a partition is not the sum over its halves, so "
                 "build does not treat each row by itself. It may standardise or number the levels "
                 "from the rows that it is given: compute those once, outside build."
             )
-    release(share_of_worker(2 * frame.memory_usage().sum()))
-    return len(frame)
+    return len(frame), {
+        n: list(x.cat.categories) for n, x in frame.select_dtypes("category").items()
+    }
 
 
-def _log_losses(frame: pd.DataFrame, build: Build, reference: _Reference) -> np.ndarray:
+def _check_levels(levels: list[Levels]) -> None:
+    if names := [name for name, x in levels[0].items() if any(y.get(name) != x for y in levels)]:
+        raise GVIError(
+            f"The partitions have different categories in {quoted(names)}, so their codes mean "
+            "different things. Give the levels yourself, with "
+            f"frame.astype({{{names[0]!r}: pd.CategoricalDtype(levels)}})."
+        )
+
+
+def _checked_graph(frame: pd.DataFrame, build: Build, reference: _Reference) -> ModelGraph:
     graph = ModelGraph(_build(build, frame))
+    if graph.imputed or not set(reference.observed) <= {*graph.observations, *graph.potentials}:
+        raise GVIError(
+            f"Some partition has missing values in {quoted(reference.observed)}, or a model with "
+            "other observed variables. Drop the incomplete rows first, with frame.dropna()."
+        )
     variables = _Reference.variables_of(graph)
     if variables != reference.variables:
         odd = {
@@ -256,12 +301,16 @@ def _log_losses(frame: pd.DataFrame, build: Build, reference: _Reference) -> np.
             "given. Compute such numbers once, outside build, and label any Potential that scores "
             "rows with potentials={name: 'data'}."
         )
-    data = LocalData(graph, dict.fromkeys(reference.observed, LogLoss()), "numpy")
-    totals = np.array(
-        [term.total(reference.thetas, gradient=False)[0] for term in data.terms.values()]
-    )
+    return graph
+
+
+def _log_losses(data: LocalData, reference: _Reference) -> np.ndarray:
+    """Return each variable's log loss at the reference's draws, or refuse if it is not finite."""
+    terms = [data.terms[name] for name in reference.observed]
+    logps = [term.scale * term.pointwise(["logp"], reference.thetas)[0] for term in terms]
+    totals = -np.array([x.reshape(len(x), -1).sum(axis=1) for x in logps])
     if names := [
-        name for name, x in zip(data.terms, totals, strict=True) if not np.isfinite(x).all()
+        name for name, x in zip(reference.observed, totals, strict=True) if not np.isfinite(x).all()
     ]:
         raise GVIError(
             f"The log density of {quoted(names)} is not finite on a partition. Look for NaN or "

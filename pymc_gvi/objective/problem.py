@@ -122,6 +122,15 @@ class Problem:
         other.data = data
         return other
 
+    def gathered(self, rows: int, rng: np.random.Generator) -> "Problem":
+        """Return the problem on a sample in memory, if it is partitioned and has far more rows."""
+        remote = self.likelihood
+        if not isinstance(remote, PartitionedData) or (local := remote.sample(rows, rng)) is None:
+            return self
+        other = self.with_data(local.rebuilt(self.data.losses))
+        other.likelihood = local
+        return other
+
     @property
     def redescends(self) -> bool:
         """Whether some loss is bounded, and so flat far from the data."""

@@ -19,7 +19,7 @@ DEAD_SHARE = 0.04
 _dead_share = 0.0
 
 
-def share_of_worker(nbytes: int) -> float:
+def _share_of_worker(nbytes: int) -> float:
     """Return the share of its worker's memory that a running task needs for this many bytes."""
     distributed = import_extra("distributed", "dask")
     limit = distributed.get_worker().memory_manager.memory_limit
@@ -40,7 +40,7 @@ class Partition:
 
     def __init__(self, data: LocalData) -> None:
         nbytes = sum(term.nbytes for term in data.terms.values())
-        self._hold(data, nbytes, share_of_worker(nbytes))
+        self._hold(data, nbytes, _share_of_worker(nbytes))
 
     @property
     def data(self) -> LocalData:

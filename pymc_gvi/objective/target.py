@@ -1,5 +1,6 @@
 """The weighted loss plus the prior's energy, as a function of the continuous variables."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,6 +13,18 @@ from pymc_gvi.objective.data import Data, Numbers, Subset
 MAX_EXPANDED = 2**16
 #: The sd that q keeps in a coordinate that is held.
 HELD_SD = 0.1
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """A sample of the rows that is scored in place of them all.
+
+    ``tilts`` holds, for each variable, the gradient of its loss that the sample misses.
+    """
+
+    data: Data
+    subset: Subset
+    tilts: Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,7 @@ class Target:
     temperature: float = 1.0
     subset: Subset = field(default_factory=dict)
     held: tuple[np.ndarray, np.ndarray] | None = None
+    stand_in: StandIn | None = None
 
     @classmethod
     def of(cls, prior: Term, data: Data, states: np.ndarray, temperature: float = 1.0) -> "Target":
@@ -49,7 +63,27 @@ class Target:
     @property
     def cost(self) -> int:
         """The number of elements computed for one draw."""
-        return (self.prior.cost() + self.data.cost(self.subset)) * len(self.states)
+        return (self.prior.cost() + self.scored.data.cost(self.scored.subset)) * len(self.states)
+
+    @property
+    def scored(self) -> StandIn:
+        """The rows that the energy is computed from."""
+        return self.stand_in or StandIn(self.data, self.subset, {})
+
+    def on_rows(self, subset: Subset) -> "Target":
+        """Score these rows, or all of a variable that is not listed, and no stand-in."""
+        return replace(self, subset=subset, stand_in=None)
+
+    def tilted_at(self, theta: np.ndarray) -> "Target":
+        """Give the stand-in the gradient that all the rows have at this point."""
+        scored, tilts = self.scored, {}
+        for name in self.weights:
+            full, thin = (
+                data.total(theta[None], {name: 1.0}, self.powers, subset, "only")[1][0]
+                for data, subset in ((self.data, {}), (scored.data, scored.subset))
+            )
+            tilts[name] = full - thin
+        return replace(self, stand_in=replace(scored, tilts=tilts))
 
     @property
     def automatic(self) -> list[str]:
@@ -104,7 +138,7 @@ class Target:
         mean, half = draws.mean(axis=0), draws[: len(draws) // 2]
         centre = self.complete(mean[None])[0]
         states = np.resize(self.states, (len(half), self.states.shape[1]))
-        traces = self.data.traces(centre, np.hstack([half, states]) - centre, self.powers)
+        traces = self.scored.data.traces(centre, np.hstack([half, states]) - centre, self.powers)
         weights, changes = dict(self.weights), dict.fromkeys(traces, np.inf)
         for name, (numerator, denominator) in traces.items():
             if numerator > 0 and denominator > 0 and np.isfinite(numerator / denominator):
@@ -116,9 +150,13 @@ class Target:
         weights = {name: weight / self.temperature for name, weight in self.weights.items()}
         with np.errstate(invalid="ignore", over="ignore"):
             values, slopes = self.prior.total(thetas, gradient=gradient)
-            losses, loss_slopes = self.data.total(
-                thetas, weights, self.powers, self.subset, gradient
+            scored = self.scored
+            losses, loss_slopes = scored.data.total(
+                thetas, weights, self.powers, scored.subset, gradient
             )
+            for name, tilt in scored.tilts.items():
+                values += weights[name] * thetas @ tilt
+                slopes += weights[name] * tilt
             values += losses
             slopes += loss_slopes
         return np.where(np.isfinite(values), values, np.inf), slopes

@@ -80,7 +80,7 @@ class RowRefits:
     """
 
     def __init__(self, fit: Fit) -> None:
-        self._problem, self._target = fit.problem, fit.target
+        self._problem, self._target = fit.problem, fit.target.on_rows({})
         if self._problem.by_score:
             raise GVIError(
                 "This fit has no gradient, and the score gradient is too noisy to show what one "

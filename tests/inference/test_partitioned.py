@@ -153,7 +153,7 @@ def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, 
 
 def test_a_partition_that_is_being_freed_cannot_be_reached(table, monkeypatch):
     seen = []
-    monkeypatch.setattr(spilling, "share_of_worker", lambda nbytes: 1.0)
+    monkeypatch.setattr(spilling, "_share_of_worker", lambda nbytes: 1.0)
     data = LocalData(ModelGraph(make_build()(table)), {"y": gvi.LogLoss()}, "numpy")
     partition = Partition(data)
     cached = weakref.ref(partition)
@@ -194,3 +194,34 @@ def test_workers_that_share_the_process_leave_it_its_compiler(table, client):
 def test_pandas_frame_is_refused(table):
     with pytest.raises(gvi.GVIError, match="from_pandas"):
         gvi.Partitioned(make_build(), table)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x.assign(kind=x.site.astype("category")), "different categories in 'kind'"),
+        (lambda x: x.assign(y=x.y.where(x.index != 2998)), "missing values in 'y'"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Data in y contains missing")
+def test_partitions_that_would_be_misread_are_refused(table, client, change, message):
+    frame = dd.from_pandas(table, 3).map_partitions(change, enforce_metadata=False)
+    with pytest.raises(gvi.GVIError, match=message):
+        gvi.sample(model=gvi.Partitioned(make_build(), frame, client))
+
+
+@pytest.mark.slow
+def test_a_sample_of_many_rows_gives_the_exact_posterior(client):
+    x = np.random.default_rng(0).normal(size=(2, 200_000))
+    table = pd.DataFrame({"x": x[0], "y": 2 * x[0] + x[1]}).sort_values("y", ignore_index=True)
+
+    def build(rows):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Flat("slope") * rows.x.to_numpy(), 1, observed=rows.y.to_numpy())
+        return model
+
+    model = gvi.Partitioned(build, dd.from_pandas(table, 3), client)
+    slope, sd = gvi.sample(model=model, random_seed=0).posterior["slope"], (x[0] @ x[0]) ** -0.5
+    assert abs(slope.mean() - table.x @ table.y * sd**2) < 0.06 * sd
+    assert slope.std() == pytest.approx(sd, rel=0.05)

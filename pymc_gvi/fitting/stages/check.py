@@ -48,7 +48,7 @@ def obstacle(fit: Fit, draws: int = FEWEST_CHECK_DRAWS, budget: float = CHECK_BU
         return "there is no posterior to compare with under this divergence"
     if fit.problem.structure.is_network:
         return "a network's weights have too many modes"
-    if fit.problem.partitions or least_work(fit, draws) > budget:
+    if (fit.problem.partitions and not fit.target.stand_in) or least_work(fit, draws) > budget:
         return "the model or its data are too large for chains"
     return None
 

@@ -122,7 +122,7 @@ def train(fit: Fit, rng: np.random.Generator) -> Steps:
     batches = minibatches(problem.data.rows, problem.graph.batch_size or recipe.batch_size, rng)
 
     def estimate(fit: Fit, params: Params) -> tuple[float, np.ndarray]:
-        objective = problem.objective(replace(fit.target, subset=next(batches)))
+        objective = problem.objective(fit.target.on_rows(next(batches)))
         if problem.by_score:
             noise = step_noise(fit, rng)
         else:
