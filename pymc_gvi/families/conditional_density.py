@@ -368,4 +368,6 @@ def _unskew(x: Variable, skew: Variable) -> Variable:
 
 
 def _pad_left(x: Variable, width: int) -> Variable:
-    return pt.concatenate([pt.zeros((x.shape[0], width)), x], axis=1)
+    # pt.zeros would run PyTensor's rewrites to find a static shape, which is slow.
+    zeros = pt.arange(x.shape[0])[:, None] * np.zeros(width)
+    return pt.concatenate([zeros, x], axis=1)
