@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -20,8 +19,6 @@ from distributed import Client, LocalCluster
 import pymc_gvi as gvi
 
 ROWS, COLUMNS, WORKERS, MEGABYTES = 50_000, 40, 2, 1000
-#: With Dask's own setting, every temporary array is returned to the system and faulted in again.
-MALLOC = {"MALLOC_TRIM_THRESHOLD_": 2**25, "MALLOC_MMAP_THRESHOLD_": 2**22}
 
 
 def build(rows):
@@ -53,7 +50,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--partitions", type=int, default=140)
     partitions = parser.parse_args().partitions
-    dask.config.update(dask.config.get("distributed.nanny.pre-spawn-environ"), MALLOC)
     options = {"threads_per_worker": 1, "memory_limit": f"{MEGABYTES}MB", "dashboard_address": None}
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,29 +1,35 @@
-"""Time and accuracy, from a built model to 4000 draws, with compilation included.
+"""Time, accuracy and peak memory, from a built model to 4000 draws, beside nutpie.
 
-Every run is a fresh process. Each method runs twice: with empty compiler caches, and then with
-what that run left in them. Laplace, Pathfinder and DADVI need pymc-extras, which may need an
+Every run is a fresh process, with compilation included. GVI's compiler cache is empty. nutpie's is
+warm, and it is given the better of its default and its low-rank metric. On a model with a scan it
+also runs with an empty cache. Laplace, Pathfinder and DADVI need pymc-extras, which may need an
 older PyMC, so they run under --extras-python.
 
-    python examples/benchmarks/speed.py [--suite FILE] [--extras-python PYTHON] [--figure PNG]
+    python examples/benchmarks/speed.py [--suite FILE ...] [--large] [--also ADVI Laplace ...]
 """
 
 import argparse
 import os
+import resource
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import million_rows
 import numpy as np
 import pandas as pd
 import xarray as xr
+from pytensor.graph import ancestors
+from pytensor.scan.op import Scan
 
 EXTRAS = ("Laplace", "Pathfinder", "DADVI")
-METHODS = ("GVI", "nutpie", "ADVI", *EXTRAS)
-#: A fit counts only if no mean is further off, in sds, and no log sd.
-ACCURACY_LIMIT = 0.2
+#: A fit counts only if its error is within its suite's ``LIMIT``, which is this by default.
+LIMIT = 0.2
 
 
 def sampler(method):
@@ -35,10 +41,13 @@ def sampler(method):
         import pymc_gvi
 
         return lambda model: pymc_gvi.sample(model=model, **quiet)
-    if method == "nutpie":
+    if method.startswith("nutpie"):
         import nutpie
 
+        if method == "nutpie compile":
+            return lambda model: (nutpie.compile_pymc_model(model), sys.exit())
         options = {"draws": 1000, "chains": 4, "seed": 0, "progress_bar": False}
+        options["adaptation"] = "low_rank" if method == "nutpie low-rank" else "diag"
         return lambda model: nutpie.sample(nutpie.compile_pymc_model(model), **options)
     if method == "ADVI":
         return lambda model: pm.fit(model=model, **quiet).sample(4000)
@@ -51,102 +60,124 @@ def sampler(method):
     }[method]
 
 
-def run_here(suite, name, method, output):
-    sample, model = sampler(method), runpy.run_path(suite)["build"](name)
+def run_here(path, name, method, limit, output):
+    sample, model = sampler(method), runpy.run_path(path)["build"](name)
+    signal.alarm(int(limit))
     with model:
         started = time.perf_counter()
         posterior = sample(model).posterior
         seconds = time.perf_counter() - started
+    signal.alarm(0)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     draws = {
         x: posterior[x].transpose("chain", "draw", ...).to_numpy() for x in posterior.data_vars
     }
-    np.savez(output, _seconds=seconds, **draws)
+    np.savez(output, _seconds=seconds, _peak=peak, **draws)
 
 
-def run_fresh(python, arguments, cache, timeout):
-    """Run this file in a new process. Return the seconds and the draws, or None if it failed."""
-    output = Path(cache, "draws.npz")
-    output.unlink(missing_ok=True)
-    caches = {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
-    command = [python, __file__, "--child", *map(str, arguments), str(output)]
-    try:
-        done = subprocess.run(
-            command, env=os.environ | caches, capture_output=True, timeout=timeout
-        )
-    except subprocess.TimeoutExpired:
-        print(f"{arguments[1:]} ran past {timeout} s", file=sys.stderr)
-        return None
-    if done.returncode:
-        print(f"{arguments[1:]} failed: {done.stderr.decode()[-300:]}", file=sys.stderr)
-        return None
-    arrays = dict(np.load(output))
-    seconds = float(arrays.pop("_seconds"))
-    return seconds, xr.Dataset(
+def run_fresh(path, name, method, limit, cache=None, python=sys.executable):
+    """Run this file in a new process. Return its time, memory and error, or nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, cache = Path(folder, "draws.npz"), cache or folder
+        caches = {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
+        command = [python, __file__, "--child", path, name, method, str(int(limit)), output]
+        done = subprocess.run(command, env=os.environ | caches, capture_output=True)
+        if done.returncode > 0:
+            print(f"{method} failed on {name}: {done.stderr.decode()[-300:]}", file=sys.stderr)
+        if not output.exists():
+            return {}
+        arrays = dict(np.load(output))
+    row = {"seconds": float(arrays.pop("_seconds")), "peak": float(arrays.pop("_peak"))}
+    posterior = xr.Dataset(
         {
             name: (["chain", "draw", *(f"{name}_{i}" for i in range(x.ndim - 2))], x)
             for name, x in arrays.items()
         }
     )
+    suite = runpy.run_path(path)
+    error = max(suite["score"](name, posterior).values())
+    return row | {"error": error, "is_right": error <= suite.get("LIMIT", LIMIT)}
 
 
-def measure(options):
-    suite = runpy.run_path(options.suite)
-    for name in options.models or suite["NAMES"]:
-        is_full = options.all_methods_on is None or name in options.all_methods_on
-        for method in METHODS if is_full else METHODS[:2]:
+def has_scan(model):
+    return any(x.owner and isinstance(x.owner.op, Scan) for x in ancestors(model.observed_RVs))
+
+
+def measure(path, options, cache):
+    suite, limit = runpy.run_path(path), options.timeout
+    names = [x for x in suite["NAMES"] if not options.models or x in options.models]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda x: run_fresh(path, x, "nutpie compile", limit, cache), names))
+    for name in names:
+        runs = {"GVI": run_fresh(path, name, "GVI", limit)}
+        runs["nutpie"] = first = run_fresh(path, name, "nutpie", limit, cache)
+        # The other metric is stopped once it can no longer be the better one.
+        rest = first["seconds"] + 1 if first.get("is_right") else limit
+        runs["nutpie low-rank"] = run_fresh(path, name, "nutpie low-rank", rest, cache)
+        if has_scan(suite["build"](name)):
+            runs["nutpie cold"] = run_fresh(path, name, "nutpie", limit)
+        for method in options.also:
             python = options.extras_python if method in EXTRAS else sys.executable
-            with tempfile.TemporaryDirectory() as cache:
-                arguments = options.suite, name, method
-                cold = run_fresh(python, arguments, cache, options.timeout)
-                warm = cold and run_fresh(python, arguments, cache, options.timeout)
-            row = {"model": name, "method": method}
-            if warm:
-                row |= {"cold": cold[0], "warm": warm[0]} | suite["score"](name, warm[1])
-            print(row, file=sys.stderr, flush=True)
-            yield row
+            for _ in ("to fill the cache", "to time it"):
+                runs[method] = run_fresh(path, name, method, limit, cache, python)
+        for method, run in runs.items():
+            print(name, method, run, file=sys.stderr, flush=True)
+            yield {"model": name, "method": method} | run
 
 
 def plot(table, path):
     import matplotlib.pyplot as plt
 
     figure, axis = plt.subplots(figsize=(7, 4), layout="constrained")
-    for (method, rows), marker in zip(table.groupby("method", sort=False), "osD^vP", strict=False):
-        axis.scatter(rows.warm, rows.error.clip(upper=100), label=method, marker=marker, alpha=0.8)
-    axis.axhline(ACCURACY_LIMIT, color="grey", linestyle="--", label="accuracy limit")
+    for (method, rows), marker in zip(
+        table.groupby("method", sort=False), "osD^vP*X", strict=False
+    ):
+        axis.scatter(
+            rows.seconds, rows.error.clip(upper=100), label=method, marker=marker, alpha=0.8
+        )
     axis.set(xscale="log", yscale="log", title="One point for each model and method")
-    axis.set(xlabel="seconds to 4000 draws, warm cache", ylabel="worst error in a mean or an sd")
+    axis.set(xlabel="seconds to 4000 draws", ylabel="worst error, in sds")
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=110)
 
 
 def report(table):
-    print(table.round(2).to_string(index=False))
+    """Print GVI beside nutpie's faster right run, or beside its faster run if neither is right."""
     ours = table[table.method == "GVI"].set_index("model")
-    for method, rows in table.set_index("model").groupby("method", sort=False):
-        ratios = rows[["cold", "warm"]] / ours[["cold", "warm"]]
-        print(
-            f"{method}: accurate on {(rows.error <= ACCURACY_LIMIT).sum()} of {len(rows)}; "
-            f"time over GVI's: median {ratios.cold.median():.1f} cold and "
-            f"{ratios.warm.median():.1f} warm, least {ratios.warm.min():.1f}"
-        )
+    rivals = table[table.method.isin(["nutpie", "nutpie low-rank"])].dropna()
+    best = rivals.sort_values(["is_right", "seconds"], ascending=[False, True])
+    both = ours.join(best.groupby("model").first().add_suffix(" of nutpie"))
+    both["ratio"] = (both["seconds of nutpie"] / both.seconds).where(both.is_right.eq(True), 0)
+    cold = table[table.method == "nutpie cold"].set_index("model")
+    both["cold ratio"] = cold.seconds / both.seconds
+    print(both.drop(columns="method").round(2).to_string())
+    print(
+        f"nutpie's time over GVI's: median {both.ratio.median():.1f}, least {both.ratio.min():.1f}"
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--suite", default=str(Path(__file__).with_name("suite.py")))
+    parser.add_argument("--suite", nargs="+", default=[str(Path(__file__).with_name("suite.py"))])
+    parser.add_argument("--large", action="store_true", help="add 10,000 groups and a million rows")
     parser.add_argument("--models", nargs="+")
-    parser.add_argument("--all-methods-on", nargs="*", help="elsewhere, only GVI and nutpie")
+    parser.add_argument("--also", nargs="+", default=[], choices=["ADVI", *EXTRAS])
     parser.add_argument("--extras-python", default=sys.executable)
     parser.add_argument("--timeout", type=float, default=600)
     parser.add_argument("--figure", default="speed.png")
-    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=5, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         run_here(*options.child)
-    else:
-        table = pd.DataFrame(measure(options))
-        table["error"] = table[["mean_error", "sd_error"]].max(axis=1)
-        report(table)
-        plot(table, options.figure)
+        sys.exit()
+    tables = []
+    large = [str(Path(__file__).with_name("large_models.py"))] * options.large
+    with tempfile.TemporaryDirectory() as cache:
+        for path in options.suite + large:
+            tables.append(pd.DataFrame(measure(path, options, cache)))
+            report(tables[-1])
+    plot(pd.concat(tables).dropna(), options.figure)
+    if options.large:
+        million_rows.main()
