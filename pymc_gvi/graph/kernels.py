@@ -36,6 +36,8 @@ from pymc_gvi.graph.elementwise import Kernel, library_function, working_dtype
 
 Flags = Sequence[bool]
 ALL = slice(None)
+#: A stack of matrices up to this size is factorised all at once, a column at a time.
+SMALL_MATRIX = 6
 
 
 @singledispatch
@@ -298,14 +300,33 @@ def _factor_each(routine: Kernel, matrices: np.ndarray, lower: bool) -> np.ndarr
     out = np.empty(matrices.shape)
     if matrices.size == 0:
         return out
-    if matrices.shape[-1] == 1 and routine is lapack.dtrtri:  # one for each of many groups
-        return np.where(matrices == 0, np.nan, 1 / matrices)
     size = matrices.shape[-1]
+    if (
+        size <= SMALL_MATRIX and matrices.size > 4 * size**3
+    ):  # small ones, such as one for each of many groups
+        by_columns = _inverses if routine is lapack.dtrtri else _choleskys
+        return by_columns(matrices) if lower else by_columns(matrices.mT).mT
     stack = out.reshape(-1, size, size)
     for i, matrix in enumerate(matrices.reshape(stack.shape)):
         result, failed = routine(matrix, lower=lower)
         stack[i] = np.nan if failed else result
     return np.tril(out) if lower else np.triu(out)
+
+
+def _choleskys(matrices: np.ndarray) -> np.ndarray:
+    out = np.zeros(matrices.shape)
+    for j in range(out.shape[-1]):
+        column = matrices[..., j:, j] - (out[..., j:, :j] * out[..., j, None, :j]).sum(axis=-1)
+        out[..., j:, j] = column / np.sqrt(column[..., :1])
+    return out
+
+
+def _inverses(triangles: np.ndarray) -> np.ndarray:
+    out = np.zeros(triangles.shape)
+    for i, unit in enumerate(np.eye(out.shape[-1])):
+        known = (triangles[..., i, :i, None] * out[..., :i, :]).sum(axis=-2)
+        out[..., i, :] = (unit - known) / triangles[..., i, i, None]
+    return out
 
 
 @singledispatch
