@@ -12,11 +12,11 @@ from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.opvi import read_fit
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.errors import GVIError, warn_of_each
+from pymc_gvi.errors import GVIError, quoted, warn_of_each
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.losses import LogLoss
-from pymc_gvi.objective.choices import Labels, LossChoice, losses_by_name
+from pymc_gvi.objective.choices import Labels, LossChoice, effect_losses, losses_by_name
 from pymc_gvi.storage.restoring import restore_fit
 
 
@@ -65,6 +65,11 @@ def gibbs_model(
     problem, graph, data = fitted.problem, fitted.graph, fitted.data
     if model is not None and model is not graph.model:
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
+    if effects := effect_losses(graph, loss):
+        raise GVIError(
+            f"A loss on the groups of {quoted(effects)} is built from the fit, so it has no model "
+            "for pm.sample. To check such a fit by chains, use gvi.sample(correct=True)."
+        )
     losses = losses_by_name(graph, loss, problem.labels)
     for name, choice in losses.items():
         if choice.weight == "auto" and choice != data.losses[name]:
@@ -101,7 +106,7 @@ def gibbs_model(
                 pm.Potential(name, copies[name])
         for name, choice in losses.items():
             observation = data.observations[name].anchored_at(data.anchor)
-            rows = choice.rows(observation, pt.constant(np.float64(choice.power)))["loss"]
+            rows = choice.graphs(observation, pt.constant(np.float64(choice.power)))["loss"]
             inputs = _in_terms_of(graph, copies) | {
                 observation.value: pt.constant(observation.data)
             }

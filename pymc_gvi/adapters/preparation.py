@@ -18,7 +18,7 @@ from pymc_gvi.fitting.plan import Checks, Search
 from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.losses import LogLoss
-from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
+from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice, check_kinds, check_rows
 from pymc_gvi.objective.family_choice import options_of
 from pymc_gvi.objective.partitioned import Partitioned, read_model
 from pymc_gvi.objective.problem import Problem
@@ -105,6 +105,8 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         potentials = before.potentials if potentials is None else potentials
         solver = before.solver if solver == "auto" else solver
     graph, partitions = read_model(model, choices.start)
+    check_kinds(loss, divergence)
+    check_rows(graph, loss)
     return Problem(
         graph,
         loss,

@@ -51,7 +51,7 @@ def _starts_near(fit: Fit) -> bool:
 
 def _overhead(fit: Fit) -> int:
     """Return the cost of a gradient that does not grow with the chains."""
-    return CALL_COST * (OWN_CALLS + fit.target.prior.calls + fit.target.scored.data.calls)
+    return CALL_COST * (OWN_CALLS + fit.target.calls)
 
 
 class ShortChains:
@@ -199,8 +199,7 @@ def _wall(fit: Fit) -> Callable[[np.ndarray], np.ndarray] | None:
         return None
 
     def is_allowed(thetas: np.ndarray) -> np.ndarray:
-        scored = fit.target.scored
-        shares = scored.data.ignored(fit.target.complete(thetas), scored.subset)
+        shares = fit.target.ignored(fit.target.complete(thetas))
         return np.max(list(shares.values()), axis=0) <= 0.5
 
     return is_allowed

@@ -102,7 +102,7 @@ class Fit:
 
     @property
     def weights(self) -> Mapping[str, float]:
-        return self.target.weights
+        return self.target.all_weights
 
     @property
     def objective(self) -> Objective:
@@ -116,7 +116,7 @@ class Fit:
     @property
     def is_adaptive(self) -> bool:
         """Whether the objective itself depends on the fit."""
-        return bool(self.target.automatic) or self.target.data.anchored
+        return bool(self.target.automatic) or self.target.is_anchored
 
     @property
     def data(self) -> LocalData:
@@ -155,7 +155,11 @@ class Fit:
     def reweighted(self, noise: np.ndarray) -> tuple["Fit", float]:
         """Bring the anchor and the automatic weights up to date, and say how far those moved."""
         draws, target = self.draw(noise), self.target
-        target, changes = target.anchored_at(draws.mean(axis=0)).calibrated(draws)
+        if any(x.studies is None for x in target.groups):
+            target, _ = target.calibrated(draws)  # a group's evidence depends on the rows' weight
+        target, changes = target.anchored_at(draws.mean(axis=0), draws.std(axis=0)).calibrated(
+            draws
+        )
         return self.but(point=self.params, target=target), max(changes.values(), default=0.0)
 
 

@@ -39,7 +39,7 @@ class OptimumSearch:
 
     def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator) -> None:
         self._whole, self._starts, self._rng = problem, starts, rng
-        self._problem = problem.gathered(stand_in_size(problem), rng)
+        self._problem = problem.gathered(stand_in_size(problem), rng).without_groups()
         self._fitter = GaussianFitter(self._problem, rng)
         #: Another optimum that is nearly as good, if one was found.
         self.rival: Optimum | None = None
@@ -48,6 +48,12 @@ class OptimumSearch:
 
     def search(self, q: Gaussian | None = None) -> NewtonSteps:
         """Yield the steps of the main start, ``q`` if given, and return the best optimum."""
+        found = yield from self._search_rows(q)
+        if not self._whole.groups:
+            return found
+        return (yield from self._fitter.discounting(found, self._whole.groups))
+
+    def _search_rows(self, q: Gaussian | None) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter
         if q is not None:
             q = yield from fitter.loosened(problem.target(), q, steps=MAX_STEPS)
@@ -72,7 +78,9 @@ class OptimumSearch:
             )
         else:
             is_plain = all(loss == LogLoss() for loss in target.data.losses.values())
-            main = first if is_plain else (yield from fitter.anchored(target, first.q))
+            main = replace(first, target=target)
+            if not is_plain:
+                main = yield from fitter.anchored(target, first.q)
             starts = dispersed_starts(fitter, main, self._starts, self._rng)
             best = self._best(main, main.target, starts, MOST_STARTS)
         if best.value == np.inf:
@@ -80,7 +88,7 @@ class OptimumSearch:
         return (yield from self._on_all_rows(best))
 
     def _on_all_rows(self, found: Optimum) -> NewtonSteps:
-        if not found.target.subset and self._problem is self._whole:
+        if not found.target.subset and self._problem.data is self._whole.data:
             return found
         return (yield from on_all_rows(self._fitter, found, self._whole, self._rng))
 
@@ -144,7 +152,7 @@ class OptimumSearch:
     def _refuse(self, target: Target, q: Gaussian) -> None:
         full = self._problem.graph.with_start_state(self._fitter.draws(q))
         names = quoted(self._problem.culprits(target, full))
-        if target.data is self._problem.likelihood:
+        if all(isinstance(x, LogLoss) for x in target.data.losses.values()):
             raise GVIError(
                 f"The log density of {names} is not finite right beside the start, which lies on "
                 "the edge of its support. Pass a start= inside it, or add a transform."

@@ -30,7 +30,7 @@ def find_blocks(
     slots = sorted((layout[name] for name in names), key=lambda slot: slot.size)
     units, partners = {}, {}
     for slot in slots:
-        units[slot.name], partners[slot.name] = _probe(slot, gradient, theta)
+        units[slot.name], partners[slot.name] = probe(slot, gradient, theta)
 
     def tangled(a: Slot, b: Slot) -> bool:
         return MANY in partners[a.name][b.columns] and MANY in partners[b.name][a.columns]
@@ -75,7 +75,7 @@ def by_confounding(
     return shared[np.argsort(shares.sum(axis=1), kind="stable")]
 
 
-def _probe(slot: Slot, gradient: Gradient, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def probe(slot: Slot, gradient: Gradient, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Group a variable's entries into units, and find the unit that each coordinate meets.
 
     Each bit of a unit's number gets two nudges: one of the units that have it, one of the others.

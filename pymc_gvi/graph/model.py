@@ -35,6 +35,7 @@ from pymc_gvi.graph.rewrites import (
     substitute,
     with_dims_of,
 )
+from pymc_gvi.graph.steps import as_series
 
 #: The distributions whose log density may be constant because the user wants a flat prior.
 MAY_BE_FLAT = (FlatRV, HalfFlatRV, CustomDistRV, CustomSymbolicDistRV)
@@ -123,6 +124,16 @@ class ModelGraph:
     def observations(self) -> dict[str, Observation]:
         return {rv.name: self._observation(rv) for rv in self.model.observed_RVs}
 
+    @cached_property
+    def scorable(self) -> dict[str, Observation]:
+        """The observed variables, and the Potentials as they are scored if they count as data."""
+        return self.observations | {
+            name: Observation(
+                name, None, pt.dscalar(), np.zeros(()), logp, 1.0, self.layout, self.start
+            )
+            for name, logp in self.potentials.items()
+        }
+
     def express(self, variables: Sequence[Variable]) -> list[Variable]:
         """Write variables of the model in terms of the unconstrained inputs and the data."""
         known = {rv: with_dims_of(rv, self.constrained[name]) for name, rv in self.free.items()}
@@ -161,10 +172,17 @@ class ModelGraph:
         """Complete continuous draws with the discrete variables' starting values."""
         return np.hstack([thetas, np.tile(self.start[self.layout.size :], (len(thetas), 1))])
 
-    def observe(self, graphs: Sequence[Variable]) -> list[np.ndarray]:
-        """Evaluate expressed graphs at the start."""
-        given = self.layout.read(self.start[None])
-        return [x[0] for x in simulate(split_checks(graphs)[0], given, np.random.default_rng(0))]
+    def observe(
+        self, graphs: Sequence[Variable], theta: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """Evaluate expressed graphs at one continuous draw, by default the start."""
+        theta = self.start[: self.layout.size] if theta is None else theta
+        return [x[0] for x in self.evaluate(graphs, theta[None])]
+
+    def evaluate(self, graphs: Sequence[Variable], thetas: np.ndarray) -> list[np.ndarray]:
+        """Evaluate expressed graphs at each continuous draw."""
+        given = self.layout.read(self.with_start_state(thetas))
+        return simulate(split_checks(graphs)[0], given, np.random.default_rng(0))
 
     def data_of(self, variable: Variable) -> np.ndarray:
         return evaluate(self._lower([variable]))[0].astype(variable.dtype, copy=False)
@@ -277,13 +295,17 @@ class ModelGraph:
                 "Pass total_size, the number of rows in the whole data."
             )
         value = pt.tensor(dtype=str(data.dtype), shape=data.shape)
+        is_first = None
         if isinstance(rv.owner.op, PartialObservedRV):
             distribution, (logp,) = None, self._lower(self.model.logp([rv], sum=False))
         else:
             try:
                 # A copy of the node, since the variable itself would be replaced by its data.
                 (distribution,) = self.express([rv.owner.clone().outputs[rv.index]])
-                logp = pm.logp(distribution, value)
+                if series := as_series(distribution):
+                    distribution, logp, is_first = series.stepwise(value, data)
+                else:
+                    logp = pm.logp(distribution, value)
             except GVIError:
                 raise
             except ValueError as error:
@@ -293,7 +315,9 @@ class ModelGraph:
                     "too; a factory's model has to be built again."
                 ) from error
         logp = _not_random(name, logp)
-        return Observation(name, distribution, value, data, logp, scale, self.layout, self.start)
+        return Observation(
+            name, distribution, value, data, logp, scale, self.layout, self.start, is_first
+        )
 
 
 def _minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:

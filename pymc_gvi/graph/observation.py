@@ -26,6 +26,8 @@ class Observation:
         How many rows each one stands for, under ``total_size``.
     anchor
         A flat draw near the posterior, for losses that need fixed numbers from the model.
+    is_first
+        For a time series, which rows are its first steps, that have no past.
     anchored
         Whether a loss has used the anchor, and so has to be rebuilt when the fit moves.
     """
@@ -38,6 +40,7 @@ class Observation:
     scale: float
     layout: Layout
     anchor: np.ndarray
+    is_first: np.ndarray | None = None
     anchored: bool = field(default=False, init=False)
 
     @property

@@ -5,10 +5,12 @@ from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_gvi.errors import check_number
+from pymc_gvi.errors import GVIError, check_number, quoted
 from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rewrites import by_value
 
 Weight = float | Literal["auto"]
 
@@ -52,6 +54,22 @@ class Loss(ABC):
     def caution(self, rows: int) -> str | None:
         """Say why a fit to this many rows should not be trusted, if that is so."""
         return None
+
+    def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
+        """Return the :meth:`rows`, in which the first steps of a time series are taken as given."""
+        graphs = self.rows(observation, power)
+        if observation.is_first is None:
+            return graphs
+        only_first = by_value([observation.logp]) - by_value([observation.rv])
+        if names := [slot.name for slot in observation.layout if slot.input in only_first]:
+            raise GVIError(
+                f"{self!r} scores each step of {observation.name!r} given its past, so nothing is "
+                f"learnt of {quoted(names)} from the init_dist. Use fixed numbers there."
+            )
+        return {
+            name: pt.switch(observation.is_first, float(name == "weight"), graph)
+            for name, graph in graphs.items()
+        }
 
     @abstractmethod
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:

@@ -23,3 +23,6 @@ class LogLoss(Loss):
 
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         return {"loss": -observation.logp}
+
+    def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
+        return self.rows(observation, power)

@@ -54,7 +54,7 @@ class BetaLoss(_PowerLoss):
         Multiplies the loss. A fixed number makes the fit depend on the units of the data.
     """
 
-    beta: float
+    beta: float = 1.25
     weight: Weight = "auto"
 
     power_field = "beta"
@@ -83,7 +83,7 @@ class GammaLoss(_PowerLoss):
         Multiplies the loss. A fixed number makes the fit depend on the units of the data.
     """
 
-    gamma: float
+    gamma: float = 1.25
     weight: Weight = "auto"
 
     power_field = "gamma"

@@ -100,13 +100,14 @@ def losses_by_name(
 
     losses: dict[str, Loss] = dict.fromkeys(observed + potentials, LogLoss())
     for key, choice in loss.items():
-        name = getattr(key, "name", key)
+        if (name := getattr(key, "name", key)) in _effect_names(graph):
+            continue
         # PyMC renames the observed part of a variable that has missing values.
         name = name if name in losses else f"{name}_observed"
         if name not in losses:
             raise GVIError(
-                f"loss names {getattr(key, 'name', key)!r}, which is not observed. The observed "
-                f"variables are {quoted(observed) or 'none'}."
+                f"loss names {getattr(key, 'name', key)!r}, which is not observed. Name a group "
+                f"effect, or one of the observed variables: {quoted(observed) or 'none'}."
             )
         if name in potentials and not isinstance(choice, LogLoss):
             raise GVIError(
@@ -115,6 +116,35 @@ def losses_by_name(
             )
         losses[name] = choice
     return losses
+
+
+def effect_losses(graph: ModelGraph, loss: LossChoice) -> dict[str, Loss]:
+    """Return the losses that are given to group effects."""
+    named = {} if isinstance(loss, Loss) else {getattr(k, "name", k): x for k, x in loss.items()}
+    return {name: x for name, x in named.items() if name in _effect_names(graph)}
+
+
+def _effect_names(graph: ModelGraph) -> set[str]:
+    """Return what may be a group effect. A response with missing values is a Deterministic too."""
+    names = {*graph.free, *(x.name for x in graph.model.deterministics)}
+    return {name for name in names if f"{name}_observed" not in graph.observations}
+
+
+def check_rows(graph: ModelGraph, loss: LossChoice) -> None:
+    """Refuse a robust loss on a likelihood that has no rows to tell apart."""
+    for name, choice in losses_by_name(
+        graph, loss, dict.fromkeys(graph.potentials, "data")
+    ).items():
+        observation = graph.observations.get(name)
+        if not observation or not choice.redescends or observation.logp.ndim:
+            continue
+        if observation.data.size > 1 and observation.distribution is not None:
+            raise GVIError(
+                f"All of {name!r} is one joint row, so {choice!r} cannot discount a point of it. "
+                "Give each point its own likelihood. For a Gaussian process, write "
+                f"f = pm.gp.Latent(cov_func=...).prior('f', X) and pm.Normal({name!r}, f, sigma, "
+                "observed=...). For a series, use pm.AR or a regression on its lags."
+            )
 
 
 def divergence_blocks(

@@ -7,7 +7,6 @@ from typing import Protocol
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rows import ALL_ROWS
 from pymc_gvi.graph.term import Gradient, Term
@@ -74,15 +73,14 @@ class LocalData:
     """The :class:`Data` of a model in memory, in which each row stands for ``scale`` rows."""
 
     def __init__(
-        self, graph: ModelGraph, losses: Mapping[str, Loss], backend: str, scale: float = 1.0
+        self,
+        observations: Mapping[str, Observation],
+        losses: Mapping[str, Loss],
+        backend: str,
+        scale: float = 1.0,
     ) -> None:
-        potentials = {
-            name: Observation(
-                name, None, pt.dscalar(), np.zeros(()), logp, 1.0, graph.layout, graph.start
-            )
-            for name, logp in graph.potentials.items()
-        }
-        self.observations, self.anchor = graph.observations | potentials, graph.start
+        self.observations = dict(observations)
+        self.anchor = next((x.anchor for x in observations.values()), np.zeros(0))
         self.backend, self._scale = backend, scale
         self.losses: dict[str, Loss] = {}
         self.terms: dict[str, Term] = {}
@@ -113,7 +111,7 @@ class LocalData:
                 continue
             observation = observation.anchored_at(self.anchor if anchor is None else anchor)
             power = pt.dscalar("power")
-            graphs = loss.rows(observation, power) | {"logp": observation.logp}
+            graphs = loss.graphs(observation, power) | {"logp": observation.logp}
             self.observations[name] = observation
             self.terms[name] = term = Term(
                 graphs, observation.layout, observation.anchor, self.backend, observation, power

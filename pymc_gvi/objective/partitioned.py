@@ -160,7 +160,7 @@ class PartitionedData:
         client = self._source.client
         frame = client.compute(dask.delayed(pd.concat)(parts)).result()
         graph = ModelGraph(_build(self._source.build, frame))
-        return LocalData(graph, self.losses, self._head.backend, scale=total / size)
+        return LocalData(graph.scorable, self.losses, self._head.backend, scale=total / size)
 
     @property
     def without_gradient(self) -> list[str]:
@@ -238,7 +238,7 @@ def _load(
     reference: _Reference,
     options: tuple[Mapping[str, Loss], str],
 ) -> Partition:
-    data = LocalData(_checked_graph(frame, build, reference), *options)
+    data = LocalData(_checked_graph(frame, build, reference).scorable, *options)
     _log_losses(data, reference)
     return Partition(data)
 
@@ -250,7 +250,9 @@ def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> tuple[in
         rows = frame.iloc[:: -(-len(frame) // CHECKED_ROWS)]
         losses = dict.fromkeys(reference.observed, LogLoss())
         whole, first, second = (
-            _log_losses(LocalData(_checked_graph(x, build, reference), losses, "numpy"), reference)
+            _log_losses(
+                LocalData(_checked_graph(x, build, reference).scorable, losses, "numpy"), reference
+            )
             for x in (rows, rows.iloc[: len(rows) // 2], rows.iloc[len(rows) // 2 :])
         )
         differs = ~np.isclose(first + second, whole, rtol=1e-10, atol=1e-8).all(axis=1)

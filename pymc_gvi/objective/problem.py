@@ -23,6 +23,7 @@ from pymc_gvi.losses.distributions import is_truncated
 from pymc_gvi.objective import choices, family_choice
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.objective.data import Data, LocalData
+from pymc_gvi.objective.group_loss import GroupLoss, group_losses
 from pymc_gvi.objective.objective import Objective
 from pymc_gvi.objective.partitioned import Partitioned, PartitionedData
 from pymc_gvi.objective.target import Target
@@ -61,7 +62,7 @@ class Problem:
         self.states = joint_states(graph)
         self._prior_names = [*graph.free, *(n for n, x in self.labels.items() if x == "prior")]
         self._prior = prior_term(graph, self._prior_names, backend)
-        local = LocalData(graph, dict.fromkeys(losses, LogLoss()), backend)
+        local = LocalData(graph.scorable, dict.fromkeys(losses, LogLoss()), backend)
         #: The data under the log loss, which every fit starts from.
         self.likelihood: Data = local
         self._check_start()
@@ -70,6 +71,7 @@ class Problem:
         self.data: Data = self.likelihood.rebuilt(losses)
         self.structure = _routed(find_structure(graph), solver, graph.layout.size)
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
+        self.groups = self._group_losses()
         #: Whether the family was left to us, here or in the fit that this one goes on from.
         self.is_automatic = is_automatic or (isinstance(family, str) and family == "auto")
         self.without_gradient = self._find_missing_gradients()
@@ -88,6 +90,7 @@ class Problem:
         other = copy(self)
         other.loss, other.divergence = loss, divergence
         other.data = self.data.rebuilt(choices.losses_by_name(self.graph, loss, self.labels))
+        other.groups = other._group_losses()
         other.without_gradient = other._find_missing_gradients()
         if divergence != self.divergence:
             other.blocks = choices.divergence_blocks(
@@ -117,6 +120,11 @@ class Problem:
         other.blocks = []
         return other
 
+    def without_groups(self) -> "Problem":
+        other = copy(self)
+        other.groups = ()
+        return other
+
     def with_data(self, data: Data) -> "Problem":
         other = copy(self)
         other.data = data
@@ -134,7 +142,8 @@ class Problem:
     @property
     def redescends(self) -> bool:
         """Whether some loss is bounded, and so flat far from the data."""
-        return any(loss.redescends for loss in self.data.losses.values())
+        losses = [*self.data.losses.values(), *(x.loss for x in self.groups)]
+        return any(loss.redescends for loss in losses)
 
     @property
     def has_gradient(self) -> bool:
@@ -146,8 +155,12 @@ class Problem:
         return self.divergence.weight if isinstance(self.divergence, KL) else 1.0
 
     def target(self, data: Data | None = None) -> Target:
-        """Return the Gibbs posterior's energy: under KL, whatever the divergence."""
-        return Target.of(self._prior, data or self.data, self.states, self.temperature)
+        """Return the Gibbs posterior's energy: under KL, whatever the divergence.
+
+        With other ``data``, it leaves out the losses on groups.
+        """
+        target = Target.of(self._prior, data or self.data, self.states, self.temperature)
+        return target if data else replace(target, groups=self.groups)
 
     def objective(self, target: Target) -> Objective:
         target = replace(target, prior=self._outside_blocks) if self.blocks else target
@@ -166,6 +179,7 @@ class Problem:
         gradient = ", score gradient" if self.by_score else ""
         log.info(f"GVI: {self.family.name} family, {layout.size} parameters{gradient}")
         lines = [(repr(loss), [name]) for name, loss in self.data.losses.items()]
+        lines += [(f"{x.loss!r} on groups", list(x.keys)) for x in self.groups]
         lines += [(repr(block.divergence), block.names) for block in self.blocks]
         taken = {name for block in self.blocks for name in block.names}
         lines += [(repr(KL(self.temperature)), [x.name for x in layout if x.name not in taken])]
@@ -186,6 +200,20 @@ class Problem:
         """A few draws near the start, where no gradient is zero by symmetry."""
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (4, self.graph.layout.size))
         return self.graph.start[: self.graph.layout.size] + jitter
+
+    def _group_losses(self) -> tuple[GroupLoss, ...]:
+        if not (losses := choices.effect_losses(self.graph, self.loss)):
+            return ()
+        if not self.has_gradient or self.data.without_gradient or self._gradient == "score":
+            raise GVIError(
+                f"A loss on the groups of {quoted(losses)} needs the gradient of the model and of "
+                "the other losses. Use ones that have it, or give the loss to the rows."
+            )
+        plain = self.target(self.likelihood)
+        found = group_losses(
+            self.graph, self.structure, losses, lambda x: plain.energy(x)[1], self._nearby[0]
+        )
+        return tuple(x for x in found if x.loss != LogLoss())
 
     def _bind(self, family: str | Family | BoundFamily) -> None:
         if isinstance(family, BoundFamily):

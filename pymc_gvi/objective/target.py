@@ -8,6 +8,7 @@ from scipy import special
 
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.objective.data import Data, Numbers, Subset
+from pymc_gvi.objective.group_loss import GroupLoss
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
 MAX_EXPANDED = 2**16
@@ -52,6 +53,7 @@ class Target:
     subset: Subset = field(default_factory=dict)
     held: tuple[np.ndarray, np.ndarray] | None = None
     stand_in: StandIn | None = None
+    groups: tuple[GroupLoss, ...] = ()
 
     @classmethod
     def of(cls, prior: Term, data: Data, states: np.ndarray, temperature: float = 1.0) -> "Target":
@@ -63,7 +65,39 @@ class Target:
     @property
     def cost(self) -> int:
         """The number of elements computed for one draw."""
-        return (self.prior.cost() + self.scored.data.cost(self.scored.subset)) * len(self.states)
+        groups = sum(
+            x.studies.cost({}) + x.rest.cost() for x in self.groups if x.studies and x.rest
+        )
+        rows = self.scored.data.cost(self.scored.subset)
+        return (self.prior.cost() + rows + groups) * len(self.states)
+
+    @property
+    def calls(self) -> int:
+        """The calls of NumPy that the energy takes, however few the draws."""
+        groups = sum(x.studies.calls + x.rest.calls for x in self.groups if x.studies and x.rest)
+        return self.prior.calls + self.scored.data.calls + groups
+
+    @property
+    def is_anchored(self) -> bool:
+        """Whether some loss holds numbers from the fit, and has to be rebuilt when that moves."""
+        return self.data.anchored or bool(self.groups)
+
+    @property
+    def all_weights(self) -> dict[str, float]:
+        """The weights of the losses on rows and on groups."""
+        return {**self.weights, **{x.name: x.weight for x in self.groups}}
+
+    def weighted(self, weights: Numbers) -> "Target":
+        """Invert :attr:`all_weights`."""
+        groups = tuple(replace(x, weight=weights[x.name]) for x in self.groups)
+        return replace(self, weights={name: weights[name] for name in self.weights}, groups=groups)
+
+    def ignored(self, thetas: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the share of the rows, or of the groups, that is down-weighted at full draws."""
+        shares = self.scored.data.ignored(thetas, self.scored.subset)
+        for group in self.groups:
+            shares |= group.studies.ignored(thetas, {}) if group.studies else {}
+        return shares
 
     @property
     def scored(self) -> StandIn:
@@ -87,7 +121,8 @@ class Target:
 
     @property
     def automatic(self) -> list[str]:
-        return [name for name, loss in self.data.losses.items() if loss.weight == "auto"]
+        losses = self.data.losses | {x.name: x.loss for x in self.groups}
+        return [name for name, loss in losses.items() if loss.weight == "auto"]
 
     def energy(
         self, thetas: np.ndarray, gradient: Gradient = True
@@ -120,12 +155,16 @@ class Target:
             chosen.append(np.argmin(energies - (rng.gumbel(size=energies.shape) if rng else 0), 1))
         return np.hstack([thetas, self.states[np.concatenate(chosen)]])
 
-    def anchored_at(self, theta: np.ndarray) -> "Target":
-        """Rebuild the losses that hold fixed numbers from a draw, around this one."""
-        if not self.data.anchored:
-            return self
-        anchor = self.complete(theta[None])[0]
-        return replace(self, data=self.data.rebuilt(self.data.losses, anchor))
+    def anchored_at(self, mean: np.ndarray, sd: np.ndarray) -> "Target":
+        """Rebuild the losses that hold fixed numbers from the fit, for a q with these moments."""
+        target = replace(self, groups=())
+        if self.data.anchored:
+            anchor = self.complete(mean[None])[0]
+            target = replace(target, data=self.data.rebuilt(self.data.losses, anchor))
+        for group in self.groups:
+            anchored = group.anchored(lambda x, rest=target: rest.energy(x)[1], mean, sd)
+            target = replace(target, groups=(*target.groups, anchored))
+        return target
 
     def calibrated(self, draws: np.ndarray) -> tuple["Target", dict[str, float]]:
         """Set the automatic weights for the q that gave these antithetic draws.
@@ -138,13 +177,19 @@ class Target:
         mean, half = draws.mean(axis=0), draws[: len(draws) // 2]
         centre = self.complete(mean[None])[0]
         states = np.resize(self.states, (len(half), self.states.shape[1]))
-        traces = self.scored.data.traces(centre, np.hstack([half, states]) - centre, self.powers)
-        weights, changes = dict(self.weights), dict.fromkeys(traces, np.inf)
+        deviations = np.hstack([half, states]) - centre
+        traces = self.scored.data.traces(centre, deviations, self.powers)
+        for group in self.groups:
+            traces |= (
+                group.studies.traces(centre, deviations, group.powers) if group.studies else {}
+            )
+        before = self.all_weights
+        weights, changes = dict(before), dict.fromkeys(traces, np.inf)
         for name, (numerator, denominator) in traces.items():
             if numerator > 0 and denominator > 0 and np.isfinite(numerator / denominator):
                 weights[name] = float(numerator / denominator)
-                changes[name] = abs(float(np.log(weights[name] / self.weights[name])))
-        return replace(self, weights=weights), changes
+                changes[name] = abs(float(np.log(weights[name] / before[name])))
+        return self.weighted(weights), changes
 
     def _joint(self, thetas: np.ndarray, gradient: Gradient) -> tuple[np.ndarray, np.ndarray]:
         weights = {name: weight / self.temperature for name, weight in self.weights.items()}
@@ -157,6 +202,9 @@ class Target:
             for name, tilt in scored.tilts.items():
                 values += weights[name] * thetas @ tilt
                 slopes += weights[name] * tilt
+            for group in (x for x in self.groups if x.studies):
+                more_values, more_slopes = group.total(thetas, self.temperature, gradient)
+                values, slopes = values + more_values, slopes + more_slopes
             values += losses
             slopes += loss_slopes
         return np.where(np.isfinite(values), values, np.inf), slopes

@@ -106,7 +106,22 @@ def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Datase
     for name, array in arrays.items():
         if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:
             dataset = dataset.assign_coords({dataset[name].dims[0]: labels})
+    for group in (x for x in target.groups if x.studies):
+        assert group.studies
+        found = group.studies.row_weights(thetas[:: -(-len(thetas) // count)], {})[group.name]
+        for key, effect in zip(group.keys, group.groups.names, strict=True):
+            dim, labels = _group_labels(graph, (key, effect), found.shape[1])
+            dataset[key] = xr.DataArray(found.mean(axis=0), {dim: labels}, dim)
     return with_row_labels(dataset, graph.model)
+
+
+def _group_labels(graph: ModelGraph, names: Sequence[str], count: int) -> tuple[str, np.ndarray]:
+    """Return the dimension of the groups, from the first of these variables that names it."""
+    model = graph.model
+    for dim in (x for name in names for x in model.named_vars_to_dims.get(name, ())):
+        if len(model.coords.get(dim) or ()) == count:
+            return dim, _labels(model.coords[dim])
+    return f"{names[0]}_dim_0", np.arange(count)
 
 
 def _observed_labels(graph: ModelGraph, name: str) -> np.ndarray | None:

@@ -1,7 +1,5 @@
 """Rebuild a fit from its ArviZ data and its model."""
 
-from dataclasses import replace
-
 import numpy as np
 import pymc as pm
 
@@ -47,7 +45,7 @@ def restore_fit(
     fit = Fit(
         problem,
         problem.q.params_from(saved.parameters),
-        replace(problem.target(), weights=settings["weights"]),
+        problem.target().weighted(settings["weights"]),
         is_started=True,
         history=tuple(saved.history),
         verdict=saved.verdict,
@@ -59,4 +57,7 @@ def restore_fit(
                 f"This is another model, or other data: the log density of {name!r} differs from "
                 "when the fit was made. Pass the model that was fitted, with its data."
             )
-    return fit
+    if not problem.groups:
+        return fit
+    draws = fit.sample(400, np.random.default_rng(0))
+    return fit.but(target=fit.target.anchored_at(draws.mean(axis=0), draws.std(axis=0)))

@@ -295,8 +295,8 @@ def test_censoring_bounds_made_from_the_outcomes_are_refused():
         gvi.GVI(BETA)
 
 
-def test_robust_loss_on_one_joint_row_warns():
-    with pm.Model(), pytest.warns(gvi.ConvergenceWarning, match="'y' is one joint row"):
+def test_robust_loss_on_one_joint_row_is_refused_with_the_rewrite():
+    with pm.Model(), pytest.raises(gvi.GVIError, match=r"'y' is one joint row.*gp\.Latent"):
         pm.MvNormal("y", pm.Normal("mu") * np.ones(3), np.eye(3), observed=[0.1, -0.3, 0.4])
         gvi.fit(loss=BETA, random_seed=0)
 

@@ -131,7 +131,9 @@ def test_partitions_that_spill_to_disk_give_the_same_fit(table, cramped_client):
 @pytest.mark.slow
 def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, cramped_client):
     def load(rows):
-        data = LocalData(ModelGraph(build_with_a_matrix(rows)), {"y": gvi.LogLoss()}, "numpy")
+        data = LocalData(
+            ModelGraph(build_with_a_matrix(rows)).scorable, {"y": gvi.LogLoss()}, "numpy"
+        )
         get_worker().watched = weakref.ref(data.observations["y"].logp)
         return Partition(data)
 
@@ -154,7 +156,7 @@ def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, 
 def test_a_partition_that_is_being_freed_cannot_be_reached(table, monkeypatch):
     seen = []
     monkeypatch.setattr(spilling, "_share_of_worker", lambda nbytes: 1.0)
-    data = LocalData(ModelGraph(make_build()(table)), {"y": gvi.LogLoss()}, "numpy")
+    data = LocalData(ModelGraph(make_build()(table)).scorable, {"y": gvi.LogLoss()}, "numpy")
     partition = Partition(data)
     cached = weakref.ref(partition)
     monkeypatch.setattr(spilling, "release", lambda share: seen.append(cached()))

@@ -149,7 +149,7 @@ def test_a_users_own_sparse_gp_is_recognised():
 def test_a_minibatch_costs_the_same_however_many_rows_there_are():
     def cost(rows):
         graph = ModelGraph(sparse_gp(X[:rows], Y[:rows], inducing=5))
-        return LocalData(graph, {"y": gvi.LogLoss()}, "numpy").cost({"y": np.arange(10)})
+        return LocalData(graph.scorable, {"y": gvi.LogLoss()}, "numpy").cost({"y": np.arange(10)})
 
     assert cost(120) == cost(40)
 

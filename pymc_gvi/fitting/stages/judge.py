@@ -90,7 +90,7 @@ def _solver(fit: Fit) -> Iterator[str]:
 def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
     target, layout = fit.target, fit.graph.layout
     centre = target.complete(thetas.mean(axis=0)[None])
-    ignored = {name: x[0] for name, x in target.data.ignored(centre, {}).items()}
+    ignored = {name: x[0] for name, x in target.on_rows({}).ignored(centre).items()}
     is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
     if fit.log_loss_fit is not None:
         for name in sorted(fit.problem.structure.scales):
@@ -103,19 +103,14 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
                 )
     for name, share in ignored.items():
         if share > 0.5:
+            parts = "rows" if name in target.weights else "groups"
             yield (
-                f"Most rows of {name!r} ({share:.0%}) were down-weighted, so the fit describes a "
-                "minority. Check the likelihood against the data, or use a milder loss."
+                f"Most {parts} of {name!r} ({share:.0%}) were down-weighted, so the fit describes "
+                "a minority. Check the likelihood against the data, or use a milder loss."
             )
-    for name, observation in fit.graph.observations.items():
+    for name in fit.graph.observations:
         if caution := target.data.losses[name].caution(target.data.rows[name]):
             yield f"In {name!r}, {caution}"
-        is_one_row = observation.logp.ndim == 0 and observation.data.size > 1
-        if is_one_row and target.data.losses[name].redescends:
-            yield (
-                f"All of {name!r} is one joint row, so the loss cannot discount a single outlier. "
-                "Write the likelihood row by row, with a latent GP or as a regression on lags."
-            )
     if fit.unsettled:
         yield (
             f"The automatic weight of {quoted(fit.unsettled)} did not settle. Use a milder loss "
@@ -132,7 +127,8 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
 def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
     """Find the weights that took a prior's pull for noise in the data, and so gave way to it."""
     target = fit.target
-    names = [name for name in target.automatic if not target.data.losses[name].trusts_likelihood]
+    losses = target.data.losses.items()
+    names = [name for name, x in losses if x.weight == "auto" and not x.trusts_likelihood]
     if fit.log_loss_fit is None or not names:
         return
     mean = thetas.mean(axis=0)
@@ -140,12 +136,12 @@ def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
     # A weight that has given way hides the gap, so it is also found where the log loss ends up.
     at_plain, _ = target.calibrated(fit.log_loss_fit.mean + np.vstack([steps, -steps]))
     for name in names:
-        losses, _ = target.data.total(means, {name: 1.0}, target.powers, {}, False)
+        totals, _ = target.data.total(means, {name: 1.0}, target.powers, {}, False)
         weight = max(target.weights[name], at_plain.weights[name]) / target.temperature
         # Under its own loss, a fit trails another by about half a nat a parameter at most.
-        trails = weight * (losses[0] - losses[1]) > 3 + fit.problem.family.size
+        trails = weight * (totals[0] - totals[1]) > 3 + fit.problem.family.size
         # With every row on one side of a kink, the curvature and the weight are only rounding.
-        has_vanished = 0 < target.weights[name] * np.abs(losses).max() < 1e-6
+        has_vanished = 0 < target.weights[name] * np.abs(totals).max() < 1e-6
         if trails or has_vanished:
             yield (
                 f"The prior conflicts with {name!r}, and the automatic weight gave way to it, so "

@@ -28,8 +28,7 @@ def search(
             fit = fit.but(target=replace(fit.target, weights=target.weights))
         if np.isfinite(iterate.value):
             yield (fit := fit.stepped(iterate.q, iterate.value))
-    is_own = optimum.target.data is not problem.likelihood or optimum.target.stand_in
-    if is_own and not problem.without_gradient:
+    if not problem.without_gradient:
         fit = fit.but(target=optimum.target)
     return fit.but(
         point=optimum.q,

@@ -1,0 +1,178 @@
+"""A loss on whole groups, each scored as one study of a meta-analysis.
+
+If a group's rows put its effect at m with variance V, integrating the effect out leaves the factor
+``N(m | mean, S + V)`` in the posterior. That factor is divided out, and the loss of m under the
+same Normal takes its place. A loss on the effects' own density would have no minimum.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.coupling import Gradient as Slopes
+from pymc_gvi.graph.groups import Groups, effect_behind, find_groups
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.structure import Structure
+from pymc_gvi.graph.term import Gradient, Term
+from pymc_gvi.losses import Loss
+from pymc_gvi.objective.data import LocalData
+from pymc_gvi.objective.evidence import Evidence, check_size, measure
+
+#: A group whose squared distance from the population, in sds, is past this plus twice its number
+#: of effects is shrunk less and less, down to this share of the usual pull.
+ODD, LEAST_PULL = 12, 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class GroupLoss:
+    """The loss of some groups. It counts once it is anchored, near a fit of the rest.
+
+    Attributes
+    ----------
+    keys
+        The names that the user gave. The first stands for all.
+    studies
+        The groups' estimates, as the data of the loss.
+    rest
+        The part of the energy that has no weight.
+    """
+
+    keys: tuple[str, ...]
+    loss: Loss
+    graph: ModelGraph
+    groups: Groups
+    prior: Term
+    weight: float
+    studies: LocalData | None = None
+    rest: Term | None = None
+
+    @property
+    def name(self) -> str:
+        return self.keys[0]
+
+    @property
+    def powers(self) -> dict[str, float]:
+        return {self.name: self.loss.power}
+
+    def at_power(self, power: float) -> "GroupLoss":
+        field = self.loss.power_field
+        return replace(self, loss=replace(self.loss, **{field: power})) if field else self
+
+    def anchored(self, gradient: Callable, centre: np.ndarray, sd: np.ndarray) -> "GroupLoss":
+        """Measure the evidence by the ``gradient`` of the energy without this loss."""
+        graph = self.graph
+        evidence = measure(
+            graph,
+            self.groups,
+            lambda thetas: gradient(thetas) - self.prior.total(graph.with_start_state(thetas))[1],
+            centre,
+            sd,
+        )
+        anchor = graph.with_start_state(centre[None])[0]
+        study, rest = self._graphs(evidence, anchor)
+        studies = LocalData({self.name: study}, {self.name: self.loss}, "numpy")
+        return replace(
+            self, studies=studies, rest=Term({"loss": rest}, graph.layout, anchor, "numpy")
+        )
+
+    def total(
+        self, thetas: np.ndarray, temperature: float, gradient: Gradient
+    ) -> tuple[np.ndarray, np.ndarray]:
+        assert self.studies
+        assert self.rest
+        weights = {self.name: self.weight / temperature}
+        values, slopes = self.studies.total(thetas, weights, self.powers, {}, gradient)
+        more_values, more_slopes = self.rest.total(thetas, gradient=gradient)
+        return values + more_values, slopes + more_slopes
+
+    def _graphs(self, evidence: Evidence, anchor: np.ndarray) -> tuple[Observation, Variable]:
+        groups, layout, k = self.groups, self.graph.layout, self.groups.columns.shape[1]
+        mean, growth = _times(groups.scale, groups.mean[..., None])[..., 0], np.zeros(1)
+        for slot in layout.continuous:
+            change = slot.input.ravel() - evidence.centre[slot.columns]
+            if (drift := evidence.drift[..., slot.columns]).any():
+                mean -= pt.dot(drift.reshape(-1, slot.size), change).reshape(drift.shape[:2])
+            if (slopes := evidence.growth[:, slot.columns]).any():
+                growth = growth + pt.dot(slopes, change)
+        root = _times(groups.scale, groups.root)
+        between, within = (
+            _times(root, root.mT),
+            evidence.covariances * pt.exp(growth)[:, None, None],
+        )
+
+        distances, _ = _standardised(between + within, evidence.estimates - mean)
+        oddness = (distances / (ODD + 2 * k)) ** 4
+        widening = 1 + oddness / (1 + LEAST_PULL * oddness)
+        widened = _standardised(
+            widening[:, None, None] * between + within, evidence.estimates - mean
+        )
+        own = _solved(groups.root, groups.effects - groups.mean)
+        rest = own * (1 / widening - 1) + k * pt.log(widening) - widened[0] - widened[1]
+
+        if k == 1:
+            data, rv = (
+                evidence.estimates[:, 0],
+                pm.Normal.dist(mean[:, 0], pt.sqrt(between + within)[:, 0, 0]),
+            )
+        else:
+            data, rv = evidence.estimates, pm.MvNormal.dist(mean, between + within)
+        value = pt.tensor(dtype="float64", shape=data.shape)
+        study = Observation(self.name, rv, value, data, pm.logp(rv, value), 1.0, layout, anchor)
+        return study, rest.sum() / 2
+
+
+def group_losses(
+    graph: ModelGraph,
+    structure: Structure,
+    losses: Mapping[str, Loss],
+    gradient: Slopes,
+    theta: np.ndarray,
+) -> tuple[GroupLoss, ...]:
+    """Return the losses of the named effects, those with the most groups first."""
+    found: list[tuple[tuple[str, ...], Loss, Groups]] = []
+    for key, loss in losses.items():
+        name = effect_behind(graph, structure, key)
+        if any(name in x.names for _, _, x in found):
+            raise GVIError(f"loss names the effect {name!r} twice. Give it one loss.")
+        groups = find_groups(graph, name, gradient, theta)
+        for i, (keys, other_loss, other) in enumerate(found):
+            if joined := other.joined(groups):
+                if other_loss != loss:
+                    raise GVIError(
+                        f"{quoted((*keys, key))} are effects of the same groups, which are "
+                        "discounted as a whole. Give them the same loss."
+                    )
+                found[i] = (*keys, key), loss, joined
+                break
+        else:
+            found.append(((key,), loss, groups))
+    result = []
+    for keys, loss, groups in sorted(found, key=lambda x: -len(x[2].columns)):
+        check_size(graph, groups)
+        weight = 1.0 if loss.weight == "auto" else float(loss.weight)
+        prior = prior_term(graph, groups.names, "numpy")
+        result.append(GroupLoss(keys, loss, graph, groups, prior, weight))
+    return tuple(result)
+
+
+def _times(a: Variable, b: Variable) -> Variable:
+    """Multiply stacks of small matrices."""
+    return (a[..., None] * b[:, None]).sum(axis=2)
+
+
+def _solved(root: Variable, gaps: Variable) -> Variable:
+    """Return the squared length of each row of ``gaps`` in the units of its lower ``root``."""
+    return (pt.linalg.solve_triangular(root, gaps, lower=True, b_ndim=1) ** 2).sum(axis=1)
+
+
+def _standardised(cov: Variable, gaps: Variable) -> tuple[Variable, Variable]:
+    """Return the squared distances under each covariance, and its log determinant."""
+    root = pt.linalg.cholesky(cov)
+    return _solved(root, gaps), 2 * pt.log(pt.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
