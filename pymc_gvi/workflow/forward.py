@@ -17,7 +17,9 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.interpreter import simulate
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.rewrites import by_value, split_checks, substitute, with_dims_of
+from pymc_gvi.graph.steps import Series, as_series
 from pymc_gvi.workflow.draws import stacked, template
+from pymc_gvi.workflow.forecast import steps_of
 from pymc_gvi.workflow.new_data import NewData, dims_of
 
 #: Transforms that tie the entries of a variable to each other.
@@ -38,6 +40,8 @@ class Forward:
         #: The draws of each input. The first only counts them.
         self.given = {pt.dscalar(): np.zeros(posterior.sizes["chain"] * posterior.sizes["draw"])}
         self.constants = {name: pt.constant(x) for name, x in new.values.items()}
+        #: The input that stands for each fitted variable.
+        self.inputs: dict[str, Variable] = {}
         #: Each input whose fitted groups stand in other places than before, with their dimension.
         self.moved: list[tuple[Variable, str]] = []
         self._known = {
@@ -50,6 +54,14 @@ class Forward:
     def build(self, variables: Sequence[Variable]) -> list[Variable]:
         """Write variables of the model in terms of the inputs in ``given``."""
         return split_checks(self._graph.express(self._rebuilt(variables)))[0]
+
+    def hold_as_input(self, name: str) -> Variable:
+        """Make a container an input, which holds the fitted data."""
+        container, value = self._model[name], self.new.old_value(name)
+        variable = self.inputs[name] = pt.tensor(dtype=container.dtype, shape=value.shape)
+        self.given[variable] = value[None]
+        self._known[container] = with_dims_of(container, variable)
+        return variable
 
     def log_likelihood(self) -> dict[str, np.ndarray]:
         """Return the log density of every fitted row at each draw.
@@ -76,7 +88,7 @@ class Forward:
             if x in self._known:
                 continue
             if x in model.free_RVs:
-                self._known[x] = self._free(x)
+                self._known[x] = self._unfitted(x) if self._is_unfitted(x) else self._free(x)
             elif x in model.observed_RVs:
                 self._known[x] = self._observed(x)
             elif x in model.data_vars:
@@ -96,9 +108,57 @@ class Forward:
                 )
         if isinstance(rv.owner.op, MinibatchRandomVariable):
             rv = rv.owner.inputs[0]
+        if series := self._series(rv):
+            return self._observed_series(rv, series, tuple(shape))
         if isinstance(rv.type, TensorType) and (tuple(shape) != old or self._graph.batch_size):
             rv = change_dist_size(rv, shape[: rv.ndim - (rv.owner.op.ndim_supp or 0)])
         return self._rebuilt([rv.owner.clone().outputs[rv.index]])[0]
+
+    def _series(self, rv: Variable) -> Series | None:
+        return as_series(rv) and as_series(rv, self._rebuilt(rv.owner.inputs))
+
+    def _observed_series(self, rv: Variable, series: Series, shape: tuple[int, ...]) -> Variable:
+        data, dims = (
+            self._graph.data_of(self._model.rvs_to_values[rv]),
+            dims_of(self._model, rv.name),
+        )
+        time, length = dims[series.axis], data.shape[series.axis]
+        if time not in self.new.named or (self._places(str(time), length) >= 0).all():
+            return series.fresh(shape[: series.axis], shape[series.axis])
+        if others := [dim for dim in dims if dim != time and dim in self.new.coords]:
+            raise GVIError(
+                f"A forecast of {rv.name!r} goes on from its data, so it keeps the fitted labels "
+                f"of {others[0]!r}. Pass new labels of {time!r} alone."
+            )
+        return self._continued(series, pt.constant(data), data.shape, str(time))
+
+    def _continued(self, series: Series, past: Variable, shape: Sequence, dim: str) -> Variable:
+        """Return a series at the new labels of its time, given its fitted ``past``."""
+        length = shape[series.axis]
+        fitted = self._model.coords.get(dim) or range(length)
+        steps = steps_of(dim, fitted, self.new.coords[dim], self._places(dim, length))
+        whole = series.extended(past, tuple(shape[: series.axis]), max(steps.max() + 1 - length, 0))
+        return pt.take(whole, steps, series.axis)
+
+    def _is_unfitted(self, rv: Variable) -> bool:
+        """Say whether a variable was added after the fit, to forecast with."""
+        if rv.name in self._posterior:
+            return False
+        return bool(as_series(rv)) or rv not in by_value(self._model.observed_RVs)
+
+    def _unfitted(self, rv: Variable) -> Variable:
+        """Draw a variable given the fitted ones, and given the data of the observed ones."""
+        model = self._model
+        data = {
+            x: pt.constant(self._graph.data_of(model.rvs_to_values[x])) for x in model.observed_RVs
+        }
+        (given_data,) = substitute([rv.owner.clone().outputs[rv.index]], data)
+        if (series := self._series(given_data)) is None:
+            return self._rebuilt([given_data])[0]
+        old = self._graph.observe(self._graph.express([rv]))[0].shape
+        dims, coords = dims_of(model, rv.name), self.new.coords
+        shape = tuple(len(coords[x]) if x in coords else n for x, n in zip(dims, old, strict=True))
+        return series.fresh(shape[: series.axis], shape[series.axis])
 
     def _new_rows(self, rv: Variable, dim: str | None, old: int) -> int | None:
         """Return the number of rows in the new data that feed ``rv``, if any do."""
@@ -118,7 +178,8 @@ class Forward:
                 "values for each, with the same rows."
             )
         for x in model.free_RVs:
-            if x in used and dims_of(model, x.name) == (None,) and self._draws(x).shape[1] == old:
+            is_unnamed = dims_of(model, x.name) == (None,) and not self._is_unfitted(x)
+            if x in used and is_unnamed and self._draws(x).shape[1] == old:
                 raise GVIError(
                     f"{x.name!r} has one entry for each fitted row, so its draws may not apply to "
                     "new rows. Give it dims: those of the rows, to draw new entries from the "
@@ -138,7 +199,7 @@ class Forward:
         one = template(draws)
         expected = self._graph.observe(self._graph.express([rv]))[0].shape
         is_same = one.shape == expected and all(
-            _as_text(model.coords[dim]) == _as_text(one[dim].to_index())
+            as_text(model.coords[dim]) == as_text(one[dim].to_index())
             for dim in dims
             if dim in one.coords and model.coords.get(dim) is not None
         )
@@ -153,8 +214,10 @@ class Forward:
         """Return the draws of a free variable, with new entries drawn from the population."""
         draws, dims = self._draws(rv), dims_of(self._model, rv.name)
         is_new, moved = np.zeros(draws.shape[1:], dtype=bool), []
+        series = as_series(rv)
+        time = dims[series.axis] if series and dims[series.axis] in self.new.named else None
         for axis, dim in enumerate(dims):
-            if dim in self.new.coords:
+            if dim in self.new.coords and dim != time:
                 places = self._places(dim, is_new.shape[axis])
                 draws, is_new = draws.take(places, axis + 1), is_new.take(places, axis)
                 np.moveaxis(is_new, axis, 0)[places < 0] = True
@@ -162,13 +225,22 @@ class Forward:
                     self._check_exchangeable(rv, axis)
                 if ((places >= 0) & (places != np.arange(len(places)))).any():
                     moved.append(dim)
-        fitted = pt.tensor(dtype=rv.dtype, shape=is_new.shape)
-        self.given[fitted] = draws
-        self.moved += [(fitted, str(dim)) for dim in moved]
-        if not is_new.any():
-            return with_dims_of(rv, fitted)
-        fresh = change_dist_size(rv, is_new.shape[: rv.ndim - rv.owner.op.ndim_supp])
-        return pt.switch(is_new, self._rebuilt([fresh])[0], fitted)
+        result = self.inputs[rv.name] = pt.tensor(dtype=rv.dtype, shape=is_new.shape)
+        self.given[result] = draws
+        self.moved += [(result, str(dim)) for dim in moved]
+        series = self._series(rv) if time or is_new.any() else None
+        if is_new.any():
+            if series:
+                fresh = series.fresh(is_new.shape[: series.axis], is_new.shape[series.axis])
+            else:
+                batch = is_new.shape[: rv.ndim - rv.owner.op.ndim_supp]
+                (fresh,) = self._rebuilt([change_dist_size(rv, batch)])
+            result = pt.switch(is_new, fresh, result)
+        if series and time:
+            result = self._continued(series, result, is_new.shape, time)
+            if as_text(self.new.coords[time])[:1] != as_text(self._model.coords[time] or [0])[:1]:
+                self.moved.append((self.inputs[rv.name], time))
+        return with_dims_of(rv, result)
 
     def _places(self, dim: str, length: int) -> np.ndarray:
         """Return where each new label stands among the fitted ones, or -1."""
@@ -177,8 +249,8 @@ class Forward:
             return np.full(len(labels), -1)
         if len(set(labels)) < len(labels):
             raise GVIError(f"coords repeats labels of {dim!r}. Name each group once.")
-        fitted = {label: place for place, label in enumerate(_as_text(old))}
-        return np.array([fitted.get(label, -1) for label in _as_text(labels)])
+        fitted = {label: place for place, label in enumerate(as_text(old))}
+        return np.array([fitted.get(label, -1) for label in as_text(labels)])
 
     def _check_exchangeable(self, rv: Variable, axis: int) -> None:
         model, op = self._model, rv.owner.op
@@ -188,9 +260,10 @@ class Forward:
             raise GVIError(
                 f"The entries of {rv.name!r} along {dims_of(model, rv.name)[axis]!r} are tied to "
                 "each other or to a Potential, so a new one cannot be drawn from the population. "
-                "Predict for the fitted ones only, or give them independent priors."
+                "Predict for the fitted ones only, or give them independent priors. To forecast a "
+                "random walk or a pm.AR, pass the new times as coords=."
             )
 
 
-def _as_text(labels: Sequence) -> list[str]:
+def as_text(labels: Sequence) -> list[str]:
     return [str(label) for label in pd.Index(list(labels), tupleize_cols=False)]

@@ -67,8 +67,11 @@ class NewData:
         for name, array in self.values.items():
             self._check_lengths(name, array.shape)
 
+    def old_value(self, name: str) -> np.ndarray:
+        return self.containers[name].get_value(borrow=True)
+
     def old_shape(self, name: str) -> tuple[int, ...]:
-        return self.containers[name].get_value(borrow=True).shape
+        return self.old_value(name).shape
 
     def check_left_out(self, name: str) -> None:
         """Refuse a container that is needed, was not given, and no longer fits."""

@@ -25,6 +25,7 @@ from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
 from pymc_gvi.workflow.same_model import check_same_scaling, spare_variables
+from pymc_gvi.workflow.ties import check_ties
 
 
 def predict(
@@ -45,6 +46,7 @@ def predict(
     model
         The model that was fitted. By default, the model in context. As in
         ``pm.sample_posterior_predictive``, any model with the same free variables is run forward.
+        A free variable that the fit lacks, such as a forecast's ``pm.AR``, is drawn given the rest.
     data
         New values by ``pm.Data`` name; containers that are left out keep theirs. The columns of a
         data frame are matched by name. No values are needed for the observed variables. Without
@@ -52,7 +54,8 @@ def predict(
     coords
         New labels by dimension. A group whose label was fitted keeps its posterior, and one with a
         new label is drawn from the population. All group indices refer to these labels, and a new
-        one that is negative or too large is refused.
+        one that is negative or too large is refused. A time series goes on from its fitted end
+        through the new labels, and an observed one keeps its data at the fitted labels.
     var_names
         The variables and Deterministics to return, by default the observed variables.
     random_seed
@@ -67,7 +70,8 @@ def predict(
     Warns
     -----
     UserWarning
-        If the posterior has variables that the model lacks.
+        If the posterior has variables that the model lacks, or the model combines rows of data
+        that were replaced.
     """
     posterior, model = posterior_of(idata), pm.modelcontext(model)
     if not isinstance(model, pm.Model):
@@ -89,6 +93,7 @@ def predict(
     try:
         graphs = forward.build([model[name] for name in names])
         _check_indices(graphs, forward)
+        check_ties(model, posterior, new, names)
         rng = get_random_generator(random_seed, copy=False)
         arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
     except GVIError:
