@@ -284,3 +284,20 @@ def _check_finite(name: str, values: np.ndarray, columns: Columns) -> None:
 def _some(items: Iterable[object], limit: int = 10) -> str:
     listed = list(items)
     return quoted(listed[:limit]) + f" and {len(listed) - limit} more" * (len(listed) > limit)
+
+
+def as_codes(argument: str, labels: Any, rows: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Number the labels of each variable's rows in sorted order, alike for all the variables."""
+    given = labels if isinstance(labels, Mapping) else dict.fromkeys(rows, labels)
+    if set(given) != set(rows):
+        raise GVIError(f"{argument} has labels for {quoted(given)}. Give them for {quoted(rows)}.")
+    for name, count in rows.items():
+        if np.shape(given[name]) != (count,):
+            raise GVIError(
+                f"{argument} has shape {np.shape(given[name])}, but {name!r} has {count} rows. "
+                "Pass one label for each row, or a dict of those by observed variable."
+            )
+    codes, _ = pd.factorize(pd.concat([pd.Series(given[name]) for name in rows]), sort=True)
+    if (codes < 0).any():
+        raise GVIError(f"{argument} has missing labels. Give every row one.")
+    return dict(zip(rows, np.split(codes, np.cumsum(list(rows.values()))[:-1]), strict=True))

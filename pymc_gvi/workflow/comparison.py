@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
@@ -22,6 +23,7 @@ from pymc_gvi.workflow.draws import (
     select,
     varying_sd,
 )
+from pymc_gvi.workflow.folds import is_structured
 from pymc_gvi.workflow.parallel import shared_seed
 from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
 
@@ -34,7 +36,8 @@ def compare(
     reference: Any = None,
     observed: Names = None,
     trim: float = 0.1,
-    folds: int | None = None,
+    folds: int | ArrayLike | Mapping[str, ArrayLike] | None = None,
+    future: bool = False,
     client: Any = None,
     random_seed: RandomState = None,
 ) -> pd.DataFrame:
@@ -51,8 +54,9 @@ def compare(
         The posterior variables to list and to take distances over, all by default.
     reference
         The name of the fit that distances are taken from, by default the first.
-    observed, trim, folds, client, random_seed
-        As in :func:`loo`. Only fits by GVI take folds, and the others keep importance sampling.
+    observed, trim, folds, future, client, random_seed
+        As in :func:`loo`. Only fits by GVI take a number of folds, and the others keep importance
+        sampling.
 
     Returns
     -------
@@ -99,8 +103,10 @@ def compare(
             if reason := importance.obstacle(idata, models.get(key)):
                 warnings.warn(f"The fit {key!r} has no score. {reason}", stacklevel=2)
                 continue
-            own_folds = folds if importance.saved_fit(idata) else None
-            found = score(idata, models.get(key), observed, trim, own_folds, client, seed)
+            own_folds = (
+                folds if importance.saved_fit(idata) or is_structured(folds, future) else None
+            )
+            found = score(idata, models.get(key), observed, trim, own_folds, future, client, seed)
             scores[key] = found
             if found.warning:
                 reason = unreliable(found.pareto_k, found.good_k)
@@ -158,8 +164,11 @@ def _score_table(
     elif scored:
         table.loc["rank"] = table.loc["robust_elpd"].rank(ascending=False, method="min") - 1
         parts = {i: trimmed_total(x.elpd_i.to_numpy().ravel(), trim)[1] for i, x in scored.items()}
+        clusters = next(iter(scored.values())).clusters
         best = parts[table.loc["robust_elpd"].idxmax()]
-        table.loc["robust_dse", list(parts)] = [total_se(x - best) for x in parts.values()]
+        table.loc["robust_dse", list(parts)] = [
+            total_se(x - best, clusters) for x in parts.values()
+        ]
     return table
 
 

@@ -13,6 +13,7 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage.draws import Request, unlabelled
 from pymc_gvi.storage.groups import labelled
+from pymc_gvi.workflow.folds import Folds
 from pymc_gvi.workflow.parallel import run_each, warn_of
 from pymc_gvi.workflow.refits import refit
 
@@ -21,36 +22,32 @@ DRAWS = 4000
 
 
 def cross_validate(
-    fit: Fit, names: list[str], folds: int, is_corrected: bool, client: Any, seed: int
+    fit: Fit, folds: Folds, is_corrected: bool, client: Any, seed: int
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """Return each row's log predictive density when it is held out, and when it is not."""
-    terms, rng = fit.data.terms, np.random.default_rng(seed)
-    if single := [name for name in names if terms[name].rows < 2]:
-        raise GVIError(
-            f"{single[0]!r} is one row, as a whole time series is, so no part can be held out. "
-            "Leave it out of observed."
-        )
-    if folds > (most := max(terms[name].rows for name in names)):
-        raise GVIError(f"folds is {folds}, but there are {most} rows. Pass at most that many.")
-    fold_of = {name: rng.permutation(terms[name].rows) % folds for name in names}
-    request = Request(DRAWS, 1, correct=is_corrected)
-    outcomes = run_each(partial(_hold_out, fit, fold_of, request, seed), range(folds), client)
+    terms, request = fit.data.terms, Request(DRAWS, 1, correct=is_corrected)
+    for name in folds.of_row if folds.is_future else ():
+        if (is_first := fit.graph.observations[name].is_first) is not None and is_first.ndim > 1:
+            raise GVIError(
+                f"The rows of {name!r} are whole series, so they have no order in time. Score a "
+                "model with one row for each series and time, or leave out future."
+            )
+    outcomes = run_each(partial(_hold_out, fit, folds, request, seed), range(folds.count), client)
     warn_of({f"fold {fold + 1}": problems for fold, (_, problems) in enumerate(outcomes)})
 
-    held = {name: np.empty(terms[name].shape) for name in names}
+    held = {name: np.full(terms[name].shape, np.nan) for name in folds.of_row}
     for fold, (densities, _) in enumerate(outcomes):
         for name, values in densities.items():
-            held[name][fold_of[name] == fold] = values
-    every_row = {name: np.arange(terms[name].rows) for name in names}
+            held[name][folds.of_row[name] == fold] = values
+    every_row = {name: np.arange(terms[name].rows) for name in held}
     seen, model = _predictive_densities(fit, every_row, request, seed)[0], fit.graph.model
     return labelled(model, held), labelled(model, seen)
 
 
 def _hold_out(
-    fit: Fit, fold_of: dict[str, np.ndarray], request: Request, seed: int, fold: int
+    fit: Fit, folds: Folds, request: Request, seed: int, fold: int
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    kept = {name: np.flatnonzero(x != fold) for name, x in fold_of.items()}
-    held = {name: np.flatnonzero(x == fold) for name, x in fold_of.items() if fold in x}
+    kept, held = folds.kept(fold), folds.held(fold)
     without = refit(fit, rows=kept, checks="later" if request.correct else "never", seed=seed)
     return _predictive_densities(without, held, request, seed)
 

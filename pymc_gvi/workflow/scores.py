@@ -1,18 +1,21 @@
 """Predictive scores on rows that are left out."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
+from numpy.typing import ArrayLike
 from pymc.util import RandomState
 from scipy import special
 
-from pymc_gvi.compat import ArviZData, Scores, to_scores
-from pymc_gvi.errors import GVIError, check_count, check_number
+from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.compat import ArviZData, Scores, from_arviz, to_arviz, to_scores
+from pymc_gvi.errors import GVIError, check_number
+from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.importance import MAX_PARETO_K
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance, kfold
@@ -25,9 +28,9 @@ from pymc_gvi.workflow.draws import (
     stacked,
     template,
 )
+from pymc_gvi.workflow.folds import is_structured, split
 from pymc_gvi.workflow.parallel import check_client, shared_seed
 
-DEFAULT_FOLDS = 10
 SCORE_ADVICE = "Use a robust loss, or score a fit by GVI with folds=."
 
 
@@ -37,7 +40,8 @@ def loo(
     *,
     observed: Names = None,
     trim: float = 0.1,
-    folds: int | None = None,
+    folds: int | ArrayLike | Mapping[str, ArrayLike] | None = None,
+    future: bool = False,
     client: Any = None,
     random_seed: RandomState = None,
 ) -> Scores:
@@ -59,6 +63,11 @@ def loo(
         The share of the rows, those predicted worst, that the robust score leaves out.
     folds
         Use this many folds, whatever the divergence. Where folds are needed, the default is 10.
+        With a label for each row, or a dict of those by observed variable, the rows that share a
+        label are left out together, which scores predictions for new groups.
+    future
+        Predict the later half of the rows from earlier ones alone, in 10 blocks or in ``folds``.
+        Rows are in the order of time, unless ``folds`` holds the time of each.
     client
         A ``dask.distributed.Client`` to fit the folds on.
     random_seed
@@ -77,7 +86,7 @@ def loo(
         If importance sampling is unreliable for some rows.
     """
     model = model or pm.Model.get_context(error_if_none=False)
-    scores = score(idata, model, observed, trim, folds, client, shared_seed(random_seed))
+    scores = score(idata, model, observed, trim, folds, future, client, shared_seed(random_seed))
     if scores.warning:
         warnings.warn(unreliable(scores.pareto_k, scores.good_k), stacklevel=2)
     return scores
@@ -88,44 +97,50 @@ def score(
     model: pm.Model | None,
     observed: Names,
     trim: float,
-    folds: int | None,
+    folds: Any,
+    future: bool,
     client: Any,
     seed: int,
 ) -> Scores:
     """Do the work of :func:`loo`, and leave the warning to the caller."""
     check_number("trim", trim, below=0.5)
     check_client(client)
-    if folds is not None:
-        check_count("folds", folds)
-        if folds < 2 or model is None or importance.saved_fit(idata) is None:
-            raise GVIError(
-                "To score by folds, pass a fit by gvi.sample, its model= and at least 2 folds."
-            )
+    is_whole = is_structured(folds, future)
+    if is_whole or folds is not None:
+        if model is None or (importance.saved_fit(idata) is None and not is_whole):
+            raise GVIError("To score by folds, pass a fit by gvi.sample and its model=.")
     elif reason := importance.obstacle(idata, model):
         raise GVIError(reason)
 
     pooled = partial(_pooled, idata, model)
-    if folds is None and importance.has_ratios(idata):
+    clusters = None
+    if folds is None and not future and importance.has_ratios(idata):
         rows = importance.pointwise(idata, model, seed)
         names = select(observed, rows.log_likelihood, "observed")
         held, seen, pareto_k = map(pooled, zip(*(_reweighted(rows, x) for x in names), strict=True))
         method, count, good_k = "importance sampling", rows.count, rows.good_k
         diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
     else:
-        fit = restore_fit(idata, model)
+        fit, is_corrected = _refittable(idata, model, seed)
         names = select(observed, fit.graph.observations, "observed")
-        folds = folds or max(min(DEFAULT_FOLDS, max(fit.data.rows.values())), 2)
-        is_corrected = bool(posterior_of(idata).attrs.get("corrected"))
-        densities = kfold.cross_validate(fit, names, folds, is_corrected, client, seed)
+        sizes = {name: fit.data.rows[name] for name in names}
+        parts = split(sizes, folds, future, np.random.default_rng(seed))
+        densities = kfold.cross_validate(fit, parts, is_corrected, client, seed)
         held, seen = (pooled([x[name] for name in names]) for x in densities)
-        method, count, good_k = f"{folds}-fold cross-validation", kfold.DRAWS, MAX_PARETO_K
+        if parts.is_grouped:
+            by_row = [(densities[1][x].T * 0 + parts.of_row[x]).T for x in names]
+            clusters = pooled(by_row).to_numpy().ravel().astype(int)
+        if future:
+            held = held.dropna(held.dims[0])
+            seen = seen.where(pooled([densities[0][x] for x in names]).notnull())
+        method, count, good_k = parts.method, kfold.DRAWS, MAX_PARETO_K
         diagnostics = {"warning": False}
 
     values = held.to_numpy().ravel()
     robust, contributions = trimmed_total(values, trim)
     fields = {
         "elpd": float(values.sum()),
-        "se": total_se(values),
+        "se": total_se(values, clusters),
         "p": float(seen.sum() - values.sum()),
         "n_samples": count,
         "n_data_points": values.size,
@@ -133,7 +148,8 @@ def score(
         "good_k": good_k,
         "elpd_i": held,
     }
-    extras = {"robust_elpd": robust, "robust_se": total_se(contributions), "method": method}
+    extras = {"robust_elpd": robust, "robust_se": total_se(contributions, clusters)}
+    extras |= {"method": method, "clusters": clusters}
     return to_scores(fields | diagnostics, extras)
 
 
@@ -144,7 +160,22 @@ def trimmed_total(values: np.ndarray, trim: float) -> tuple[float, np.ndarray]:
     return float(len(values) * kept.mean()), np.maximum(values, kept[0]) * len(values) / len(kept)
 
 
-def total_se(values: np.ndarray) -> float:
+def _refittable(idata: ArviZData, model: pm.Model | None, seed: int) -> tuple[Fit, bool]:
+    """Return a fit of the same posterior, and whether chains are to correct its draws."""
+    if importance.saved_fit(idata):
+        return restore_fit(idata, model), bool(posterior_of(idata).attrs.get("corrected"))
+    if reason := importance.obstacle(to_arviz(_without_stored(idata)), model):
+        raise GVIError(reason)
+    fit = prepare(Choices(model=model, random_seed=seed), "auto").advance()
+    return fit, not fit.verdict.is_right
+
+
+def _without_stored(idata: ArviZData) -> dict[str, xr.Dataset]:
+    return {name: x for name, x in from_arviz(idata).items() if name != "log_likelihood"}
+
+
+def total_se(values: np.ndarray, clusters: np.ndarray | None = None) -> float:
+    values = values if clusters is None else np.bincount(clusters, values)
     return float(np.sqrt(len(values) * values.var(ddof=1)))
 
 
