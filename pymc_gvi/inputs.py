@@ -14,6 +14,9 @@ from pymc_gvi.errors import GVIError, quoted
 
 Labels: TypeAlias = tuple[Hashable, ...]
 
+#: The most coefficients with a dense covariance, which then takes 0.8 GB.
+MAX_DENSE = 10_000
+
 _NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 
 
@@ -134,9 +137,22 @@ def as_mean(mean: Any, like: Columns) -> np.ndarray:
     return _per_coefficient("mean", mean, values, like)
 
 
+def as_root(name: str, cov: Any, like: Columns) -> np.ndarray:
+    """Return the sds of independent coefficients, or the Cholesky factor of correlated ones."""
+    if (values := _floats(name, cov)).ndim == 2:
+        root = as_covariance(name, cov, like)[1]
+        return root if np.tril(root, -1).any() else root.diagonal().copy()
+    return _sds(name, _per_coefficient(name, cov, values, like), like)
+
+
 def as_covariance(name: str, cov: Any, like: Columns) -> tuple[np.ndarray, np.ndarray]:
     """Return a variance, variances or a covariance as a matrix and its lower Cholesky factor."""
     values = _floats(name, cov)
+    if like.size > MAX_DENSE:
+        raise GVIError(
+            f"There are {like.size} coefficients, and a dense {name} holds at most {MAX_DENSE}. "
+            "Fit a factory's model by gvi.sample, with one variance for each coefficient."
+        )
     if values.ndim < 2:
         matrix = np.diag(_per_coefficient(name, cov, values, like))
     elif values.shape != (like.size, like.size):
@@ -149,13 +165,7 @@ def as_covariance(name: str, cov: Any, like: Columns) -> tuple[np.ndarray, np.nd
         labelled = isinstance(cov, pd.DataFrame) and _row_labels(cov) is not None
         matrix = as_matrix(name, cov if labelled else values, like)[0][rows]
 
-    labels = np.array(like.names if like.labels else range(like.size), dtype=object)
-    if (bad := np.diag(matrix) <= 0).any():
-        raise GVIError(
-            f"{name} is not positive definite: the variance in rows {_some(labels[bad])} is not "
-            "above 0. Give every coefficient a positive variance."
-        )
-    sd = np.sqrt(np.diag(matrix))
+    labels, sd = _coefficient_labels(like), _sds(name, np.diag(matrix), like)
     if (bad := np.abs(matrix - matrix.T) > 1e-6 * np.outer(sd, sd)).any():
         raise GVIError(
             f"{name} is not symmetric in rows {_some(labels[bad.any(axis=1)])}. "
@@ -172,6 +182,20 @@ def as_covariance(name: str, cov: Any, like: Columns) -> tuple[np.ndarray, np.nd
             "those before them. Weaken the correlations, or add to the diagonal."
         )
     return matrix, factor
+
+
+def _coefficient_labels(like: Columns) -> np.ndarray:
+    return np.array(like.names if like.labels else range(like.size), dtype=object)
+
+
+def _sds(name: str, variances: np.ndarray, like: Columns) -> np.ndarray:
+    if (bad := variances <= 0).any():
+        raise GVIError(
+            f"{name} is not positive definite: the variance in rows "
+            f"{_some(_coefficient_labels(like)[bad])} is not above 0. Give every coefficient a "
+            "positive variance."
+        )
+    return np.sqrt(variances)
 
 
 def _per_coefficient(name: str, given: Any, values: np.ndarray, like: Columns) -> np.ndarray:

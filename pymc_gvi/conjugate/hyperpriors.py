@@ -51,6 +51,16 @@ def default_priors(
     return {"sigma2": (0.5, float(noise / 200)), "rho2": (float(shape), float(shape * size))}
 
 
+def likely_penalty(spectrum: Spectrum, priors: dict[str, tuple[float, float]]) -> float:
+    """Return the ratio of sigma2 to rho2 that is most probable under these hyper-priors."""
+    penalties = spectrum.log_penalties(step=0.2)
+    sigma2 = spectrum.ridge_line(penalties)[0] * np.exp(np.linspace(-2, 2, 21))[:, None]
+    pair = {"sigma2": sigma2, "rho2": sigma2 / np.exp(penalties)}
+    log_prior = sum(-a * np.log(pair[name]) - b / pair[name] for name, (a, b) in priors.items())
+    best = (spectrum.log_evidence(*pair.values()) + log_prior).max(axis=0).argmax()
+    return float(np.exp(penalties[best]))
+
+
 def _median_residual(X: np.ndarray, y: np.ndarray, rank: int) -> float:
     """Return the size of a residual from least squares on the half of the rows that fit best."""
     rows = np.argsort(y)[:: max(len(y) // max(2000, 10 * rank), 1)]

@@ -10,11 +10,12 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph import Apply, Op
 from pytensor.tensor import TensorVariable
 
-from pymc_gvi.conjugate.hyperpriors import as_shape_and_scale, default_priors
+from pymc_gvi.conjugate.hyperpriors import as_shape_and_scale, default_priors, likely_penalty
 from pymc_gvi.conjugate.spectrum import Spectrum
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.features import FeatureMap, fit_features
-from pymc_gvi.inputs import Columns, as_covariance, as_data, as_mean, row_index
+from pymc_gvi.inputs import Columns, as_data, as_mean, as_root, row_index
+from pymc_gvi.models.scaling import Scaling, warn_if_crushed
 from pymc_gvi.models.table import model_with_table
 
 __all__ = ["hierarchical_regression", "linear_regression", "nig_regression"]
@@ -28,6 +29,7 @@ def linear_regression(
     mean: ArrayLike,
     cov: ArrayLike,
     features: Any = None,
+    standardize: bool = False,
 ) -> pm.Model:
     r"""Build a regression with a Gaussian prior and known noise.
 
@@ -49,6 +51,9 @@ def linear_regression(
         The map :math:`\phi`: one from :mod:`pymc_gvi.features`; a scikit-learn transformer, of
         which a copy is fitted to X; or a function from an array of shape (rows, columns) to one
         of shape (rows, features). By default X is used as given, with no intercept.
+    standardize : bool, default False
+        Put the prior on ``standard_theta``, the coefficients of features with an sd of 1, and
+        report ``theta`` in raw units. If a feature is constant, the others and y are centred.
 
     Returns
     -------
@@ -56,15 +61,23 @@ def linear_regression(
         With the variables ``theta`` (dimension ``feature``) and ``y`` (``row``), and the data
         ``X`` (``row``, ``column``). Raw rows set as ``X`` go through the same feature map.
 
+    Warns
+    -----
+    UserWarning
+        If one prior scale for all crushes an intercept, or a feature in other units.
+
     See Also
     --------
     pymc_gvi.conjugate.GaussianLinear : The exact posterior.
     """
     check_number("sigma", sigma)
     rows, targets, phi = _prepare(X, y, features)
-    with _new_model(rows, X, phi, features) as model:
-        theta = _coefficients(phi, mean, cov, "cov", scale=1.0)
+    scaling = Scaling.of(phi(rows), targets) if standardize else None
+    with _new_model(rows, X, phi, features, scaling) as model:
+        theta = _coefficients(phi, mean, cov, "cov", 1.0, scaling)
         _observe(model["X"], phi, theta, np.float64(sigma), targets)
+    if not standardize and np.ndim(cov) == 0 and not np.any(mean):
+        warn_if_crushed(phi(rows), targets, sigma**2 / float(np.asarray(cov)), phi.names)
     return model
 
 
@@ -77,6 +90,7 @@ def nig_regression(
     a: float,
     b: float,
     features: Any = None,
+    standardize: bool = False,
 ) -> pm.Model:
     r"""Build a regression with unknown noise and the Normal-inverse-gamma prior.
 
@@ -87,7 +101,7 @@ def nig_regression(
 
     Parameters
     ----------
-    X, y, features
+    X, y, features, standardize
         As for :func:`linear_regression`.
     mean : float or array_like
         m, for all features or for each.
@@ -108,10 +122,13 @@ def nig_regression(
     check_number("a", a)
     check_number("b", b)
     rows, targets, phi = _prepare(X, y, features)
-    with _new_model(rows, X, phi, features) as model:
+    scaling = Scaling.of(phi(rows), targets) if standardize else None
+    with _new_model(rows, X, phi, features, scaling) as model:
         sigma = pt.sqrt(_variance("sigma2", (a, b)))
-        theta = _coefficients(phi, mean, unscaled_cov, "unscaled_cov", scale=sigma)
+        theta = _coefficients(phi, mean, unscaled_cov, "unscaled_cov", sigma, scaling)
         _observe(model["X"], phi, theta, sigma, targets)
+    if not standardize and np.ndim(unscaled_cov) == 0 and not np.any(mean):
+        warn_if_crushed(phi(rows), targets, 1 / float(np.asarray(unscaled_cov)), phi.names)
     return model
 
 
@@ -122,16 +139,17 @@ def hierarchical_regression(
     sigma2_prior: Any = None,
     rho2_prior: Any = None,
     features: Any = None,
+    standardize: bool = False,
 ) -> pm.Model:
     r"""Build a regression that learns both the noise and the size of its coefficients.
 
     .. math:: \theta \sim N(0, \rho^2 I), \qquad y_i \sim N(\phi(x_i)^\top \theta, \sigma^2)
 
-    All coefficients share ``rho2``, so give the features comparable scales.
+    All coefficients share ``rho2``, so give the features comparable scales, or ``standardize``.
 
     Parameters
     ----------
-    X, y, features
+    X, y, features, standardize
         As for :func:`linear_regression`.
     sigma2_prior, rho2_prior : (float, float) or PyMC distribution, optional
         The shape and scale of an inverse-gamma, or an unnamed distribution of positive values
@@ -148,14 +166,20 @@ def hierarchical_regression(
     pymc_gvi.conjugate.full_bayes : The posterior by quadrature.
     """
     rows, targets, phi = _prepare(X, y, features)
+    design, response = phi(rows), targets
+    scaling = Scaling.of(design, targets) if standardize else None
+    if scaling:
+        design, response = scaling.standardised(design, targets)
     if sigma2_prior is None or rho2_prior is None:
-        design = phi(rows)
-        defaults = default_priors(Spectrum.of(design, targets), design, targets)
+        spectrum = Spectrum.of(design, response)
+        defaults = default_priors(spectrum, design, response)
+        if rho2_prior is None and not standardize:
+            warn_if_crushed(design, targets, likely_penalty(spectrum, defaults), phi.names)
         sigma2_prior = defaults["sigma2"] if sigma2_prior is None else sigma2_prior
         rho2_prior = defaults["rho2"] if rho2_prior is None else rho2_prior
-    with _new_model(rows, X, phi, features) as model:
+    with _new_model(rows, X, phi, features, scaling) as model:
         sigma2, rho2 = _variance("sigma2", sigma2_prior), _variance("rho2", rho2_prior)
-        theta = pm.Normal("theta", 0.0, pt.sqrt(rho2), dims="feature")
+        theta = _coefficients(phi, 0.0, 1.0, "cov", pt.sqrt(rho2), scaling)
         _observe(model["X"], phi, theta, pt.sqrt(sigma2), targets)
     return model
 
@@ -185,21 +209,32 @@ def _prepare(
     return rows.copy(), targets.copy(), fit_features(features, rows, columns)
 
 
-def _new_model(rows: np.ndarray, X: ArrayLike, phi: FeatureMap, features: Any) -> pm.Model:
+def _new_model(
+    rows: np.ndarray, X: ArrayLike, phi: FeatureMap, features: Any, scaling: Scaling | None
+) -> pm.Model:
     coords: dict[str, Any] = {"feature": phi.names}
     if phi.columns.labels is not None:
         coords["column"] = phi.columns.labels
-    return model_with_table(rows, row_index(X), coords, learns=hasattr(features, "fit"))
+    return model_with_table(
+        rows, row_index(X), coords, learns=hasattr(features, "fit") or bool(scaling)
+    )
 
 
 def _coefficients(
-    phi: FeatureMap, mean: ArrayLike, cov: ArrayLike, cov_name: str, scale: Any
+    phi: FeatureMap,
+    mean: ArrayLike,
+    cov: ArrayLike,
+    cov_name: str,
+    scale: Any,
+    scaling: Scaling | None,
 ) -> TensorVariable:
-    like = Columns(len(phi.names), phi.names)
-    mu, (_, root) = as_mean(mean, like), as_covariance(cov_name, cov, like)
-    if np.tril(root, -1).any():
-        return pm.MvNormal("theta", mu, chol=scale * pt.as_tensor(root), dims="feature")
-    return pm.Normal("theta", mu, scale * pt.as_tensor(root.diagonal().copy()), dims="feature")
+    like, name = Columns(len(phi.names), phi.names), "standard_theta" if scaling else "theta"
+    mu, root = as_mean(mean, like), as_root(cov_name, cov, like)
+    if root.ndim == 2:
+        theta = pm.MvNormal(name, mu, chol=scale * pt.as_tensor(root), dims="feature")
+    else:
+        theta = pm.Normal(name, mu, scale * pt.as_tensor(root), dims="feature")
+    return pm.Deterministic("theta", scaling.raw(theta), dims="feature") if scaling else theta
 
 
 def _variance(name: str, prior: Any) -> TensorVariable:

@@ -11,13 +11,10 @@ from pytensor.tensor import TensorVariable
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.inputs import Columns, as_data, row_index
+from pymc_gvi.models.scaling import without_gross_outliers
 from pymc_gvi.models.table import model_with_table
 
 Task: TypeAlias = Literal["regression", "classification"]
-
-#: A target is left out of the standardising beyond this many median absolute deviations.
-#: Skewed but clean data reach 20.
-FENCE = 30
 
 
 @dataclass(frozen=True)
@@ -78,8 +75,7 @@ class Training:
 
     def centre_and_scale(self) -> tuple[np.float64, np.float64]:
         """Return the mean and sd of the targets, without any gross outliers."""
-        distance = np.abs(self.targets - np.median(self.targets))
-        kept = self.targets[distance <= FENCE * np.median(distance[distance > 0])]
+        kept = without_gross_outliers(self.targets)
         return kept.mean(), kept.std()
 
     def noise(self) -> TensorVariable:

@@ -1,3 +1,4 @@
+import warnings
 from functools import cache
 
 import cloudpickle
@@ -241,3 +242,18 @@ def test_a_fit_after_setting_other_rows_is_refused(rows):
     pm.set_data({"X": X[:rows]}, model)
     with pytest.raises(gvi.GVIError, match=r"'y' does not fit its data.*set_data"):
         gvi.GVI(model=model)
+
+
+def test_a_crushed_intercept_is_warned_of_and_standardising_gives_least_squares():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(40), rng.normal([3, 150, 18], [1, 70, 2], (40, 3))])
+    y = X @ [27, -4, -0.02, 0.5] + rng.normal(0, 2.5, 40)
+    with pytest.warns(UserWarning, match="crushes 'x0'.*standardize=True"):
+        gvi.models.linear_regression(X, y, sigma=2.5, mean=0, cov=4)
+    with warnings.catch_warnings(action="error"):
+        model = gvi.models.hierarchical_regression(X, y, standardize=True)
+    idata = gvi.sample(model=model, random_seed=0)
+    theta, exact = idata.posterior["theta"], np.linalg.lstsq(X, y)[0]
+    assert (abs(theta.mean(("chain", "draw")) - exact) < 0.3 * theta.std(("chain", "draw"))).all()
+    predicted = gvi.predict(idata, model, {"X": X[:2]}, random_seed=0).predictions["y"]
+    np.testing.assert_allclose(predicted.mean(("chain", "draw")), X[:2] @ exact, atol=0.3)
