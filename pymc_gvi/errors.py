@@ -21,10 +21,11 @@ class ConvergenceWarning(UserWarning):
     """The fit was returned, but should not be trusted. The message says what to try."""
 
 
-def warn_of_each(messages: Iterable[str], stacklevel: int) -> None:
-    """Give each message as a ``ConvergenceWarning``, with ``stacklevel`` as the caller would."""
-    for message in messages:
-        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel + 1)
+def warn_of_each(messages: Iterable[str], stacklevel: int, cautions: Iterable[str] = ()) -> None:
+    """Give ``ConvergenceWarning``s and milder ``cautions``, with the caller's ``stacklevel``."""
+    for category, texts in ((UserWarning, cautions), (ConvergenceWarning, messages)):
+        for text in texts:
+            warnings.warn(text, category, stacklevel=stacklevel + 1)
 
 
 def quoted(names: Iterable[object]) -> str:

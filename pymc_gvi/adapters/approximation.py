@@ -1,8 +1,9 @@
 """A fitted approximation, and its draws."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from numpy.typing import ArrayLike
 from pymc.util import RandomState, get_random_generator
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
@@ -51,6 +52,7 @@ class GVIApproximation(FamilyApproximation):
         log_likelihood: bool = False,
         resample: bool = False,
         correct: bool | Literal["auto"] = False,
+        calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
     ) -> ArviZData:
         """Draw from the approximation, with nothing to compile.
 
@@ -58,13 +60,13 @@ class GVIApproximation(FamilyApproximation):
         result is PyMC's own ``MultiTrace``, by PyMC's slower route.
         """
         if not return_inferencedata:
-            if correct or resample:
+            if correct or resample or calibrate is not False:
                 raise GVIError("A MultiTrace holds q's own draws. Leave out return_inferencedata.")
             with self.model:
                 return super().sample(draws, random_seed=random_seed, return_inferencedata=False)
-        request = Request(draws, chains, var_names, log_likelihood, resample, correct)
+        request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
         seed = self.rng.randint(2**30) if random_seed is None else random_seed
         idata = draw(read_fit(self), request, get_random_generator(seed, copy=False))
-        known = self.warnings if self._has_warned else self._fit.verdict.faults
+        known = set(self.warnings) - set(() if self._has_warned else self._fit.verdict.q_faults)
         warn_of_each([x for x in warnings_of(idata) if x not in known], stacklevel=2)
         return idata

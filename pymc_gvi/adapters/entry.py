@@ -1,9 +1,10 @@
 """``fit`` and ``sample``: GVI in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.preparation import Choices, prepare
@@ -32,7 +33,7 @@ def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
     run = prepare(Choices.of(choices))
     run.fit.problem.describe()
     result = run.advance(progressbar=progressbar)
-    warn_of_each(result.verdict.warnings, stacklevel=2)
+    warn_of_each(result.verdict.warnings, stacklevel=2, cautions=result.verdict.cautions)
     return GVIApproximation(result, run.seed)
 
 
@@ -44,6 +45,7 @@ def sample(
     log_likelihood: bool = False,
     resample: bool = False,
     correct: bool | Literal["auto"] = "auto",
+    calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
     progressbar: bool = True,
     **choices: Any,
 ) -> ArviZData:
@@ -65,6 +67,10 @@ def sample(
         Move q's draws to the Gibbs posterior by short Hamiltonian chains. ``"auto"`` does so
         where it is needed, if the divergence is KL and the family was left to us. ``True``
         insists, and ``False`` gives q's own draws.
+    calibrate
+        ``True`` gives the global parameters their sandwich spread, which holds even if the
+        likelihood is wrong about the noise. With a label for each row, or a dict of those by
+        observed variable, rows that share a label may also depend on each other.
     progressbar, **choices
         As in :func:`fit`.
 
@@ -78,16 +84,18 @@ def sample(
     -----
     ConvergenceWarning
         If the fit should not be trusted. Its draws are still returned.
+    UserWarning
+        If the rows that were discounted are neighbours, which suggests a wrong model.
     """
     check_count("draws, the only argument without a keyword,", draws)
-    request = Request(draws, chains, var_names, log_likelihood, resample, correct)
+    request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
     # Check the choices against the model and make the plan, before any work is done.
     run = prepare(Choices.of(choices), request.checks)
-    request.check(run.fit.problem)
+    request.check(run.fit)
     run.fit.problem.describe()
     # Run the plan's stages, which fit q and judge it.
     result = run.advance(progressbar=progressbar)
     # Draw from q, or from chains that start there, and label the draws.
     idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
-    warn_of_each(warnings_of(idata), stacklevel=2)
+    warn_of_each(warnings_of(idata), stacklevel=2, cautions=result.verdict.cautions)
     return idata

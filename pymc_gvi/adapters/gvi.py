@@ -209,5 +209,5 @@ class GVI(Inference):
         self._adopt(judge_unfinished(fit, self._run.rng, reason))
 
     def _report(self) -> GVIApproximation:
-        warn_of_each(self.approx.warnings, stacklevel=3)
+        warn_of_each(self.approx.warnings, stacklevel=3, cautions=self.approx._fit.verdict.cautions)
         return self.approx

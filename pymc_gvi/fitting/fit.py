@@ -29,6 +29,10 @@ class Verdict:
         The warnings about q's own draws, which chains correct.
     spills
         Those of them that say that q leaves the support, and so stand whatever its moments.
+    too_narrow
+        The warning that the sandwich is clearly wider, which calibrating answers.
+    cautions
+        Signs that the model is wrong, though the fit of it is right.
     checked
         How q was compared with the posterior, or ``"none"`` and why.
     is_near, is_right
@@ -45,10 +49,12 @@ class Verdict:
     is_near: bool = False
     is_right: bool = False
     is_broken: bool = True
+    too_narrow: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self.faults + self.q_faults
+        return self.faults + self.q_faults + self.too_narrow
 
     @property
     def converged(self) -> bool:

@@ -12,6 +12,7 @@ from pymc_gvi.fitting.stages import (
     anneal,
     check,
     descend,
+    doubt,
     extend,
     integrate,
     judge,
@@ -104,6 +105,10 @@ def make_plan(fit: Fit, search: Search) -> Plan:
         )
     if search.checks != "never" and not is_corrected:
         stages += _checking(fit, solver)
+    is_robust = problem.redescends or fit.target.automatic
+    if search.checks != "never" and is_robust and not problem.partitions:
+        purpose = "Compare the spread with the sandwich, and see whether discounted rows cluster."
+        stages.append(Stage("doubt", purpose, doubt.doubt))
     return Plan(problem.family.name, problem.family_reason, solver, reason, tuple(stages))
 
 

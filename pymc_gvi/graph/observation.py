@@ -62,6 +62,14 @@ class Observation:
         given[self.value] = np.broadcast_to(self.data, (draws, *self.data.shape))
         return simulate(split_checks(graphs)[0], given, np.random.default_rng(0))
 
+    def replicated(self, thetas: np.ndarray) -> np.ndarray:
+        """Draw a data set from the likelihood at each full draw, or NaN if it has no sampler."""
+        try:
+            given = self.layout.read(thetas)
+            return simulate(split_checks([self.rv])[0], given, np.random.default_rng(0))[0]
+        except NotImplementedError:  # the only way in which a CustomDist says so
+            return np.full((1, *self.data.shape), np.nan)
+
     def freeze(self, graphs: Sequence[Variable], draws: int = 1) -> list[np.ndarray]:
         """Like :meth:`evaluate`, for numbers that become part of the loss."""
         self.anchored = True

@@ -185,6 +185,13 @@ class Table:
     def select(self, rows: Rows) -> list[np.ndarray]:
         return [array[(*[ALL_ROWS] * axis, rows)] for array, axis in self._arrays]
 
+    def side_by_side(self, rows: np.ndarray) -> np.ndarray:
+        """Return the distinct columns that vary over these rows, as one matrix."""
+        parts = [np.moveaxis(x.take(rows, axis), axis, -1) for x, axis in self._arrays[1:]]
+        table = np.vstack([np.zeros(len(rows)), *(x.reshape(-1, len(rows)) for x in parts)])
+        distinct = {x.tobytes(): x for x in table[np.ptp(table, axis=1) > 0]}
+        return np.array(list(distinct.values())).reshape(-1, len(rows)).T
+
     def distinct(self, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the first of each set of equal rows and the sets' sizes, if they are far fewer."""
         labels = np.zeros(len(data), dtype=int)

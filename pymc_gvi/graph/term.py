@@ -123,6 +123,10 @@ class Term:
     def nbytes(self) -> int:
         return self.data.nbytes + sum(column.nbytes for column in self._table.select(ALL_ROWS))
 
+    def predictors(self, rows: np.ndarray) -> np.ndarray:
+        """Return a table of the numbers that the chosen rows take from the model's data."""
+        return self._table.side_by_side(rows)
+
     def cost(self, rows: int | None = None) -> int:
         """Return the number of elements computed for one draw."""
         fixed, per_row, _ = self._work

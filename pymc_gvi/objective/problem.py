@@ -196,7 +196,7 @@ class Problem:
         )
 
     @cached_property
-    def _nearby(self) -> np.ndarray:
+    def nearby(self) -> np.ndarray:
         """A few draws near the start, where no gradient is zero by symmetry."""
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (4, self.graph.layout.size))
         return self.graph.start[: self.graph.layout.size] + jitter
@@ -211,7 +211,7 @@ class Problem:
             )
         plain = self.target(self.likelihood)
         found = group_losses(
-            self.graph, self.structure, losses, lambda x: plain.energy(x)[1], self._nearby[0]
+            self.graph, self.structure, losses, lambda x: plain.energy(x)[1], self.nearby[0]
         )
         return tuple(x for x in found if x.loss != LogLoss())
 
@@ -226,9 +226,9 @@ class Problem:
                 tuple(name for block in self.blocks for name in block.names),
                 any(is_truncated(x.distribution) for x in self.graph.observations.values()),
                 lambda thetas: plain.energy(thetas, has_gradient)[1],
-                self._nearby[0],
+                self.nearby[0],
                 lambda thetas: self._prior.total(self.graph.with_start_state(thetas))[1],
-                cache(partial(find_sums, self.graph, self._nearby[0])),
+                cache(partial(find_sums, self.graph, self.nearby[0])),
                 has_gradient and not (self.blocks or self.by_score or self.solver == "stochastic"),
             )
             self.family, self.family_reason = family_choice.bind_family(family, context)
@@ -262,7 +262,7 @@ class Problem:
         slots = [self.graph.layout[x] for x in data.variables_in_steps(name)]
         if not slots or name in data.without_gradient:
             return False
-        thetas = self.graph.with_start_state(self._nearby)
+        thetas = self.graph.with_start_state(self.nearby)
         slopes = data.total(thetas, {name: 1}, {name: 1}, {}, True)[1]
         return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 

@@ -145,6 +145,10 @@ class Target:
                 slopes.append(np.where(shares > 0, shares * gradients, 0.0).sum(axis=1))
         return np.concatenate(values), np.concatenate(slopes)
 
+    def scored_losses(self, thetas: np.ndarray) -> np.ndarray:
+        """Return the part of the energy at each full draw that is not the prior's."""
+        return self._joint(thetas, False)[0] - self.prior.total(thetas, gradient=False)[0]
+
     def complete(self, thetas: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Append a state drawn given each draw, or with no ``rng`` the most probable state."""
         if not self.states.size:

@@ -2,24 +2,24 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pymc as pm
 
 from pymc_gvi.compat import ArviZData, smooth_weights, to_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count
-from pymc_gvi.fitting import importance
+from pymc_gvi.fitting import importance, sandwich
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.importance import LEVEL, MAX_PARETO_K
 from pymc_gvi.fitting.plan import Checks, corrects_unasked
 from pymc_gvi.fitting.progress import progress_bar
 from pymc_gvi.fitting.stages.check import Correction, correct
-from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
+from pymc_gvi.storage.calibration import calibrated, clusters_of
 from pymc_gvi.storage.groups import labelled, pointwise_groups, row_groups, stored_names
 
 #: Proposals for each draw that importance resampling keeps.
@@ -36,12 +36,15 @@ class Request:
     log_likelihood: bool = False
     resample: bool = False
     correct: bool | Literal["auto"] = False
+    calibrate: Any = False
 
-    def check(self, problem: Problem) -> list[str]:
+    def check(self, fit: Fit) -> list[str]:
         """Refuse draws that cannot be had, and return the names of the variables to store."""
         check_count("draws", self.draws)
         check_count("chains", self.chains)
-        graph, var_names = problem.graph, self.var_names
+        problem, graph, var_names = fit.problem, fit.graph, self.var_names
+        if self.calibrate is not False:
+            clusters_of(fit, self.calibrate)
         if self.correct is not True and self.correct is not False and self.correct != "auto":
             raise GVIError(f"correct must be 'auto', True or False, got {self.correct!r}.")
         if self.resample and self.correct is True:
@@ -76,17 +79,26 @@ def draw(
     fit: Fit, request: Request, rng: np.random.Generator, progressbar: bool = False
 ) -> ArviZData:
     """Return the draws, corrected as requested. The caller gives the warnings that they record."""
-    names, graph = request.check(fit.problem), fit.graph
-    fit, thetas, correction, is_resampled = unlabelled(fit, request, rng, progressbar)
-    is_corrected = correction.thetas is not None
-    posterior = labelled(graph.model, graph.draws(names, thetas, rng), request.chains)
-    done = {"resampled": int(is_resampled), "corrected": int(is_corrected)}
-    posterior.attrs = (
-        record.attributes(fit, correction.warnings_for(fit)) | done | correction.attributes
+    names, graph, chains = request.check(fit), fit.graph, request.chains
+    is_calibrated = request.calibrate is not False
+    # The sandwich needs the posterior's covariance, however few draws are wanted.
+    each = max(request.draws, is_calibrated * -(-sandwich.DRAWS // chains))
+    fit, own, correction, is_resampled = unlabelled(
+        fit, replace(request, draws=each), rng, progressbar
     )
-    groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, thetas)
+    kept = np.arange(len(own)) % each < request.draws if each > request.draws else slice(None)
+    thetas, done, problems = own, {}, correction.warnings_for(fit)
+    if is_calibrated and not fit.verdict.is_broken:
+        thetas, done, more = calibrated(fit, own, request.calibrate)
+        problems = correction.warnings_for(fit.judged(too_narrow=more))
+    thetas, is_corrected = thetas[kept], correction.thetas is not None
+    posterior = labelled(graph.model, graph.draws(names, thetas, rng), chains)
+    posterior.attrs = record.attributes(fit, problems) | done | correction.attributes
+    posterior.attrs |= {"resampled": int(is_resampled), "corrected": int(is_corrected)}
+    groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, own)
     if is_corrected:
-        groups["sample_stats"] = labelled(pm.Model(model=None), correction.stats, request.chains)
+        stats = {name: x[kept] for name, x in correction.stats.items()}
+        groups["sample_stats"] = labelled(pm.Model(model=None), stats, chains)
     if request.log_likelihood:
         groups |= pointwise_groups(graph, fit.target, thetas, request.chains)
     return to_arviz(groups | {"variational": record.write(fit)})

@@ -1,6 +1,7 @@
 """Turn draws into labelled ArviZ data."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -74,6 +75,20 @@ def labelled(
             dims.append(dim)
         variables[name] = (dims, array)
     return xr.Dataset(variables, coords)
+
+
+def entry_labels(variable: xr.DataArray) -> list[str]:
+    """Label each entry of a variable as ArviZ does: ``a``, or ``a[north, slope]``."""
+    axes = [map(str, variable[x].to_index()) for x in variable.dims if x not in ("chain", "draw")]
+    name = str(variable.name)
+    return [f"{name}[{', '.join(place)}]" for place in product(*axes)] if axes else [name]
+
+
+def column_labels(graph: ModelGraph, columns: np.ndarray) -> list[str]:
+    """Label some of the unconstrained coordinates."""
+    arrays = labelled(graph.model, {x.name: np.zeros(x.shape) for x in graph.layout})
+    labels = [label for slot in graph.layout for label in entry_labels(arrays[slot.name])]
+    return [labels[column] for column in columns]
 
 
 def _labels(values: Sequence) -> np.ndarray:

@@ -41,21 +41,31 @@ class Record:
     @property
     def verdict(self) -> Verdict:
         settings, own = self.settings, tuple(self.settings.get("q_faults", ()))
+        too_narrow = tuple(settings.get("too_narrow", ()))
         return Verdict(
-            tuple(x for x in settings["warnings"] if x not in own),
+            tuple(x for x in settings["warnings"] if x not in own + too_narrow),
             own,
             pareto_k=np.nan if settings["pareto_k"] is None else settings["pareto_k"],
             checked=settings.get("checked", "none: the fit was saved before chains checked fits"),
             is_right=settings.get("checked") == "importance sampling",
             is_broken=False,
+            too_narrow=too_narrow,
+            cautions=tuple(settings.get("cautions", ())),
+        )
+
+    @property
+    def holds_no_code(self) -> bool:
+        """Whether the loss and the divergence can be rebuilt from the record alone."""
+        return all(
+            part["options"] is not None and part["name"] in module.__all__
+            for name, module in (("loss", losses), ("divergence", divergences))
+            for part in _parts(self.settings[name])
         )
 
     @property
     def is_log_loss(self) -> bool:
         """Whether every observed variable had the log loss, under any weight."""
-        saved = self.settings["loss"]
-        parts = [part for _, part in saved] if isinstance(saved, list) else [saved]
-        return all(part["name"] == "LogLoss" for part in parts)
+        return all(part["name"] == "LogLoss" for part in _parts(self.settings["loss"]))
 
     def choice(self, name: str, given: Any = None) -> Any:
         """Rebuild the ``"loss"`` or the ``"divergence"``, or check the one that is given."""
@@ -86,6 +96,7 @@ def attributes(fit: Fit, warnings: tuple[str, ...]) -> dict[str, str | int | flo
         "weights": json.dumps(dict(fit.weights)),
         "converged": int(not warnings),
         "warnings": "\n".join(warnings),
+        "cautions": "\n".join(verdict.cautions),
         "checked": verdict.checked,
     } | ({} if np.isnan(verdict.pareto_k) else {"pareto_k": verdict.pareto_k})
 
@@ -118,6 +129,8 @@ def write(fit: Fit) -> xr.Dataset:
         "is_automatic": problem.is_automatic,
         "warnings": list(verdict.warnings),
         "q_faults": list(verdict.q_faults),
+        "too_narrow": list(verdict.too_narrow),
+        "cautions": list(verdict.cautions),
         "checked": verdict.checked,
         "pareto_k": None if np.isnan(verdict.pareto_k) else verdict.pareto_k,
         "model": fingerprint(fit),
@@ -157,6 +170,10 @@ def _encode(choice: Any) -> Any:
     options = {x.name: getattr(choice, x.name) for x in fields(choice)}
     is_plain = all(isinstance(x, str | int | float | np.number) for x in options.values())
     return {"name": type(choice).__name__, "options": options if is_plain else None}
+
+
+def _parts(saved: Any) -> list[dict[str, Any]]:
+    return [part for _, part in saved] if isinstance(saved, list) else [saved]
 
 
 def _key(key: Any) -> str | list:

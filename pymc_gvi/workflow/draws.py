@@ -1,7 +1,6 @@
 """Read draws out of any ArviZ data, whatever its chains and draws."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +10,12 @@ import xarray as xr
 
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.sandwich import DRAWS
 from pymc_gvi.models.table import with_row_labels
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.storage.draws import Request, unlabelled
+from pymc_gvi.storage.groups import entry_labels
 
 Names: TypeAlias = str | Sequence[str] | None
 Fits: TypeAlias = Mapping[Any, ArviZData]
@@ -60,11 +64,15 @@ def template(draws: xr.DataArray) -> xr.DataArray:
     return draws.isel(chain=0, draw=0, drop=True)
 
 
-def entry_labels(variable: xr.DataArray) -> list[str]:
-    """Label each entry of a variable as ArviZ does: ``a``, or ``a[north, slope]``."""
-    axes = [map(str, variable[x].to_index()) for x in variable.dims if x not in SAMPLE_DIMS]
-    name = str(variable.name)
-    return [f"{name}[{', '.join(place)}]" for place in product(*axes)] if axes else [name]
+def own_thetas(fit: Fit, idata: ArviZData) -> np.ndarray:
+    """Return full unconstrained draws of the fitted posterior, before any calibration."""
+    posterior = posterior_of(idata)
+    is_corrected = bool(posterior.attrs.get("corrected"))
+    count = posterior.sizes["chain"] * posterior.sizes["draw"]
+    if is_corrected and "calibrated" not in posterior.attrs and count >= DRAWS / 2:
+        return fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
+    with fit_settings():
+        return unlabelled(fit, Request(DRAWS, 1, correct=is_corrected), np.random.default_rng(0))[1]
 
 
 def labelled_as_weights(rows: xr.Dataset, idata: ArviZData, model: pm.Model | None) -> xr.Dataset:

@@ -78,6 +78,8 @@ def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
             "Importance ratios hold under KL only, and this fit used another divergence. Pass "
             "model=, so that it can be fitted again without the rows."
         )
+    if model is None and "calibrated" in groups["posterior"].attrs:
+        return "Rows cannot be left out of calibrated draws. Pass model=, to score the fit itself."
     if model is None:
         how = "pm.compute_log_likelihood" if saved is None else "gvi.sample(log_likelihood=True)"
         return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
@@ -116,14 +118,15 @@ def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState
         if saved is None:
             found = Forward(model, posterior, NewData(model, {}, {})).log_likelihood()
             groups["log_likelihood"] = labelled(model, found, chains)
-        elif posterior.attrs.get("corrected"):
+        elif posterior.attrs.get("corrected") and "calibrated" not in posterior.attrs:
             fit = restore_fit(idata, model)
             thetas = fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
             groups |= pointwise_groups(fit.graph, fit.target, thetas, chains)
         else:
             derived = [x.name for x in pm.modelcontext(model).deterministics]
             names = [name for name in derived if name in posterior]
-            request = Request(draws, chains, names, True, bool(posterior.attrs.get("resampled")))
+            flags = (bool(posterior.attrs.get(x)) for x in ("resampled", "corrected"))
+            request = Request(draws, chains, names, True, *flags)
             rng = get_random_generator(random_seed, copy=False)
             groups = from_arviz(draw(restore_fit(idata, model), request, rng))
     logps = groups["log_likelihood"]
@@ -136,4 +139,6 @@ def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState
 
 def _is_stored(groups: dict[str, xr.Dataset], saved: record.Record | None) -> bool:
     has_loss = saved is None or saved.is_log_loss or "loss" in groups
-    return has_loss and bool(groups.get("log_likelihood"))
+    # Calibrated draws are not from the posterior that the ratios belong to.
+    is_posterior = "calibrated" not in groups["posterior"].attrs
+    return has_loss and is_posterior and bool(groups.get("log_likelihood"))

@@ -55,6 +55,7 @@ def sweep(
     log_likelihood: bool = False,
     resample: bool = False,
     correct: bool | Literal["auto"] = "auto",
+    calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
     progressbar: bool = True,
     client: Any = None,
     random_seed: RandomState = None,
@@ -73,8 +74,10 @@ def sweep(
         choice is left out, it is ``BetaLoss``, ``GammaLoss``, ``LogLoss``, ``Renyi`` or ``KL``.
     values
         A beta or gamma of 1 is the log loss, and an alpha of 1 is KL.
-    draws, chains, var_names, log_likelihood, resample, correct, progressbar, random_seed, **choices
+    draws, chains, var_names, log_likelihood, resample, correct, calibrate
         As in :func:`sample`.
+    progressbar, random_seed, **choices
+        As in :func:`fit`.
     client
         A ``dask.distributed.Client`` to run the refits on. The results are the same.
 
@@ -91,9 +94,9 @@ def sweep(
     check_client(client)
     grid, seed = as_grid("values", values), shared_seed(random_seed)
     usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
-    request = Request(draws, chains, var_names, log_likelihood, resample, correct)
+    request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
     path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed, request.checks)
-    request.check(path.run.fit.problem)
+    request.check(path.run.fit)
     read = partial(_draw, request, seed)
     found, _ = path.fit(read, client, progressbar)
     warn_of({f"{parameter}={value:g}": warnings_of(found[value]) for value in grid})

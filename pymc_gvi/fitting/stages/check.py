@@ -39,7 +39,9 @@ class Correction:
 
     def warnings_for(self, fit: Fit) -> tuple[str, ...]:
         """Return the reasons not to trust the draws: these, or q's own if there are none."""
-        return (fit.verdict.warnings if self.thetas is None else fit.verdict.faults) + self.warnings
+        verdict = fit.verdict
+        own = verdict.q_faults if self.thetas is None else ()
+        return verdict.faults + own + verdict.too_narrow + self.warnings
 
 
 def obstacle(fit: Fit, draws: int = FEWEST_CHECK_DRAWS, budget: float = CHECK_BUDGET) -> str | None:

@@ -1,0 +1,251 @@
+"""The sampling spread of a posterior's centre, from the scatter of the rows' gradients.
+
+In units where the posterior of the global parameters is a standard Normal, its precision is the
+prior's share plus the loss's curvature A. The sandwich puts the gradients' scatter in the place of
+A, and the draws are mapped linearly to it (Shaby, 2014).
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.coupling import MANY, probe
+from pymc_gvi.graph.term import Term
+from pymc_gvi.objective.data import LocalData
+
+Clusters = Mapping[str, np.ndarray]
+
+#: The draws that the posterior's covariance is taken from, and those that measure leverage.
+DRAWS, LEVERAGE_DRAWS = 4000, 32
+#: The fewest rows or clusters, in all and for each parameter, and the most parameters.
+MIN_UNITS, UNITS_PER_PARAMETER, MAX_PARAMETERS = 10, 2, 1000
+#: A parameter that rests on fewer rows or clusters than this has no reliable sandwich.
+MIN_FREEDOM = 5
+#: A row or cluster is taken to explain at most this share of its own residual.
+MAX_LEVERAGE = 0.9
+#: The losses that are held at a time.
+BATCH = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Sandwich:
+    """The sandwich covariance of ``columns``, in the units where their posterior's is the identity.
+
+    Attributes
+    ----------
+    root
+        The Cholesky factor of the posterior's covariance, which sets those units.
+    directions
+        For each unit step, how all the coordinates move along with it.
+    errors, freedom
+        For each column, the relative standard error of its variance, and the number of equally
+        informative rows or clusters that it rests on.
+    """
+
+    columns: np.ndarray
+    root: np.ndarray
+    directions: np.ndarray
+    covariance: np.ndarray
+    errors: np.ndarray
+    freedom: np.ndarray
+
+    @property
+    def ratios(self) -> np.ndarray:
+        """Each column's sandwich sd over its posterior sd."""
+        axes = _unit_rows(self.root)
+        return np.sqrt(((axes @ self.covariance) * axes).sum(axis=1))
+
+    def mapped(self, thetas: np.ndarray) -> np.ndarray:
+        """Give draws the sandwich covariance, widened as a Student t for its own uncertainty."""
+        freedom = np.maximum(np.minimum(2 / (self.errors**2 + 1e-12), self.freedom), MIN_FREEDOM)
+        factors = np.sqrt(freedom / (freedom - 2))
+        factors /= np.where(self.freedom < MIN_FREEDOM, self.ratios.clip(1e-6, 1), 1)
+        gaps = thetas[:, self.columns] - thetas[:, self.columns].mean(axis=0)
+        units = np.linalg.solve(self.root, gaps.T).T
+        wider = units @ _power(self.covariance, 0.5) @ self.root.T * factors
+        return thetas + np.linalg.solve(self.root, (wider - gaps).T).T @ self.directions
+
+
+def obstacle(fit: Fit, clusters: Clusters | None = None) -> str | None:
+    """Say why the sandwich cannot hold for this fit, if that is so."""
+    problem, data = fit.problem, fit.target.data
+    if problem.blocks or problem.temperature != 1:
+        return "another divergence than KL() sets the spread on purpose"
+    if problem.structure.is_network or problem.states.size:
+        return "the posterior of a network or of discrete variables is far from a Gaussian"
+    if not isinstance(data, LocalData):
+        return "the rows of a partitioned model are not in memory"
+    if clusters and problem.without_gradient:
+        return "clusters need a loss that has a gradient"
+    units, count = _units(fit, clusters), len(global_columns(fit, clusters))
+    if not 0 < count <= MAX_PARAMETERS:
+        return f"it takes 1 to {MAX_PARAMETERS} global parameters, and the model has {count}"
+    if units < (needed := max(MIN_UNITS, UNITS_PER_PARAMETER * count)):
+        kind = "clusters" if clusters else "rows"
+        return f"{count} parameters need {needed} {kind} or more, and there are {units}"
+    return None
+
+
+def check(fit: Fit, clusters: Clusters | None) -> None:
+    if reason := obstacle(fit, clusters):
+        raise GVIError(
+            f"calibrate cannot hold here, because {reason}. Leave it out, and widen the "
+            "likelihood instead, with a dispersion parameter or group effects."
+        )
+
+
+def global_columns(fit: Fit, clusters: Clusters | None = None) -> np.ndarray:
+    """Return the coordinates other than group effects and their scales."""
+    problem, layout = fit.problem, fit.graph.layout
+    left_out = set(problem.structure.group_scales)
+    weights = dict.fromkeys(problem.likelihood.losses, 1.0)
+
+    def slopes(thetas: np.ndarray) -> np.ndarray:
+        return problem.likelihood.total(thetas, weights, weights, {}, True)[1]
+
+    for slot in (layout[name] for name in problem.structure.effects if layout[name].size > 1):
+        # Coefficients with a learnt prior look like effects, but every row sees them all.
+        is_few = problem.has_gradient and 5 * slot.size <= _units(fit, clusters)
+        if not (is_few and MANY in probe(slot, slopes, problem.nearby[0])[1][slot.columns]):
+            left_out.add(slot.name)
+    return layout.indices(x.name for x in layout.continuous if x.name not in left_out)
+
+
+def estimate(
+    fit: Fit, thetas: np.ndarray, clusters: Clusters | None = None, most_rows: float = np.inf
+) -> Sandwich:
+    """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable."""
+    columns, centre = global_columns(fit, clusters), thetas.mean(axis=0)
+    deviations = thetas - centre
+    root = np.linalg.cholesky(np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0)))
+    directions = np.linalg.solve(root, deviations[:, columns].T) @ deviations / len(thetas)
+    axes = _unit_rows(root)
+    if clusters:
+        parts = _by_cluster(fit, centre, directions, deviations, axes, clusters)
+    else:
+        parts = _by_row(fit, centre, directions, deviations, axes, most_rows)
+    scatter, pull, sums = np.zeros((len(root), len(root))), np.zeros(len(root)), np.zeros((4, 1))
+    curvature, count = np.zeros_like(scatter), 0.0
+    for slopes, shares, own_curvature, times in parts:
+        squares, shares = (slopes @ axes.T) ** 2, np.abs(shares)
+        scatter, pull = scatter + times * slopes.T @ slopes, pull + times * slopes.sum(axis=0)
+        sums = sums + times * np.array([squares, times * squares**2, shares, shares**2]).sum(axis=1)
+        curvature, count = curvature + own_curvature, count + times * len(slopes)
+    if not np.isfinite(scatter + curvature).all():
+        return Sandwich(columns, root, directions, np.eye(len(root)), *np.zeros((2, len(root))))
+    values, vectors = np.linalg.eigh(np.eye(len(root)) - curvature)
+    # Chance correlations in the directions add the same to the curvature and to the scatter.
+    prior = vectors * values.clip(-len(centre) / len(thetas), 1) @ vectors.T
+    # A prior that pulls against the data gives every row the same small slope, which is no noise.
+    covariance = _power(prior + scatter - np.outer(pull, pull) / count, 1)
+    variances = ((axes @ covariance) * axes).sum(axis=1) + 1e-300
+    errors = np.sqrt((sums[1] - sums[0] ** 2 / count).clip(0)) / variances
+    return Sandwich(
+        columns,
+        root,
+        directions,
+        covariance,
+        errors,
+        np.maximum(sums[2], 1) ** 2 / (sums[3] + 1e-12),
+    )
+
+
+#: Gradients, the shares of each column's precision, a curvature, and how often each unit counts.
+Parts = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | float, float]]
+
+
+def _by_row(
+    fit: Fit,
+    centre: np.ndarray,
+    directions: np.ndarray,
+    deviations: np.ndarray,
+    axes: np.ndarray,
+    most_rows: float,
+) -> Parts:
+    """Take differences over one sd, which also serve a loss with kinks or with no gradient."""
+    k, random = len(directions), deviations[:: len(deviations) // LEVERAGE_DRAWS][:LEVERAGE_DRAWS]
+    steps = np.vstack([directions, axes @ directions, random])
+    points = centre + np.vstack([steps, -steps, np.zeros_like(centre)])
+    for name, term, weight in _terms(fit):
+        power, stride = fit.target.powers[name], int(max(term.rows // most_rows, 1))
+        rows = np.sort(np.random.default_rng(0).permutation(term.rows)[::stride])
+        times, size = term.scale * term.rows / len(rows), len(points) * np.prod(term.shape[1:])
+        yield (
+            np.zeros((0, k)),
+            np.zeros((0, k)),
+            weight * _curvature(term, power, rows, centre, directions),
+            0,
+        )
+        for part in np.array_split(rows, min(int(len(rows) * size // BATCH) + 1, len(rows))):
+            losses = weight * term.pointwise(["loss"], points, power, part)[0].reshape(
+                len(points), -1
+            )
+            up, down = np.split(losses[:-1], 2)
+            bends = up + down - 2 * losses[-1]
+            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0)).clip(0, MAX_LEVERAGE)
+            yield ((up - down)[:k] / 2 / np.sqrt(1 - leverage)).T, bends[k : 2 * k].T, 0.0, times
+
+
+def _curvature(
+    term: Term, power: float, rows: np.ndarray, centre: np.ndarray, directions: np.ndarray
+) -> np.ndarray:
+    """Return the curvature of a term along each pair of directions."""
+    if term.differentiable:
+        slopes = term.total(centre + np.vstack([directions, -directions]), power, rows)[1]
+        found = np.subtract(*np.split(slopes, 2)) @ directions.T / 2
+        return (found + found.T) / 2
+    pairs = (directions[:, None] + np.multiply.outer([1, -1], directions)[:, None]) / 2
+    steps = np.multiply.outer([1, -1], pairs).reshape(-1, len(centre))
+    totals = term.total(centre + steps, power, rows, False)[0].reshape(2, *pairs.shape[:3])
+    return np.subtract(*totals.sum(axis=0))
+
+
+def _by_cluster(
+    fit: Fit,
+    centre: np.ndarray,
+    directions: np.ndarray,
+    deviations: np.ndarray,
+    axes: np.ndarray,
+    clusters: Clusters,
+) -> Parts:
+    """Correct each cluster's gradient for what the fit took up of it (Bell and McCaffrey, 2002)."""
+    along = axes @ directions
+    points, found, curvature = centre + np.vstack([along, -along]), [], np.zeros(())
+    for cluster in range(_units(fit, clusters)):
+        slopes = np.zeros_like(points)
+        for name, term, weight in _terms(fit):
+            if (rows := np.flatnonzero(clusters[name] == cluster)).size:
+                total = term.total(points, fit.target.powers[name], rows)[1]
+                slopes += weight * len(rows) / term.rows * total
+        change = np.subtract(*np.split(slopes, 2)) / 2
+        is_used, curvature = change.any(axis=0), curvature + change @ along.T
+        taken_up = (deviations[:, is_used] @ change[:, is_used].T).var(axis=0)
+        found.append([along @ slopes.mean(axis=0), (change * along).sum(axis=1), taken_up])
+    slopes, shares, taken_up = np.swapaxes(found, 0, 1)
+    # A cluster's own curvature is noisy, and may be near zero.
+    leverage = taken_up / np.maximum(shares, np.abs(shares.mean(axis=0)) + 1e-300)
+    slopes, inverse = slopes / np.sqrt(1 - leverage.clip(0, MAX_LEVERAGE)), np.linalg.inv(axes)
+    yield slopes @ inverse.T, shares, inverse @ (curvature + curvature.T) @ inverse.T / 2, 1.0
+
+
+def _terms(fit: Fit) -> Iterator[tuple[str, Term, float]]:
+    return ((name, fit.data.terms[name], fit.weights[name]) for name in fit.graph.observations)
+
+
+def _units(fit: Fit, clusters: Clusters | None) -> int:
+    if clusters:
+        return 1 + max(int(x.max()) for x in clusters.values())
+    return sum(int(np.prod(term.shape)) for _, term, _ in _terms(fit))
+
+
+def _unit_rows(matrix: np.ndarray) -> np.ndarray:
+    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
+
+
+def _power(matrix: np.ndarray, power: float) -> np.ndarray:
+    """Raise a symmetric matrix to a power, with its eigenvalues taken as positive."""
+    values, vectors = np.linalg.eigh(np.nan_to_num(matrix))
+    return vectors * (np.abs(values) + 1e-9) ** power @ vectors.T

@@ -1,0 +1,43 @@
+"""Give draws the sandwich spread, and record that this was done."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.fitting import sandwich
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.inputs import as_codes
+from pymc_gvi.storage.groups import column_labels
+
+
+def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
+    """Check the argument ``calibrate``, and return the cluster of each row if it has labels."""
+    if isinstance(calibrate, str) or not (np.ndim(calibrate) or isinstance(calibrate, bool | dict)):
+        raise GVIError(f"calibrate must be True, False or a label for each row, got {calibrate!r}.")
+    rows = {name: fit.target.data.rows[name] for name in fit.graph.observations}
+    is_by_row = calibrate is True or fit.problem.partitions or not rows
+    clusters = None if is_by_row else as_codes("calibrate", calibrate, rows)
+    sandwich.check(fit, clusters)
+    return clusters
+
+
+def calibrated(
+    fit: Fit, thetas: np.ndarray, calibrate: Any
+) -> tuple[np.ndarray, dict[str, str], tuple[str, ...]]:
+    """Return the mapped draws, the attributes that describe them, and any warning."""
+    clusters = clusters_of(fit, calibrate)
+    found = sandwich.estimate(fit, thetas, clusters)
+    labels, unit = column_labels(fit.graph, found.columns), "cluster" if clusters else "row"
+    attributes = {
+        "calibrated": f"by {unit}",
+        "sandwich_ratios": json.dumps(dict(zip(labels, found.ratios.tolist(), strict=True))),
+    }
+    weak = [x for x, n in zip(labels, found.freedom, strict=True) if n < sandwich.MIN_FREEDOM]
+    warning = (
+        f"The calibrated spread of {quoted(weak[:5])} is unreliable, since it rests on fewer than "
+        f"{sandwich.MIN_FREEDOM} {unit}s. It was not made narrower. Pool rare categories, or "
+        "model the dependence with group effects."
+    )
+    return found.mapped(thetas), attributes, (warning,) * bool(weak)

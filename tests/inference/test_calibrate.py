@@ -1,0 +1,100 @@
+"""The sandwich, against the formulas for least squares, and the warnings of a wrong model."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+
+import pymc_gvi as gvi
+
+QUIET = {"random_seed": 0, "progressbar": False}
+
+
+def regression(X, y, prior=100):
+    with pm.Model() as model:
+        pm.Normal("y", X @ pm.Normal("b", 0, prior, shape=X.shape[1]), 1, observed=y)
+    return model
+
+
+def sds(idata, name="b"):
+    return idata.posterior[name].std(("chain", "draw")).values
+
+
+@pytest.mark.parametrize("size", [1, 10])
+def test_least_squares_gets_the_sandwich_of_white_and_of_liang_and_zeger(size):
+    rng, cluster = np.random.default_rng(0), np.arange(2000) // size
+    X = np.column_stack([np.ones(2000), rng.normal(0, 100, 2000)[cluster]])
+    y = X @ [1, 0.02] + rng.normal(size=2000)[cluster] * (0.2 + abs(X[:, 1]) / 50)
+    residuals = y - X @ np.linalg.lstsq(X, y)[0]
+    pulls = pd.DataFrame(X * residuals[:, None]).groupby(cluster).sum() @ np.linalg.inv(X.T @ X)
+    labels = True if size == 1 else [f"school {i}" for i in cluster]
+    idata = gvi.sample(model=regression(X, y), calibrate=labels, **QUIET)
+    np.testing.assert_allclose(sds(idata), np.linalg.norm(pulls, axis=0), rtol=0.08)
+
+
+def test_a_tight_prior_keeps_its_share_and_few_draws_serve():
+    y = np.random.default_rng(0).normal(0, 3, 400)
+    model = regression(np.ones((400, 1)), y, prior=0.025)
+    idata = gvi.sample(400, chains=2, model=model, calibrate=True, **QUIET)
+    assert idata.posterior["b"].shape == (2, 400, 1)
+    assert sds(idata) == pytest.approx(np.sqrt(1600 + 400 * y.var()) / 2000, rel=0.08)
+
+
+@pytest.mark.slow
+def test_a_right_hierarchy_is_left_as_it_was():
+    rng, site = np.random.default_rng(0), np.arange(600) // 4
+    x = rng.normal(size=600)
+    y = rng.normal(size=150)[site] + x + rng.normal(size=600)
+    with pm.Model():
+        level = pm.Normal("level", pm.Normal("mu", 0, 5), pm.HalfNormal("tau"), shape=150)
+        pm.Normal("y", level[site] + pm.Normal("b") * x, pm.HalfNormal("sigma"), observed=y)
+        approx = gvi.fit(**QUIET)
+    plain, *others = (approx.sample(4000, calibrate=x) for x in (False, True, site))
+    for idata in others:
+        for name in ("mu", "b", "tau"):
+            assert sds(idata, name) == pytest.approx(sds(plain, name), rel=0.15)
+
+
+def test_overdispersed_counts_warn_until_they_are_calibrated():
+    rng = np.random.default_rng(0)
+    y = rng.poisson(rng.gamma(2, 5, 200))
+    with pm.Model() as model:
+        pm.Poisson("y", pm.math.exp(pm.Normal("level", 0, 5)), observed=y)
+        with pytest.warns(gvi.ConvergenceWarning, match=r"too narrow.*'level'.*calibrate=True"):
+            plain = gvi.sample(loss=gvi.BetaLoss(), **QUIET)
+        idata = gvi.sample(loss=gvi.BetaLoss(), calibrate=True, **QUIET)
+    assert idata.posterior.attrs["converged"] == 1
+    assert sds(idata, "level") > 1.5 * sds(plain, "level")
+    scores = [gvi.loo(x, model, random_seed=0).elpd for x in (plain, idata)]
+    assert scores[0] == pytest.approx(scores[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibrate": np.arange(40) % 4}, "10 clusters or more, and there are 4"),
+        ({"calibrate": [1, 2]}, "'y' has 40 rows"),
+        ({"calibrate": "site"}, "a label for each row"),
+        ({"calibrate": True, "divergence": gvi.Renyi(0.5)}, "another divergence"),
+    ],
+)
+def test_what_cannot_be_calibrated_is_refused(options, message):
+    with pytest.raises(gvi.GVIError, match=message):
+        gvi.sample(model=regression(np.ones((40, 1)), np.arange(40.0)), **options)
+
+
+def test_a_category_of_three_rows_is_warned_of():
+    X = np.column_stack([np.ones(100), np.arange(100) < 3])
+    model = regression(X, np.random.default_rng(0).normal(size=100))
+    with pytest.warns(gvi.ConvergenceWarning, match=r"'b\[1\]' is unreliable"):
+        gvi.sample(model=model, calibrate=True, **QUIET)
+
+
+@pytest.mark.parametrize("is_together", [True, False])
+def test_discounted_neighbours_are_warned_of(is_together, recwarn):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(200), rng.normal(size=200)])
+    odd = np.argsort(abs(X[:, 1] - 1))[:12] if is_together else np.arange(12)
+    y = rng.normal(X[:, 1]) + 10 * np.isin(np.arange(200), odd)
+    gvi.sample(model=regression(X, y), loss=gvi.BetaLoss(), **QUIET)
+    assert any("neighbours in the predictors" in str(x.message) for x in recwarn) == is_together
