@@ -13,19 +13,19 @@ from pymc.util import RandomState
 
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.storage.groups import entry_labels
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import (
     Fits,
     Names,
     draw_tables,
-    entry_labels,
     posterior_of,
     select,
     varying_sd,
 )
 from pymc_gvi.workflow.folds import is_structured
 from pymc_gvi.workflow.parallel import shared_seed
-from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
+from pymc_gvi.workflow.scores import CLEAR, score, total_se, trimmed_total, unreliable
 
 
 def compare(
@@ -69,10 +69,11 @@ def compare(
             ``mean_shift`` is the largest gap to a mean of the reference, in the reference's sds.
             ``sd_ratio`` is the ratio of sds that lies furthest from 1.
         ``"score"``
-            ``rank`` by the robust score, with 0 the best; ``robust_elpd``, ``robust_se``, ``elpd``,
-            ``se`` and ``p`` from :func:`loo`; ``robust_dse``, the standard error of the gap to the
-            best; and the largest ``pareto_k``. It is left out if there is no model and no fit
-            holds a log likelihood.
+            ``rank`` by ``proper_elpd``, with 0 the best. A fit under another loss goes ahead of one
+            under the log loss only if it leads by two standard errors. ``proper_dse`` and
+            ``robust_dse`` are the standard errors of the gaps to the first, and ``pareto_k`` is the
+            largest. The other rows are those of :func:`loo`. The section is left out if there is
+            no model and no fit holds a log likelihood.
 
     Warns
     -----
@@ -147,8 +148,16 @@ def _distance(draws: pd.DataFrame, reference: pd.DataFrame) -> dict[str, float]:
 def _score_table(
     fits: Fits, scores: dict[Any, Scores], observed: Names, trim: float
 ) -> pd.DataFrame:
-    fields = ["robust_elpd", "robust_se", "elpd", "se", "p"]
-    rows = ["rank", *fields[:2], "robust_dse", *fields[2:], "pareto_k"]
+    fields = ["robust_elpd", "robust_se", "elpd", "se", "p", "proper_elpd"]
+    rows = [
+        "rank",
+        *fields[:2],
+        "robust_dse",
+        *fields[2:5],
+        "pareto_k",
+        "proper_elpd",
+        "proper_dse",
+    ]
     table = pd.DataFrame(np.nan, rows, range(len(fits)))
     scored = {place: scores[key] for place, key in enumerate(fits) if key in scores}
     for place, found in scored.items():
@@ -162,14 +171,32 @@ def _score_table(
             stacklevel=3,
         )
     elif scored:
-        table.loc["rank"] = table.loc["robust_elpd"].rank(ascending=False, method="min") - 1
-        parts = {i: trimmed_total(x.elpd_i.to_numpy().ravel(), trim)[1] for i, x in scored.items()}
         clusters = next(iter(scored.values())).clusters
-        best = parts[table.loc["robust_elpd"].idxmax()]
-        table.loc["robust_dse", list(parts)] = [
-            total_se(x - best, clusters) for x in parts.values()
-        ]
+        held = {place: x.elpd_i.to_numpy().ravel() for place, x in scored.items()}
+        proper = {place: x.proper_elpd_i for place, x in scored.items()}
+        # With no data to spread outliers over, the plain log score is the proper one.
+        proper = proper if np.isfinite(list(proper.values())).all() else held
+        saved = [importance.saved_fit(idata) for idata in fits.values()]
+        plain = [i for i in scored if (record := saved[i]) is None or record.is_log_loss]
+        table.loc["rank"] = _ranks(proper, plain, clusters)
+        trimmed = {place: trimmed_total(x, trim)[1] for place, x in held.items()}
+        for row, parts in (("robust_dse", trimmed), ("proper_dse", proper)):
+            best = parts[table.loc["rank"].idxmin()]
+            table.loc[row, list(parts)] = [total_se(x - best, clusters) for x in parts.values()]
     return table
+
+
+def _ranks(rows: dict[int, np.ndarray], plain: list[int], clusters: np.ndarray | None) -> pd.Series:
+    """Rank by total, but keep the best ``plain`` fit ahead of any that lead it by chance."""
+    totals = {place: (x.sum(), 0.0) for place, x in rows.items()}
+    if plain:
+        best = rows[max(plain, key=totals.__getitem__)]
+        for place, x in rows.items():
+            if place not in plain and 0 <= (lead := (x - best).sum()) < CLEAR * total_se(
+                x - best, clusters
+            ):
+                totals[place] = best.sum(), -1 / (1 + lead)
+    return pd.Series({i: sum(other > x for other in totals.values()) for i, x in totals.items()})
 
 
 def _on_other_data(fits: Fits, scores: dict[Any, Scores], observed: Names) -> list[Any]:

@@ -17,11 +17,12 @@ from pymc_gvi.compat import ArviZData, Scores, from_arviz, to_arviz, to_scores
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.importance import MAX_PARETO_K
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.storage.groups import entry_labels
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance, kfold
 from pymc_gvi.workflow.draws import (
     Names,
-    entry_labels,
     labelled_as_weights,
     posterior_of,
     select,
@@ -30,7 +31,10 @@ from pymc_gvi.workflow.draws import (
 )
 from pymc_gvi.workflow.folds import is_structured, split
 from pymc_gvi.workflow.parallel import check_client, shared_seed
+from pymc_gvi.workflow.proper import even_log_density, proper_scores
 
+#: A gap between two scores is clear if it is this many standard errors.
+CLEAR = 2
 SCORE_ADVICE = "Use a robust loss, or score a fit by GVI with folds=."
 
 
@@ -60,7 +64,8 @@ def loo(
     observed
         The observed variables to score, all by default. Their rows are pooled.
     trim
-        The share of the rows, those predicted worst, that the robust score leaves out.
+        The share of the rows, those predicted worst, that ``robust_elpd`` leaves out, and the
+        largest share that ``proper_elpd`` takes for outliers.
     folds
         Use this many folds, whatever the divergence. Where folds are needed, the default is 10.
         With a label for each row, or a dict of those by observed variable, the rows that share a
@@ -79,6 +84,8 @@ def loo(
         ``az.compare`` accepts it. Under every ArviZ it has ``elpd``, ``se``, ``p``, ``elpd_i`` and,
         unless from folds, ``pareto_k``. ``robust_elpd`` is the trimmed mean of ``elpd_i`` times the
         number of rows, ``robust_se`` its standard error, and ``method`` says how it was found.
+        ``proper_elpd`` is the log score of the fit mixed with a share of outliers, spread evenly
+        over the range of the data. Unlike the trimmed mean, it does not favour narrow fits.
 
     Warns
     -----
@@ -118,6 +125,8 @@ def score(
         rows = importance.pointwise(idata, model, seed)
         names = select(observed, rows.log_likelihood, "observed")
         held, seen, pareto_k = map(pooled, zip(*(_reweighted(rows, x) for x in names), strict=True))
+        like = [template(rows.log_likelihood[name]) for name in names]
+        even = pooled(_even(idata, model, like)).to_numpy().ravel()
         method, count, good_k = "importance sampling", rows.count, rows.good_k
         diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
     else:
@@ -130,7 +139,11 @@ def score(
         if parts.is_grouped:
             by_row = [(densities[1][x].T * 0 + parts.of_row[x]).T for x in names]
             clusters = pooled(by_row).to_numpy().ravel().astype(int)
+        even = (
+            pooled(_even(idata, model, [densities[1][name] for name in names])).to_numpy().ravel()
+        )
         if future:
+            even = even[held.notnull().to_numpy().ravel()]
             held = held.dropna(held.dims[0])
             seen = seen.where(pooled([densities[0][x] for x in names]).notnull())
         method, count, good_k = parts.method, kfold.DRAWS, MAX_PARETO_K
@@ -149,6 +162,8 @@ def score(
         "elpd_i": held,
     }
     extras = {"robust_elpd": robust, "robust_se": total_se(contributions, clusters)}
+    proper = proper_scores(values, even, trim) if np.isfinite(even).all() else values * np.nan
+    extras |= {"proper_elpd": float(proper.sum()), "proper_elpd_i": proper}
     extras |= {"method": method, "clusters": clusters}
     return to_scores(fields | diagnostics, extras)
 
@@ -158,6 +173,19 @@ def trimmed_total(values: np.ndarray, trim: float) -> tuple[float, np.ndarray]:
     kept = np.sort(values)[int(trim * len(values)) :]
     # A trimmed mean varies as the mean of the winsorised values does, over the share kept.
     return float(len(values) * kept.mean()), np.maximum(values, kept[0]) * len(values) / len(kept)
+
+
+def _even(idata: ArviZData, model: pm.Model | None, like: list[xr.DataArray]) -> list[xr.DataArray]:
+    """Return each row's log density as an outlier, or NaN if the data are not at hand."""
+    data = {name: x.to_numpy() for name, x in from_arviz(idata).get("observed_data", {}).items()}
+    if model is not None and not data:
+        data = {name: x.data for name, x in ModelGraph(model).observations.items()}
+    return [
+        x.copy(data=even_log_density(data[x.name], x.shape))
+        if x.name in data and data[x.name].size % x.size == 0
+        else x * np.nan
+        for x in like
+    ]
 
 
 def _refittable(idata: ArviZData, model: pm.Model | None, seed: int) -> tuple[Fit, bool]:

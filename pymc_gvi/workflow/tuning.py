@@ -1,5 +1,6 @@
 """Choose beta from the data."""
 
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,16 +9,22 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
+from scipy import special
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.losses.distributions import is_discrete
 from pymc_gvi.objective.choices import LossChoice
 from pymc_gvi.workflow.draws import Names, select
 from pymc_gvi.workflow.parallel import check_client, shared_seed, warn_of
+from pymc_gvi.workflow.proper import even_log_density, proper_scores
+from pymc_gvi.workflow.scores import CLEAR, total_se
 from pymc_gvi.workflow.sweeping import Path, as_grid
 
 BETAS = (1, 1.05, 1.1, 1.15, 1.2, 1.25, 1.3, 1.4, 1.5, 1.6, 1.8, 2)
+#: The largest share of the rows that the score takes for outliers.
+MOST_OUTLIERS = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +41,8 @@ class Tuning:
         The pilots, from the first to the choice.
     table
         By beta: ``squared_bias`` against the chosen fit, the sampling ``variance``, their sum
-        ``error``, and whether the fit ``converged``. Only fits that did can be chosen.
+        ``error``, whether the fit ``converged``, its leave-one-out ``score``, and ``score_dse``,
+        the standard error of the gap to the choice. Only fits that converged can be chosen.
     """
 
     beta: float
@@ -57,12 +65,15 @@ def tune(
     random_seed: RandomState = None,
     **choices: Any,
 ) -> Tuning:
-    """Choose the beta of ``BetaLoss`` by the iterated Warwick-Jones rule.
+    """Choose the beta of ``BetaLoss`` from the data.
 
-    The rule picks the beta whose posterior mean has the least estimated error: its squared distance
-    from a robust pilot, plus its sandwich variance. The pick then becomes the pilot, until it stays
-    put. Errors are averaged over the unconstrained coordinates, each in the first pilot's posterior
-    standard deviations, so the choice does not depend on units.
+    For continuous data, the iterated Warwick-Jones rule picks the beta whose posterior mean has the
+    least estimated error: its squared distance from a robust pilot, plus its sandwich variance. The
+    pick then becomes the pilot, until it stays put. Errors are averaged over the unconstrained
+    coordinates, each in the first pilot's posterior standard deviations.
+
+    Among labels and counts, outliers are too mild for that rule, which slides to the log loss.
+    There the choice is the beta with the best ``proper_elpd``, as in :func:`loo`.
 
     Parameters
     ----------
@@ -86,6 +97,8 @@ def tune(
     -----
     ConvergenceWarning
         If the fit of the first pilot or of the choice should not be trusted.
+    UserWarning
+        If the data cannot tell the candidates apart.
     """
     check_client(client)
     check_number("pilot", pilot, above=1)
@@ -100,7 +113,7 @@ def tune(
     fits.run.fit.data  # noqa: B018  (refuses a partitioned model before any fitting)
     layout = fits.run.fit.graph.layout
     columns = layout.indices(select(var_names, (slot.name for slot in layout.continuous)))
-    read = partial(_sandwich_moments, columns=columns, seed=seed)
+    read = partial(_evidence, columns=columns, seed=seed)
     found, problems = fits.fit(read, client, progressbar)
 
     unit = found[pilot][1]
@@ -115,19 +128,33 @@ def tune(
         means.index,
     )
     is_eligible, path = table["converged"] | (not table["converged"][pilot]), [pilot]
+    scores = pd.DataFrame([found[beta][3] for beta in grid], means.index)
+    observations = fits.run.fit.graph.observations.values()
+    is_by_score = any(x.distribution is not None and is_discrete(x.rv) for x in observations)
     # Each move lowers the variance, so the path ends.
     while True:
         table["squared_bias"] = ((means - means.loc[path[-1]]) ** 2).mean(axis=1)
         table["error"] = table["squared_bias"] + table["variance"]
-        if (best := float(table["error"][is_eligible].idxmin())) in path:
+        criterion = -scores.sum(axis=1) if is_by_score else table["error"]
+        if (best := float(criterion[is_eligible].idxmin())) in path:
             break
         path.append(best)
+    table["score"] = scores.sum(axis=1)
+    table["score_dse"] = [total_se(x) for x in (scores - scores.loc[path[-1]]).to_numpy()]
     warn_of({f"beta={beta:g}": problems[beta] for beta in (pilot, path[-1])})
+    is_worse = table["score"][path[-1]] - table["score"] > CLEAR * table["score_dse"]
+    if len(grid) > 1 and not is_worse.any() and (is_by_score or table["squared_bias"].max() > 1):
+        warnings.warn(
+            f"The data cannot decide: no beta from {grid[0]:g} to {grid[-1]:g} predicts clearly "
+            f"worse than the choice, {path[-1]:g}. Choose by how far you trust the rows, and see "
+            "with gvi.sweep whether your conclusions depend on it.",
+            stacklevel=2,
+        )
     return Tuning(path[-1], fits.choices[path[-1]], tuple(path), table)
 
 
-def _sandwich_moments(fit: Fit, columns: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
-    """Return the posterior's means and sds, and the sampling variance of those means.
+def _evidence(fit: Fit, columns: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
+    """Return the posterior's means and sds, the sampling variance of those means, and scores.
 
     A row pulls a mean by its covariance with the row's weighted loss. The squared pulls add up to
     the sandwich variance (the infinitesimal jackknife).
@@ -136,14 +163,19 @@ def _sandwich_moments(fit: Fit, columns: np.ndarray, seed: int) -> tuple[np.ndar
     noise = problem.family.noise.noise(rng, max(2 * problem.family.noise.min_draws, 512))
     thetas = target.complete(problem.q.draw(fit.params, noise), rng)
     watched, variance = thetas[:, columns], np.zeros(len(columns))
+    held_out, even = [], []
     deviations = (watched - watched.mean(axis=0)).T / len(thetas)
     for name in problem.graph.observations:
         term, total = fit.data.terms[name], np.zeros(len(columns))
         for first in range(0, term.rows, 2000):
             rows = slice(first, first + 2000)
-            (losses,) = term.pointwise(["loss"], thetas, target.powers[name], rows)
-            pulls = deviations @ losses.reshape(len(thetas), -1)
-            pulls *= target.weights[name] * term.scale / target.temperature
+            parts = term.pointwise(["loss", "logp"], thetas, target.powers[name], rows)
+            losses, logps = (x.reshape(len(thetas), -1) for x in parts)
+            losses = losses * target.weights[name] * term.scale / target.temperature
+            held_out.append(special.logsumexp(logps + special.log_softmax(losses, axis=0), axis=0))
+            pulls = deviations @ losses
             variance, total = variance + (pulls**2).sum(axis=1), total + pulls.sum(axis=1)
         variance -= total**2 / np.prod(term.shape)
-    return watched.mean(axis=0), watched.std(axis=0), variance
+        even.append(even_log_density(term.data, term.shape).ravel())
+    scores = proper_scores(np.concatenate(held_out), np.concatenate(even), MOST_OUTLIERS)
+    return watched.mean(axis=0), watched.std(axis=0), variance, scores
