@@ -10,7 +10,17 @@ from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.partitioned import Partitioned
 from pymc_gvi.version import __version__ as __version__
-from pymc_gvi.workflow import compare, influence, loo, observation_weights, predict, sweep, tune
+from pymc_gvi.workflow import (
+    compare,
+    influence,
+    loo,
+    observation_weights,
+    predict,
+    prior_conflict,
+    report,
+    sweep,
+    tune,
+)
 
 __all__ = [
     "GVI",
@@ -36,6 +46,8 @@ __all__ = [
     "observation_weights",
     "plots",
     "predict",
+    "prior_conflict",
+    "report",
     "restore",
     "sample",
     "sweep",

@@ -61,7 +61,7 @@ def interface():
     yield from describe("gvi", gvi)
     exact = gvi.conjugate
     makers = [exact.cross_validate, exact.empirical_bayes, exact.full_bayes]
-    makers += [exact.maximum_likelihood, gvi.fit, gvi.sweep, gvi.tune]
+    makers += [exact.maximum_likelihood, gvi.fit, gvi.sweep, gvi.tune, gvi.report]
     owners = [
         gvi.GVI,
         gvi.families.Family,

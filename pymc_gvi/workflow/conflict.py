@@ -1,0 +1,128 @@
+"""How far each top-level prior and the data disagree, and how much each of them matters."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from scipy import stats
+
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.fitting.accuracy import on_own_scale
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.model import MAY_BE_FLAT
+from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.rewrites import split_checks
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.storage.groups import entry_labels, labelled
+from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.workflow.draws import own_thetas
+
+#: A prior and the data conflict if they lie this many sds of their difference apart.
+CONFLICT = 2.5
+#: The data say nothing of a parameter if they hold less than this share of its precision,
+#: times the root of the number of coordinates, with which the noise in that share grows.
+NO_SAY = 1e-3
+#: The most entries of a variable that are listed.
+MAX_ENTRIES = 200
+COLUMNS = ["prior", "data", "posterior", "conflict", "prior_sensitivity", "loss_sensitivity"]
+
+
+def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFrame:
+    """Measure how far each top-level prior and the data disagree, and how much each matters.
+
+    Parameters
+    ----------
+    idata
+        What :func:`sample` returned.
+    model
+        The model that was fitted. By default, the model in context.
+
+    Returns
+    -------
+    DataFrame
+        A row for each entry of each top-level variable of up to 200 entries.
+
+        ``prior``, ``data``, ``posterior``
+            The prior's median, where the data alone put the entry under the fitted loss, and the
+            posterior's centre.
+        ``conflict``
+            The gap from the prior to the data, in sds of that gap. Beyond 2.5 either way, they
+            conflict. It is missing for a flat prior, and where the data say nothing.
+        ``prior_sensitivity``, ``loss_sensitivity``
+            How far the posterior moves, in sds, if the top-level priors or the fitted loss count
+            twice. It is a first-order figure, which holds under KL only.
+    """
+    fit = restore_fit(idata, model)
+    return conflict_table(fit, own_thetas(fit, idata))
+
+
+@fit_settings()
+def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
+    graph, target, size = fit.graph, fit.target, fit.graph.layout.size
+    top_level = [x for x in graph.layout.continuous if x.name not in fit.problem.structure.effects]
+    slots = [slot for slot in top_level if slot.size <= MAX_ENTRIES]
+    if not slots or fit.problem.structure.is_network:
+        return pd.DataFrame(columns=COLUMNS, dtype=float)
+    names, draws = [slot.name for slot in slots], thetas[:, :size]
+    columns, centre = graph.layout.indices(names), draws.mean(axis=0)
+    sd, entries = draws[:, columns].std(axis=0), np.arange(len(columns))
+    standard = (draws - centre)[:, columns] / sd
+
+    # Move each entry by one sd, and the others along with it. Then take its own prior away.
+    directions = standard.T @ (draws - centre) / len(draws)
+    # The chance correlations in those directions add as much curvature as do those in these.
+    chance = standard.T * np.resize([1, -1], len(draws)) @ (draws - centre) / len(draws)
+    chance[entries, columns] = 0
+    by_chance = target.energy(centre + np.vstack([chance, -chance, 0 * centre]), False)[0]
+    prior = prior_term(graph, [slot.name for slot in top_level], "numpy")
+    rises = []
+    for side in (1, -1):
+        alone = np.tile(centre, (len(columns), 1))
+        alone[entries, columns] += side * sd
+        total = target.energy(np.vstack([centre, centre + side * directions]), False)[0]
+        own = prior.total(graph.with_start_state(np.vstack([centre, alone])), gradient=False)[0]
+        rises.append((total - own)[1:] - (total - own)[0])
+    share = sum(rises) - sum(np.split(by_chance[:-1] - by_chance[-1], 2))
+    share = np.where(share > NO_SAY * np.sqrt(size), share, np.nan)
+    data = centre[columns] - sd * (rises[0] - rises[1]) / 2 / share
+
+    low, median, high = np.hstack([_prior_quantiles(fit, name) for name in names])
+    spread = np.where(data > median, high - median, median - low)
+    places = np.tile(centre, (3, 1))
+    places[:2, columns] = median, data
+    table = _labelled(fit, names, places)
+    table["conflict"] = (data - median) / np.sqrt(spread**2 + sd**2 / share)
+    energies = {
+        "prior_sensitivity": prior.total(thetas, gradient=False)[0],
+        "loss_sensitivity": target.scored_losses(thetas),
+    }
+    for name, energy in energies.items():
+        slopes = (energy - energy.mean()) @ np.stack([standard, standard**2 / 2]) / len(draws)
+        table[name] = np.nan if fit.problem.blocks else np.log(2) * np.hypot(*slopes)
+    return table
+
+
+def _prior_quantiles(fit: Fit, name: str) -> np.ndarray:
+    """Return the unconstrained median and the points one sd to each side."""
+    graph, slot = fit.graph, fit.graph.layout[name]
+    rv, transform = graph.free[name], graph.model.rvs_to_transforms[graph.free[name]]
+    if isinstance(rv.owner.op, MAY_BE_FLAT):
+        return np.full((3, slot.size), np.nan)
+    fresh = rv.owner.clone().outputs[rv.index]
+    free = transform.forward(fresh, *rv.owner.inputs) if transform else fresh
+    graphs = split_checks(graph.express([pt.as_tensor(getattr(free, "values", free))]))[0]
+    (draws,) = graph.evaluate(graphs, np.tile(graph.start[: graph.layout.size], (2000, 1)))
+    return np.quantile(draws.reshape(len(draws), -1), stats.norm.cdf([-1, 0, 1]), axis=0)
+
+
+def _labelled(fit: Fit, names: list[str], places: np.ndarray) -> pd.DataFrame:
+    """Put three unconstrained points on the variables' own scales, where those are one to one."""
+    graph, parts = fit.graph, []
+    own = on_own_scale(graph, np.where(np.isfinite(places), places, places[-1]))
+    for slot in (graph.layout[name] for name in names):
+        values, label = places[:, slot.columns], slot.value_name
+        if own[slot.name].shape == values.shape:
+            values, label = np.where(np.isfinite(values), own[slot.name], np.nan), slot.name
+        index = entry_labels(labelled(graph.model, {label: np.zeros(slot.shape)})[label])
+        parts.append(pd.DataFrame(values.T, index, COLUMNS[:3]))
+    return pd.concat(parts)
