@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from pymc import SymbolicRandomVariable
 from pytensor.graph import Variable
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.interpreter import simulate
@@ -50,6 +52,11 @@ class Observation:
             raise GVIError(
                 f"{self.name!r} is imputed jointly with its missing entries, so its rows have no "
                 "density of their own. Drop the incomplete rows, or give it LogLoss()."
+            )
+        if not isinstance(self.distribution.owner.op, RandomVariable | SymbolicRandomVariable):
+            raise GVIError(
+                f"{self.name!r} is an expression of random variables, which this loss cannot "
+                "integrate. Write it as a pm.CustomDist with dist=, or give it LogLoss()."
             )
         return self.distribution
 

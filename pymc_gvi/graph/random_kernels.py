@@ -2,6 +2,7 @@
 
 Only for samplers that use up the same random numbers whatever their parameters. In any other, a
 small change to one draw would reshuffle all later ones, and an automatic weight would not settle.
+So counts are drawn with a seed for each draw.
 """
 
 from copy import deepcopy
@@ -13,6 +14,9 @@ from pytensor.tensor.random import basic
 
 from pymc_gvi.graph.elementwise import Kernel, working_dtype
 from pymc_gvi.graph.kernels import Flags, align, kernel
+
+#: NumPy refuses a higher rate, which a draw far from the posterior can have.
+MAX_RATE = 1e18
 
 
 def new_seeds(rng: np.random.Generator, draws: int) -> np.ndarray:
@@ -43,5 +47,39 @@ def _all_at_once(op: Op, node: Apply, batched: Flags) -> Kernel | None:
         rng = np.random.default_rng(deepcopy(seeds[0]))
         drawn = op.rng_fn(rng, *parameters, (len(seeds), *size))
         return [new_seeds(rng, len(seeds)), np.asarray(drawn, dtype)]
+
+    return run
+
+
+def _poisson(rng: np.random.Generator, rate: np.ndarray, size: Any) -> np.ndarray:
+    return rng.poisson(np.nan_to_num(rate).clip(0, MAX_RATE), size)
+
+
+def _negative_binomial(rng: np.random.Generator, n: Any, p: Any, size: Any) -> np.ndarray:
+    return _poisson(rng, rng.standard_gamma(n + 0 * p, size) * (1 - p) / p, size)
+
+
+_COUNTS = {basic.PoissonRV: _poisson, basic.NegBinomialRV: _negative_binomial}
+
+
+def sampler(op: Op) -> Kernel:
+    """Return an Op's function of a generator, its parameters and a size."""
+    return _COUNTS.get(type(op), op.rng_fn)
+
+
+@kernel.register(basic.NegBinomialRV)
+@kernel.register(basic.PoissonRV)
+def _counts(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if not batched[0]:
+        return None
+
+    def run(seeds: np.ndarray, *values: Any) -> list[np.ndarray]:
+        rngs, drawn = [np.random.default_rng(deepcopy(seed)) for seed in seeds], []
+        for i, rng in enumerate(rngs):
+            size, *given = (
+                x[i] if flag else x for x, flag in zip(values, batched[1:], strict=True)
+            )
+            drawn.append(sampler(op)(rng, *given, None if size is None else tuple(size)))
+        return [new_seeds(rngs[0], len(seeds)), np.array(drawn)]
 
     return run

@@ -20,6 +20,8 @@ from pymc_gvi.losses.integrals import Replicates
 MAX_ROWS = 2000
 #: A step, in standard deviations of q, that is short enough to give a derivative.
 STEP = 0.01
+#: Below this weight in the fit, a row has less and less say in the automatic weight.
+IGNORED = 0.01
 
 
 class Calibration:
@@ -70,7 +72,14 @@ class Calibration:
             for side in (np.where(is_short, 1, 1 / STEP), np.where(is_short, -1, 0))
         )
         slope, score = loss_up - loss_down, logp_down - logp_up
-        return slope * score, slope**2
+        say = 1.0
+        if "weight" in term.names:
+            # A row that is ignored may still expect a huge gradient, if its predictors are extreme.
+            say = np.minimum(
+                term.pointwise(["weight"], centre[None], power, self._rows)[0] / IGNORED, 1
+            )
+            say = say if say.any() else 1.0
+        return say * slope * score, say * slope**2
 
     def _under_data(
         self, centre: np.ndarray, deviations: np.ndarray, power: float

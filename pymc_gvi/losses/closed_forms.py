@@ -14,7 +14,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph import Op, Variable
 from scipy import special
 
-from pymc_gvi.losses.distributions import parameters
+from pymc_gvi.graph.distributions import parameters
 
 Rule = Callable[[Op, Variable, Variable], Variable | None]
 LOG_2PI = np.log(2 * np.pi)

@@ -10,7 +10,7 @@ from pymc.logprob import transforms
 from pytensor.graph import Variable
 
 from pymc_gvi.compat import default_transform
-from pymc_gvi.losses.distributions import (
+from pymc_gvi.graph.distributions import (
     MIXTURES,
     base_of,
     components,

@@ -8,25 +8,26 @@ from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import depends_on
-from pymc_gvi.graph.rows import ALL_ROWS, Rows
-from pymc_gvi.graph.term import Term
-from pymc_gvi.losses.closed_forms import closed_form
-from pymc_gvi.losses.distributions import (
+from pymc_gvi.graph.distributions import (
     MIXTURES,
     atoms,
-    components,
     is_a,
     is_discrete,
     kind,
     parameters,
-    weights_of,
+    spread_parts,
 )
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.random_kernels import sampler
+from pymc_gvi.graph.rewrites import depends_on
+from pymc_gvi.graph.rows import ALL_ROWS, Rows
+from pymc_gvi.graph.term import Term
+from pymc_gvi.losses.closed_forms import closed_form
 from pymc_gvi.losses.quadrature import Quadrature, atom_masses
 
 #: A Binomial with at most this many trials is summed term by term.
 MAX_TRIALS = 40
+NO_DENSITY = tuple(x.rv_type for x in (pm.Flat, pm.HalfFlat, pm.ICAR, pm.DiracDelta))
 
 
 def density_and_integral(
@@ -39,6 +40,11 @@ def density_and_integral(
     """
     rv, logp, log_unit = observation.rv, observation.logp, 0.0
     _check_censoring(observation)
+    if isinstance(rv.owner.op, NO_DENSITY):
+        raise GVIError(
+            f"{observation.name!r} ({kind(rv)}) has no density that integrates to 1, which this "
+            "loss needs. Give it a proper likelihood, or LogLoss()."
+        )
     if unit_free and atoms(rv) and not is_discrete(rv):
         on_atom = pt.constant(np.array(False))
         for atom in atoms(rv):
@@ -79,25 +85,14 @@ def _log_integral(
             counts = np.arange(int(most) + 1).reshape(-1, *[1] * observation.value.ndim)
             return pt.log(pt.exp(power * pm.logp(rv, counts)).sum(axis=0))
 
-    zero = pt.zeros((1,) * observation.value.ndim, dtype=rv.dtype)
-    if isinstance(op, MIXTURES) and _is_zero_inflated(observation, rv):
-        base = components(rv)[1]
-        rest = pt.exp(_log_integral(observation, base, power) + (power - 1) * log_unit)
-        if is_discrete(rv):
-            rest -= pt.exp(power * pm.logp(base, zero))
-        share = weights_of(rv)[..., 1]
-        return pt.log(pt.exp(power * pm.logp(rv, zero)) + share**power * rest)
-
-    total = Quadrature(observation, rv).nodes.log_integral(power) + (power - 1) * log_unit
-    masses = [pt.exp(power * log_mass) for _, log_mass in atom_masses(rv)]
+    parts = spread_parts(rv) if isinstance(op, MIXTURES) and atoms(rv) else []
+    if len(parts) == 1:
+        total = power * pt.log(parts[0][0]) + _log_integral(observation, parts[0][1], power)
+    else:
+        total = Quadrature(observation, rv).nodes.log_integral(power)
+    total += (power - 1) * log_unit
+    masses = [pt.exp(power * mass) - pt.exp(power * shared) for _, mass, shared in atom_masses(rv)]
     return pt.log(pt.add(pt.exp(total), *masses)) if masses else total
-
-
-def _is_zero_inflated(observation: Observation, rv: Variable) -> bool:
-    parts = components(rv)
-    if len(parts) != 2 or not is_a(parts[0], pm.DiracDelta):
-        return False
-    return not observation.evaluate(parameters(parts[0]))[0].any()
 
 
 def _by_fixed_draws(observation: Observation, power: Variable) -> Variable:
@@ -139,7 +134,10 @@ class Replicates:
         if not is_plain and observation.logp.ndim == observation.value.ndim:
             nodes = Quadrature(observation).nodes
             cells = [(nodes.points, nodes.measure * pt.exp(nodes.logp))]
-            cells += [(atom, pt.exp(log_mass)) for atom, log_mass in atom_masses(observation.rv)]
+            cells += [
+                (atom, pt.exp(mass) - pt.exp(shared))
+                for atom, mass, shared in atom_masses(observation.rv)
+            ]
             self._grid = [part for cell in cells for part in cell]
 
     def __call__(self, theta: np.ndarray, count: int) -> np.ndarray:
@@ -151,7 +149,7 @@ class Replicates:
         given = [
             x[0].astype(y.dtype) for x, y in zip(found, node.op.dist_params(node), strict=True)
         ]
-        return node.op.rng_fn(np.random.default_rng(0), *given, (count, *given[0].shape))
+        return sampler(node.op)(np.random.default_rng(0), *given, (count, *given[0].shape))
 
     def _whole(self, theta: np.ndarray, count: int) -> np.ndarray:
         observation = self._observation.anchored_at(theta)

@@ -17,8 +17,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.observation import Observation
-from pymc_gvi.losses.distributions import (
+from pymc_gvi.graph.distributions import (
     CUSTOM,
     MIXTURES,
     atoms,
@@ -29,8 +28,10 @@ from pymc_gvi.losses.distributions import (
     kind,
     limits,
     location_and_scale,
+    logp_between_atoms,
     parameters,
 )
+from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.domains import COUNTS, POSITIVE, REAL, UNIT, Domain, domain_of
 
 _LIGHT_TAILS = [1.2, 2.6, 4.3, 7.0]
@@ -72,7 +73,7 @@ class Quadrature:
         domain = self._domain(rv)
         cuts = self._cuts(rv, domain, self._observation.value.ndim)
         density = base_of(rv) if isinstance(rv.owner.op, CensoredRV) else rv
-        return _nodes(density, domain, cuts, guard=not _is_tame(rv))
+        return _nodes(density, domain, cuts, guard=not _is_tame(rv), is_cut=bool(limits(rv)))
 
     def centre(self) -> tuple[Domain, Variable]:
         """Return the support and the centre of mass in it. The density need not be normalised."""
@@ -242,11 +243,13 @@ def _clip(cuts: Variable, domain: Domain, bounds: tuple, margin: float) -> Varia
     return domain.representable(cuts)
 
 
-def _nodes(rv: Variable, domain: Domain, cuts: Variable, guard: bool = True) -> Nodes:
+def _nodes(
+    rv: Variable, domain: Domain, cuts: Variable, guard: bool = True, is_cut: bool = False
+) -> Nodes:
     discrete = is_discrete(rv)
     if discrete:
         cuts = disconnected_grad(pt.floor(domain.backward(cuts) + 1e-6) + 0.5)
-        if domain.lower is not None and not limits(rv):
+        if domain.lower is not None and not limits(rv) and not is_cut:
             # Reach the ends of the support, where a count's mass may pile up.
             cuts = pt.set_subtensor(cuts[:1], pt.zeros_like(cuts[:1]) + domain.lower)
             if domain.upper is not None:
@@ -270,7 +273,7 @@ def _nodes(rv: Variable, domain: Domain, cuts: Variable, guard: bool = True) -> 
     if not discrete:
         points, measure = domain.backward(points), measure * pt.exp(domain.log_jacobian(points))
 
-    logp = pm.logp(rv, points)
+    logp = logp_between_atoms(rv, points)
     if not guard:
         return Nodes(points, logp, measure)
     # Far in a tail the slope overflows, and zero times infinity would spoil the gradient.
@@ -278,7 +281,7 @@ def _nodes(rv: Variable, domain: Domain, cuts: Variable, guard: bool = True) -> 
     counts = logp > logp.max(axis=0) - 200
     fallback = disconnected_grad(pt.switch(counts, points, -np.inf).max(axis=0))
     points = pt.switch(counts, points, fallback)
-    return Nodes(points, pm.logp(rv, points), measure * counts)
+    return Nodes(points, logp_between_atoms(rv, points), measure * counts)
 
 
 def _moments(nodes: Nodes, domain: Domain) -> tuple[Variable, Variable]:
@@ -295,11 +298,12 @@ def _moments(nodes: Nodes, domain: Domain) -> tuple[Variable, Variable]:
     return centre, pt.sqrt(2 * variance)
 
 
-def atom_masses(rv: Variable) -> list[tuple[Variable, Variable]]:
-    """Return each atom of ``rv`` with its log mass. An infinite bound holds none."""
+def atom_masses(rv: Variable) -> list[tuple[Variable, Variable, Variable | float]]:
+    """Return each atom of ``rv`` with its log mass, and the log of the part that the nodes hold."""
     masses = []
     for atom in atoms(rv):
-        absent = pt.isinf(atom)
-        logp = pm.logp(rv, pt.switch(absent, 1.0, atom))
-        masses.append((atom, pt.switch(absent, -np.inf, logp)))
+        absent = pt.isinf(atom)  # an infinite bound holds no mass
+        mass = pt.switch(absent, -np.inf, pm.logp(rv, pt.switch(absent, 1.0, atom)))
+        is_shared = isinstance(rv.owner.op, MIXTURES) and is_discrete(rv)
+        masses.append((atom, mass, logp_between_atoms(rv, atom) if is_shared else -np.inf))
     return masses

@@ -8,9 +8,9 @@ from pytensor.graph import Variable
 from scipy import stats
 
 from pymc_gvi.errors import GVIError, check_number
+from pymc_gvi.graph.distributions import kind, location_and_scale
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.base import Loss, Weight
-from pymc_gvi.losses.distributions import kind, location_and_scale
 
 
 def _residual_and_scale(loss: Loss, observation: Observation) -> tuple[Variable, Variable]:

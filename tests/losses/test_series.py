@@ -38,7 +38,7 @@ def test_the_steps_add_up_to_pymcs_density_and_an_outlier_is_discounted(kind):
     y[20] = 15
     with pm.Model() as model:
         SERIES[kind](pm.Uniform("a", 0.2, 2), y)
-        weights = gvi.observation_weights(gvi.sample(loss=gvi.BetaLoss(1.5), random_seed=0))["y"]
+        weights = gvi.observation_weights(gvi.sample(loss=gvi.BetaLoss(1.5, 1), random_seed=0))["y"]
     steps = ModelGraph(model).observations["y"]
     exact = model.compile_fn(model.observedlogp, mode="FAST_COMPILE")(model.initial_point())
     assert steps.evaluate([steps.logp])[0].sum() == pytest.approx(exact)

@@ -1,4 +1,6 @@
-"""Facts about PyMC's distributions that the losses need."""
+"""Facts about PyMC's distributions that the layout and the losses need."""
+
+from functools import reduce
 
 import numpy as np
 import pymc as pm
@@ -7,9 +9,13 @@ from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.truncated import TruncatedRV
+from pymc.pytensorf import constant_fold
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.shape import SpecifyShape
 
 from pymc_gvi.compat import HurdleRV
 
@@ -34,10 +40,33 @@ def kind(rv: Variable) -> str:
     return type(rv.owner.op).__name__.removesuffix("RV").lstrip("_")
 
 
+def as_distribution(variable: Variable) -> Variable:
+    """Look through the views and transposes that ``pm.observe`` and ``pymc.dims`` put around it."""
+    op = variable.owner.op
+    if is_a(variable, pm.Interpolated):  # Its density reads its points from constants.
+        points = constant_fold(op.dist_params(variable.owner))
+        return op.make_node(*variable.owner.inputs[:2], *points).default_output()
+    if not isinstance(op, TypeCastingOp | SpecifyShape | DimShuffle):
+        return variable
+    inner = as_distribution(variable.owner.inputs[0])
+    if not isinstance(op, DimShuffle):
+        return inner
+    node = inner.owner
+    if not isinstance(node.op, RandomVariable) or node.op.ndim_supp:
+        return op(inner)
+    values = [
+        x.dimshuffle(*op.new_order, *range(inner.ndim, x.ndim)) for x in node.op.dist_params(node)
+    ]
+    return node.op.make_node(node.inputs[0], variable.shape, *values).default_output()
+
+
 def is_discrete(rv: Variable) -> bool:
-    # An infinite bound can make a censored count a float.
-    inner = base_of(rv) if isinstance(rv.owner.op, CensoredRV) else rv
-    return not inner.dtype.startswith("float")
+    """A censored, truncated or mixed count may be a float, so its parts are asked."""
+    if isinstance(rv.owner.op, CensoredRV | TruncatedRV):
+        return is_discrete(base_of(rv))
+    if isinstance(rv.owner.op, MIXTURES) and (parts := spread_parts(rv)):
+        return all(is_discrete(part) for _, part in parts)
+    return not rv.dtype.startswith("float")
 
 
 def is_a(rv: Variable, distribution: type) -> bool:
@@ -72,6 +101,20 @@ def components(mixture: Variable) -> list[Variable]:
     return mixture.owner.inputs[2:]
 
 
+def spread_parts(mixture: Variable) -> list[tuple[Variable, Variable]]:
+    """Return the weight and the distribution of each component that is not one point."""
+    parts = enumerate(components(mixture))
+    return [(weights_of(mixture)[..., i], x) for i, x in parts if not is_a(x, pm.DiracDelta)]
+
+
+def logp_between_atoms(rv: Variable, points: Variable) -> Variable:
+    """Return the log density without a mixture's point masses."""
+    if not isinstance(rv.owner.op, MIXTURES) or not atoms(rv):
+        return pm.logp(rv, points)
+    logps = [pt.log(weight) + pm.logp(part, points) for weight, part in spread_parts(rv)]
+    return reduce(pt.logaddexp, logps)
+
+
 def base_of(rv: Variable) -> Variable:
     """Return the distribution that was censored or truncated."""
     op = rv.owner.op
@@ -100,7 +143,7 @@ def atoms(rv: Variable) -> list[Variable]:
     """Return the points that hold mass of their own, beside a density or the other counts."""
     if isinstance(rv.owner.op, CensoredRV):
         return [bound for bound in limits(rv) or () if bound is not None]
-    if isinstance(rv.owner.op, MIXTURES) and not is_discrete(rv):
+    if isinstance(rv.owner.op, MIXTURES):
         return [parameters(part)[0] for part in components(rv) if is_a(part, pm.DiracDelta)]
     return []
 
