@@ -10,6 +10,7 @@ import scipy.special
 import xarray as xr
 from pymc.distributions.mixture import _HurdleRV as HurdleRV
 from pymc.distributions.transforms import _default_transform as default_transform
+from pytensor.compile import builders
 from pytensor.graph import Op
 from pytensor.tensor import special, subtensor
 from pytensor.tensor.basic import Join
@@ -31,6 +32,8 @@ if PYMC_6:
     #: Ops with an inner graph that work element by element, and that reduce an axis.
     ELEMENTWISE_GRAPHS: tuple[type[Op], ...] = (special.LogAddExp, special.XLogY, special.XLog1PY)
     REDUCING_GRAPHS: tuple[type[Op], ...] = (special.LogSumExp,)
+    #: The Ops that make a new inner graph for inputs of another shape.
+    SELF_BUILDING_GRAPHS: tuple[type[Op], ...] = (builders.SymbolicOp,)
     #: NumPy functions for the Ops that have no inner graph in PyTensor 2.
     SCALAR_FUNCTIONS: dict[type, Callable] = {}
     AXIS_FUNCTIONS: dict[type, Callable] = {}
@@ -41,7 +44,7 @@ else:
 
     GATHER_OPS = (subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
     SCATTER_OPS = (subtensor.AdvancedIncSubtensor, subtensor.AdvancedIncSubtensor1)
-    ELEMENTWISE_GRAPHS = REDUCING_GRAPHS = ()
+    ELEMENTWISE_GRAPHS = REDUCING_GRAPHS = SELF_BUILDING_GRAPHS = ()
     SCALAR_FUNCTIONS = {
         xlogx.XlogX: lambda x: scipy.special.xlogy(x, x),
         xlogx.XlogY0: scipy.special.xlogy,
@@ -121,7 +124,7 @@ class OpWithPullback(Op):
         return self.pullback(inputs, outputs, slopes)
 
 
-def smooth_weights(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def smooth_weights(log_ratios: np.ndarray, r_eff: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
     """Return Pareto-smoothed, normalised log weights along the last axis, and the Pareto k."""
     # ArviZ fails on a tail of equal weights, which discrete draws and underflow both give.
     log_ratios = (log_ratios - log_ratios.max(axis=-1, keepdims=True)).clip(-200)
@@ -130,8 +133,8 @@ def smooth_weights(log_ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if ARVIZ_1:
             from arviz_stats.base import array_stats
 
-            return array_stats.psislw(-log_ratios, axis=-1)
-        return az.psislw(log_ratios)
+            return array_stats.psislw(-log_ratios, r_eff, axis=-1)
+        return az.psislw(log_ratios, r_eff)
 
 
 class Scores(_ELPDData):

@@ -66,7 +66,7 @@ class Factor:
 
     @cached_property
     def log_normaliser(self) -> float:
-        return self.alone(1.0).log_mass if self.prior.potentials else 0.0
+        return 0.0 if self.prior.is_normalised else self.alone(1.0).log_mass
 
     @cached_property
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:

@@ -75,6 +75,7 @@ class ShortChains:
         self._chains = Chains(potential, force if has_gradient else None, noise, rng, _wall(fit))
         self._interweaving, self._rng = Interweaving(fit, _wall(fit)), rng
         self._inverse = problem.q.inverse(fit.params) if self._interweaving.scales.size else None
+        self._wrapped = partial(fit.graph.wrapped, centre=fit.draw(0 * noise[:1]))
         self._is_padding = problem.family.noise.order < 0
         self._record: list[dict[str, np.ndarray]] = []
         #: The share of the paths that diverged, in each of the transitions with the finest steps.
@@ -164,7 +165,7 @@ class ShortChains:
         if stats["is_fine"][0] or not is_tight:
             self._diverging.append(stats["diverging"].mean())
         if self.transitions % self._stride == 0:
-            self._record.append(stats | {"draws": self._chains.state.draws})
+            self._record.append(stats | {"draws": self._wrapped(self._chains.state.draws)})
         if len(self._record) >= 3 * length:
             self._record, self._stride = self._record[::-2][::-1], 2 * self._stride
 

@@ -97,6 +97,9 @@ class Fit:
     history: tuple[float, ...] = ()
     verdict: Verdict = Verdict(("The approximation has not been fitted. Call fit() first.",))
 
+    def __deepcopy__(self, memo: dict) -> "Fit":
+        return self  # It never changes, and copied graphs would lose track of their inputs.
+
     @cached_property
     def params(self) -> Params:
         is_gaussian = isinstance(self.point, Gaussian)

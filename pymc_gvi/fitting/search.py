@@ -129,7 +129,8 @@ class OptimumSearch:
         for q in islice(starts, (self._starts or min(most, affordable)) - 1):
             optimum = finish(self._fitter.anchored(target, q, [x for x in found if x.settled]))
             if not any(optimum is x for x in found):
-                found.append(optimum)
+                mean = self._problem.graph.wrapped(optimum.q.mean, main.q.mean)
+                found.append(replace(optimum, q=optimum.q.at(mean)))
         if len(found) == 1:
             return main
         sound = [x for x in found if x.settled and not _ignores_most(x)]

@@ -1,7 +1,9 @@
 """Choose between interpreting a graph and compiling it."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, cached_property
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
+from importlib import import_module
 from threading import Lock
 from typing import Any
 
@@ -28,7 +30,11 @@ def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise GVIError(f"backend must be one of {quoted(BACKENDS)}, got {backend!r}.")
     if backend == "jax":
-        import_extra("jax", "jax")
+        config = import_extra("jax", "jax").config
+        # Importing PyTensor's dispatch turns double precision on for the whole process.
+        before = config.jax_enable_x64
+        import_module("pytensor.link.jax.dispatch")
+        config.update("jax_enable_x64", before)
 
 
 def build(
@@ -85,12 +91,16 @@ class _Compiled:
         self._inputs = [stacked.get(x, x) for x in inputs]
         self._first = next(i for i, x in enumerate(inputs) if x in stacked)
         self._ndims = [output.ndim for output in outputs]
-        self._function = pytensor.function(
-            self._inputs,
-            vectorize_graph(list(outputs), stacked),
-            mode=_LINKERS[backend],
-            on_unused_input="ignore",
+        self._precision = (
+            partial(import_module("jax").enable_x64, True) if backend == "jax" else nullcontext
         )
+        with self._precision():
+            self._function = pytensor.function(
+                self._inputs,
+                vectorize_graph(list(outputs), stacked),
+                mode=_LINKERS[backend],
+                on_unused_input="ignore",
+            )
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -98,7 +108,7 @@ class _Compiled:
 
     def __call__(self, *arguments: Any, same: Any = None) -> list[np.ndarray]:
         values = [np.asarray(a, x.dtype) for a, x in zip(arguments, self._inputs, strict=True)]
-        with self._lock, np.errstate(all="ignore"):
+        with self._lock, self._precision(), np.errstate(all="ignore"):
             results = [np.array(result) for result in self._function(*values)]
         draws = len(arguments[self._first])
         return [

@@ -15,15 +15,20 @@ from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
-from pytensor.tensor import TensorType
+from pytensor.tensor.basic import Nonzero
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.extra_ops import Unique
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.type import DenseTensorType
 
 from pymc_gvi.graph.elementwise import Kernel, elementwise, working_dtype
 from pymc_gvi.graph.kernels import Flags, kernel
 from pymc_gvi.graph.loops import Loop, can_loop
 from pymc_gvi.graph.random_kernels import new_seeds
+from pymc_gvi.graph.rewrites import by_value
 from pymc_gvi.graph.specialise import Schedule, Step, specialise
 
 #: Simplifying a program costs about as much as this many calls.
@@ -66,6 +71,12 @@ class Program:
         self._outputs = [self._slot(variable) for variable in outputs]
         self._general = Schedule(self._steps, self._outputs, self._constants)
         self._special: dict[Any, Schedule | int] = {}
+        # The batched arguments that set a shape, and a program for draws that agree in them.
+        shaping = by_value([x for node in self.one_by_one for x in _sets_shape(node)], inputs)
+        self._keys = [i for i, x in enumerate(inputs) if x in shaping and i in self._batched]
+        if self._keys:
+            rest = [x for x in batched if x not in shaping]
+            self._alike = Program(inputs, outputs, rest, zero_wins)
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Program, self._arguments
@@ -75,6 +86,8 @@ class Program:
 
     def __call__(self, *arguments: Any, same: Hashable = None) -> list[np.ndarray]:
         """Calls with one label as ``same`` promise to differ only in their batched arguments."""
+        if self._keys:
+            return self._by_shape(arguments)
         # Draws outside the support give infinities and NaN, which the callers look for.
         with np.errstate(all="ignore"):
             values = self._schedule(arguments, same)(arguments)
@@ -99,6 +112,22 @@ class Program:
         shapes = self._trace(arguments)
         sizes = [prod(shapes[slot][1:]) for slot in self._batched]
         return sum(sizes), max(sizes, default=1)
+
+    def _by_shape(self, arguments: Sequence[Any]) -> list[np.ndarray]:
+        """Run together the draws whose arrays have the same shapes."""
+        keys = np.hstack([arguments[i].reshape(len(arguments[i]), -1) for i in self._keys])
+        kinds = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+        order, parts = np.argsort(kinds, kind="stable"), []
+        for draws in np.split(order, np.cumsum(np.bincount(kinds))[:-1]):
+            own = [
+                x[draws[0] if i in self._keys else draws] if i in self._batched else x
+                for i, x in enumerate(arguments)
+            ]
+            values = self._alike(*own)
+            parts.append(
+                values if self._alike._batched else [_repeat(x, len(draws)) for x in values]
+            )
+        return [np.concatenate(column)[np.argsort(order)] for column in zip(*parts, strict=True)]
 
     def _trace(self, arguments: Sequence[Any]) -> list[tuple[int, ...]]:
         shapes = [np.shape(x) for x in (*arguments, *self._constants[len(arguments) :])]
@@ -194,14 +223,25 @@ def evaluate(outputs: Sequence[Variable]) -> list[np.ndarray]:
     return Program([], outputs)()
 
 
+def _sets_shape(node: Apply) -> list[Variable]:
+    """Return the inputs of an Op with no kernel whose values may set the shape of its result."""
+    if all(None not in getattr(x.type, "shape", ()) for x in node.outputs):
+        return []
+    if isinstance(node.op, Nonzero | Unique):
+        return node.inputs
+    if isinstance(node.op, (RandomVariable, Blockwise, Elemwise)):
+        return []
+    return [x for x in node.inputs if not getattr(x.type, "dtype", "float").startswith("float")]
+
+
 def _working(variable: Variable, value: Any) -> Any:
-    if isinstance(variable.type, TensorType):
+    if isinstance(variable.type, DenseTensorType):
         return np.asarray(value, dtype=working_dtype(variable.dtype))
     return value
 
 
 def _declared(variable: Variable, value: Any) -> Any:
-    if isinstance(variable.type, TensorType):
+    if isinstance(variable.type, DenseTensorType):
         return np.asarray(value, variable.dtype)
     return np.random.default_rng(value) if isinstance(variable.type, RandomType) else value
 

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from pytensor import sparse
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, Op
 from pytensor.tensor.basic import (
@@ -374,3 +375,20 @@ def _solve(op: Op) -> Kernel | None:
 @kernel.register(compat.SolveTriangular)
 def _matrix_op(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     return _stacked(getattr(op, "core_op", op))
+
+
+@kernel.register(sparse.StructuredDot)
+@kernel.register(sparse.Dot)
+def _sparse_product(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    """Multiply a fixed sparse matrix, on either side, by the matrices of all draws at once."""
+    kinds = [isinstance(x.type, sparse.SparseTensorType) for x in node.inputs]
+    if kinds == list(batched) or kinds[0] == kinds[1] or batched[0] == batched[1]:
+        return None
+    if any(x.ndim != 2 for x in node.inputs):
+        return None
+
+    def on_the_left(matrix: Any, x: np.ndarray) -> np.ndarray:
+        product = matrix @ x.swapaxes(0, 1).reshape(x.shape[1], -1)
+        return product.reshape(-1, len(x), x.shape[2]).swapaxes(0, 1)
+
+    return on_the_left if kinds[0] else lambda x, matrix: on_the_left(matrix.T, x.mT).mT

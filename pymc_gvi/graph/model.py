@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,20 @@ from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.initial_point import convert_str_to_rv_dict, make_initial_point_expression
+from pymc.logprob.transforms import CircularTransform
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import graph_inputs
+from pytensor.sparse import as_sparse_variable
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
+from scipy.sparse import issparse
 
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.distributions import as_distribution, is_discrete
 from pymc_gvi.graph.interpreter import evaluate, simulate
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.observation import Observation
@@ -53,16 +58,21 @@ class ModelGraph:
     """
 
     def __init__(self, model: pm.Model, start: Mapping[str, Any] | None = None) -> None:
-        self.model = model
+        self.model = model = _with_counts_untransformed(model)
         self._frozen: dict[Variable, Variable] = {}
         self._inputs: dict[str, Variable] = {}
+        #: The dims and coords as they are now, which is all that labelling draws needs of a model.
+        self.labels: Any = SimpleNamespace(
+            named_vars_to_dims=dict(model.named_vars_to_dims), coords=dict(model.coords)
+        )
+        self._freeze([*model.data_vars, *model.deterministics, *model.dim_lengths.values()])
         for rv in model.free_RVs:
             if isinstance(rv.owner.op, MinibatchRandomVariable):
                 raise GVIError(
                     f"The free variable {rv.name!r} has a total_size, which GVI supports on "
                     "observed variables only. Give it one entry for each row of the data."
                 )
-            self._inputs[rv.name] = self._tensor_input(model.rvs_to_values[rv])
+            self._inputs[rv.name] = self._tensor_input(rv)
         values = self._lower(model.replace_rvs_by_values(model.free_RVs))
         #: Each free variable on its own scale.
         self.constrained = dict(zip(self._inputs, values, strict=True))
@@ -201,6 +211,15 @@ class ModelGraph:
             if any(is_elementwise(x, ps.Sigmoid) for x in ancestors([self.constrained[name]]))
         }
 
+    def wrapped(self, thetas: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""
+        transforms = {name: self.model.rvs_to_transforms[rv] for name, rv in self.free.items()}
+        angles = [name for name, x in transforms.items() if isinstance(x, CircularTransform)]
+        if not angles:
+            return thetas
+        is_angle = np.isin(np.arange(self.layout.size), self.layout.indices(angles))
+        return thetas - is_angle * 2 * np.pi * np.round((thetas - centre) / (2 * np.pi))
+
     @cached_property
     def default_start(self) -> dict[str, np.ndarray]:
         """Each variable's own initial point, whatever ``start`` and its ``initval`` say."""
@@ -212,7 +231,12 @@ class ModelGraph:
         batches = _minibatches([self.model.rvs_to_values[rv] for rv in self.model.observed_RVs])
         return next((x.type.shape[0] for x in batches), None)
 
-    def _tensor_input(self, value: Variable) -> Variable:
+    def _tensor_input(self, rv: Variable) -> Variable:
+        value = self.model.rvs_to_values[rv]
+        if value.dtype.startswith("float") and is_discrete(rv):
+            whole = pt.tensor(dtype="int64", shape=value.type.shape)
+            self._frozen[value] = whole.astype(value.dtype)
+            return whole
         if isinstance(value.type, TensorType):
             return value
         tensor = pt.tensor(dtype=value.type.dtype, shape=value.type.shape)
@@ -223,12 +247,13 @@ class ModelGraph:
         for variable in graph_inputs(graphs):
             is_data = isinstance(variable, SharedVariable) and hasattr(variable.type, "dtype")
             if is_data and variable not in self._frozen:
-                self._frozen[variable] = with_dims_of(
-                    variable, pt.constant(variable.get_value(True))
-                )
+                value = variable.get_value(borrow=True)
+                constant = as_sparse_variable(value) if issparse(value) else pt.constant(value)
+                self._frozen[variable] = with_dims_of(variable, constant)
         batches = _minibatches(graphs)
         whole = substitute(list(batches.values()), self._frozen)
-        return substitute(graphs, self._frozen | dict(zip(batches, whole, strict=True)))
+        new = self._frozen | dict(zip(batches, whole, strict=True))
+        return substitute(graphs, new, resizes=bool(batches))
 
     def _lower(self, graphs: Sequence[Variable]) -> list[Variable]:
         graphs = self._freeze(graphs)
@@ -302,6 +327,7 @@ class ModelGraph:
             try:
                 # A copy of the node, since the variable itself would be replaced by its data.
                 (distribution,) = self.express([rv.owner.clone().outputs[rv.index]])
+                distribution = as_distribution(distribution)
                 if series := as_series(distribution):
                     distribution, logp, is_first = series.stepwise(value, data)
                 else:
@@ -318,6 +344,18 @@ class ModelGraph:
         return Observation(
             name, distribution, value, data, logp, scale, self.layout, self.start, is_first
         )
+
+
+def _with_counts_untransformed(model: pm.Model) -> pm.Model:
+    """Return a view of a model in which PyMC has not taken a truncated count for continuous."""
+    counts = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] and is_discrete(rv)]
+    if not counts:
+        return model
+    view = object.__new__(type(model))
+    vars(view).update(
+        vars(model), rvs_to_transforms=model.rvs_to_transforms | dict.fromkeys(counts)
+    )
+    return view
 
 
 def _minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 
+from pymc_gvi.compat import default_transform
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.term import Term
@@ -51,6 +52,8 @@ class Prior:
         self.improper = [
             name for name in names if isinstance(graph.free[name].owner.op, FlatRV | HalfFlatRV)
         ]
+        #: Whether it integrates to 1. A transform of the user's own may cut off some of the mass.
+        self.is_normalised = not potentials and all(_keeps_support(graph, name) for name in names)
         self._graph = graph
 
     def energy(self, thetas: np.ndarray, gradient: bool = True) -> tuple[np.ndarray, np.ndarray]:
@@ -85,3 +88,9 @@ class Prior:
     def _coordinates(self) -> Term:
         energies = -self._graph.priors[self.names[0]]
         return Term({"loss": energies}, self.layout, self.start, "auto")
+
+
+def _keeps_support(graph: ModelGraph, name: str) -> bool:
+    rv = graph.free[name]
+    transform = graph.model.rvs_to_transforms[rv]
+    return transform is None or type(transform) is type(default_transform(rv.owner.op, rv))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from threading import RLock
 
 import numpy as np
@@ -13,15 +14,18 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable, ancestors, rewrite_graph
 from pytensor.graph.basic import clone_get_equiv
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import MakeVector
+from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_gvi.compat import FILL_TO_ALLOC
+from pymc_gvi.compat import FILL_TO_ALLOC, SELF_BUILDING_GRAPHS
 
 _FLAGS_LOCK = RLock()
 
@@ -42,28 +46,45 @@ def by_value(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> 
     return set(ancestors(outputs, blockers=[*shapes, *blockers]))
 
 
-def substitute(outputs: Sequence[Variable], new: Mapping[Variable, Variable]) -> list[Variable]:
-    """Rebuild graphs around new variables, whose static shapes may differ from the old."""
+def substitute(
+    outputs: Sequence[Variable], new: Mapping[Variable, Variable], resizes: bool = False
+) -> list[Variable]:
+    """Rebuild graphs around new variables, whose static shapes may differ from the old.
+
+    With ``resizes``, it also forgets the static shapes that were derived from their sizes.
+    """
     memo = dict(new)
     for node in toposort(outputs, blockers=list(new)):
         inputs = [memo.get(variable, variable) for variable in node.inputs]
         if any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
-            rebuilt = _rebuild(node, inputs)
+            rebuilt = _rebuild(node, inputs, resizes)
             for old, variable in zip(node.outputs, rebuilt.outputs, strict=True):
                 memo.setdefault(old, variable)
     return [memo.get(variable, variable) for variable in outputs]
 
 
-def _rebuild(node: Apply, inputs: list[Variable]) -> Apply:
+def _rebuild(node: Apply, inputs: list[Variable], resizes: bool) -> Apply:
     op = node.op
     fits = all(old.type.is_super(new.type) for old, new in zip(node.inputs, inputs, strict=True))
-    if fits or not isinstance(op, SymbolicRandomVariable):
+    if resizes and not isinstance(op, OpFromGraph | Scan):
+        return op.make_node(*inputs)
+    if (fits and not resizes) or not isinstance(op, OpFromGraph):
         return node.clone_with_new_inputs(inputs, strict=False)
-    # Its inner graph is tied to the old shapes, so the distribution has to make a new one.
+    # Its inner graph is tied to the old shapes, so a new one has to be made.
+    if isinstance(op, SELF_BUILDING_GRAPHS):
+        return op(*inputs, return_list=True)[0].owner
+    if isinstance(op, Einsum):
+        return pt.einsum(op.subscripts, *inputs).owner
     if isinstance(op, TruncatedRV):
         base = op.base_rv_op.make_node(*inputs[:-2]).default_output()
         return op.rv_op(base, *inputs[-2:], max_n_steps=op.max_n_steps).owner
-    if op.extended_signature is None or isinstance(op, CustomSymbolicDistRV):
+    if isinstance(op, CustomSymbolicDistRV) or not isinstance(op, SymbolicRandomVariable):
+        own = [x.type() for x in inputs]
+        results = substitute(op.inner_outputs, dict(zip(op.inner_inputs, own, strict=True)), True)
+        if not isinstance(op, CustomSymbolicDistRV):
+            return OpFromGraph(own, results, inline=op.is_inline).make_node(*inputs)
+        return type(op)(own, results, extended_signature=op.extended_signature).make_node(*inputs)
+    if op.extended_signature is None:
         return node.clone_with_new_inputs(inputs, strict=False)
     view = Apply(op, inputs, [output.type() for output in node.outputs])
     return op.rv_op(*op.dist_params(view), size=op.size_param(view)).owner
@@ -73,15 +94,24 @@ def split_checks(outputs: Sequence[Variable]) -> tuple[list[Variable], list[Vari
     """Take PyMC's parameter checks out of graphs, and return the conditions they test.
 
     PyMC turns a failed check into a log density of minus infinity, which a bounded loss would
-    forgive. Kept apart, the conditions can rule the draw out under any loss.
+    forgive. Kept apart, the conditions can rule the draw out under any loss. A check in one
+    branch of a switch stays there, since that branch may not be taken.
     """
+    branches = [x for x in ancestors(outputs) if is_elementwise(x, ps.Switch)]
+    always = set(ancestors([*outputs, *(x.owner.inputs[0] for x in branches)], blockers=branches))
     memo: dict[Variable, Variable] = {}
     conditions: list[Variable] = []
     for node in toposort(outputs):
         inputs = [memo.get(variable, variable) for variable in node.inputs]
         if isinstance(node.op, CheckParameterValue):
+            parts = [part for check in inputs[1:] for part in _conjuncts(check)]
             memo[node.outputs[0]] = inputs[0]
-            conditions += [part for check in inputs[1:] for part in _conjuncts(check)]
+            if node.outputs[0] in always or not node.op.can_be_replaced_by_ninf:
+                conditions += parts
+            elif parts:
+                memo[node.outputs[0]] = pt.switch(
+                    reduce(pt.and_, map(pt.all, parts)), inputs[0], -np.inf
+                )
         elif any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
             memo.update(zip(node.outputs, node.clone_with_new_inputs(inputs).outputs, strict=True))
     return [memo.get(variable, variable) for variable in outputs], conditions

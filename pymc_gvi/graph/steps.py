@@ -78,9 +78,15 @@ class _Walk(Series):
 
     def given_past(self, data: np.ndarray) -> Variable:
         node = self._innovation.owner
-        values = [pt.moveaxis(x, 0, data.ndim + self.axis) for x in node.op.dist_params(node)]
-        values[_LOCATIONS[type(node.op)]] += _lagged(data, 1, self.axis)
-        return node.op.make_node(node.inputs[0], None, *values).default_output()
+        op, time = node.op, data.ndim + self.axis
+        values = [
+            pt.moveaxis(pt.atleast_Nd(x, n=time + 1 + own), 0, time)
+            for x, own in zip(op.dist_params(node), op.ndims_params, strict=True)
+        ]
+        values[_LOCATIONS[type(op)]] += _lagged(data, 1, self.axis)
+        if isinstance(op, pm.SymbolicRandomVariable):
+            return op.rv_op(*values)
+        return op.make_node(node.inputs[0], None, *values).default_output()
 
     def after(self, past: Variable, batch: tuple[int, ...], steps: int) -> Variable:
         moves = pt.moveaxis(change_dist_size(self._innovation, (steps, *batch)), 0, self.axis)

@@ -94,7 +94,10 @@ def find_structure(graph: ModelGraph) -> Structure:
     # Products are looked for in the parameters, since a log density has products of its own.
     parameters = [
         *graph.express([x for rv in graph.free.values() for x in rv.owner.inputs]),
-        *(x.logp if x.distribution is None else x.rv for x in graph.observations.values()),
+        *(
+            x.logp if x.distribution is None else x.distribution
+            for x in graph.observations.values()
+        ),
         *graph.potentials.values(),
     ]
     uses = _free_variables(graph, [*densities.values(), *parameters])

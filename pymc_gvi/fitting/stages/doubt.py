@@ -20,6 +20,7 @@ STANDARD_ERRORS, TOO_NARROW = 2.5, 1.3
 NEIGHBOURS = 4
 #: The discounted rows whose company is looked at.
 MOST_DISCOUNTED = 300
+NARROW = "The intervals are too narrow."
 
 
 def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
@@ -45,7 +46,7 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
         worst = pd.Series(found.ratios[is_narrow]).groupby(names).max().nlargest(3)
         sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
         yield (
-            "The intervals are too narrow. The rows scatter more than the likelihood allows, so "
+            f"{NARROW} The rows scatter more than the likelihood allows, so "
             f"the sampling sd exceeds the posterior's: {sizes}. Pass calibrate=True, or labels "
             "for clustered rows, or use a likelihood that allows for it, such as the negative "
             "binomial for counts."
