@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from pymc_gvi.errors import GVIError, check_count
-from pymc_gvi.inputs import Columns, as_matrix, row_index
+from pymc_gvi.inputs import Columns, as_matrix, centres_and_sds, row_index
 
 __all__ = ["FeatureMap", "Fourier", "GaussianBasis", "Identity", "Polynomial"]
 
@@ -129,7 +129,7 @@ class Polynomial(_Basis):
             " ".join(raw[j] + f"^{power}" * (power > 1) for j, power in Counter(term).items())
             for term in terms
         ]
-        shift, scale = (X.mean(axis=0), _spread(X)) if self.standardize else (0.0, 1.0)
+        shift, scale = (centres_and_sds(X)[0], _spread(X)) if self.standardize else (0.0, 1.0)
         return partial(_products, shift, scale, factors), names
 
 
@@ -291,7 +291,8 @@ def _transform(transformer: Any, columns: Columns, X: np.ndarray) -> Any:
 
 
 def _spread(X: np.ndarray) -> np.ndarray:
-    return np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
+    sds = centres_and_sds(X)[1]
+    return np.where(sds > 0, sds, 1.0)
 
 
 def _per_column(name: str, given: ArrayLike, columns: Columns) -> np.ndarray:

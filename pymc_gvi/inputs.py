@@ -4,9 +4,12 @@ from collections.abc import Hashable, Iterable, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
+import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
+import xarray as xr
 from numpy.typing import ArrayLike
+from pymc.util import RandomState
 from scipy import sparse
 from scipy.linalg import lapack
 
@@ -14,6 +17,8 @@ from pymc_gvi.errors import GVIError, quoted
 
 Labels: TypeAlias = tuple[Hashable, ...]
 
+#: A value is a code if it lies this many times further from the median than the ordinary ones.
+CODE_GAP = 30
 #: The most coefficients with a dense covariance, which then takes 0.8 GB.
 MAX_DENSE = 10_000
 
@@ -45,7 +50,8 @@ def as_matrix(name: str, table: Any, like: Columns | None = None) -> tuple[np.nd
     The columns are put in the order of ``like`` where both have labels. A 1-D input is one
     column, unless ``like`` has several, when it is one row.
     """
-    labels = tuple(table.columns) if hasattr(table, "columns") else None
+    table = as_pandas(table)
+    labels = tuple(table.columns) if isinstance(table, pd.DataFrame) else None
     if labels and like and like.labels:
         _order(name, Columns(len(labels), labels), like)  # before any text in a spare column
     values = _floats(name, table)
@@ -88,6 +94,8 @@ def as_data(
 
 
 def row_index(given: Any) -> pd.Index | None:
+    if isinstance(given, xr.DataArray) and given.ndim:
+        return given.indexes.get(given.dims[0])
     return given.index if isinstance(given, pd.DataFrame | pd.Series) else None
 
 
@@ -137,6 +145,14 @@ def as_mean(mean: Any, like: Columns) -> np.ndarray:
     return _per_coefficient("mean", mean, values, like)
 
 
+def check_dense(size: int) -> None:
+    if size > MAX_DENSE:
+        raise GVIError(
+            f"There are {size} coefficients, and a dense covariance holds at most {MAX_DENSE}. Fit "
+            "a factory's model by gvi.sample, and give it variances or both hyper-priors."
+        )
+
+
 def as_root(name: str, cov: Any, like: Columns) -> np.ndarray:
     """Return the sds of independent coefficients, or the Cholesky factor of correlated ones."""
     if (values := _floats(name, cov)).ndim == 2:
@@ -148,11 +164,7 @@ def as_root(name: str, cov: Any, like: Columns) -> np.ndarray:
 def as_covariance(name: str, cov: Any, like: Columns) -> tuple[np.ndarray, np.ndarray]:
     """Return a variance, variances or a covariance as a matrix and its lower Cholesky factor."""
     values = _floats(name, cov)
-    if like.size > MAX_DENSE:
-        raise GVIError(
-            f"There are {like.size} coefficients, and a dense {name} holds at most {MAX_DENSE}. "
-            "Fit a factory's model by gvi.sample, with one variance for each coefficient."
-        )
+    check_dense(like.size)
     if values.ndim < 2:
         matrix = np.diag(_per_coefficient(name, cov, values, like))
     elif values.shape != (like.size, like.size):
@@ -216,6 +228,7 @@ def _per_coefficient(name: str, given: Any, values: np.ndarray, like: Columns) -
 
 
 def _floats(name: str, given: Any) -> np.ndarray:
+    given = as_pandas(given)
     if sparse.issparse(given):
         given = given.toarray()
     if isinstance(given, np.ma.MaskedArray):
@@ -239,8 +252,8 @@ def _floats(name: str, given: Any) -> np.ndarray:
         where = f" in columns {_some(bad)}" if len(shape) > 1 else ""
         raise GVIError(
             f"{name} holds text or other values that are not real numbers{where}. Drop them, or "
-            "convert them to numbers: with pandas.get_dummies for a category, or to a group's "
-            "position among its labels for an index."
+            "convert them to numbers: with pandas.get_dummies for a category, to days from a "
+            "fixed date for a date, or to a group's position among its labels for an index."
         )
     return frame.to_numpy(dtype=float, na_value=np.nan).reshape(shape)
 
@@ -259,6 +272,7 @@ def _is_numeric(column: pd.Series) -> bool:
 
 
 def _row_labels(given: Any) -> Labels | None:
+    given = as_pandas(given)
     if isinstance(given, pd.DataFrame | pd.Series) and not given.index.equals(
         pd.RangeIndex(len(given))
     ):
@@ -321,7 +335,46 @@ def as_codes(argument: str, labels: Any, rows: Mapping[str, int]) -> dict[str, n
                 f"{argument} has shape {np.shape(given[name])}, but {name!r} has {count} rows. "
                 "Pass one label for each row, or a dict of those by observed variable."
             )
-    codes, _ = pd.factorize(pd.concat([pd.Series(given[name]) for name in rows]), sort=True)
+    codes, _ = pd.factorize(
+        pd.concat([pd.Series(as_pandas(given[name])) for name in rows]), sort=True
+    )
     if (codes < 0).any():
         raise GVIError(f"{argument} has missing labels. Give every row one.")
     return dict(zip(rows, np.split(codes, np.cumsum(list(rows.values()))[:-1]), strict=True))
+
+
+def without_codes(column: np.ndarray) -> np.ndarray:
+    """Drop a few values that lie far beyond all the others, as a code for a missing one does."""
+    distances = np.abs(column - np.median(column))
+    ranked = np.sort(distances)[-max(len(column) // 10, 1) - 1 :]
+    gaps = np.flatnonzero((ranked[1:] > CODE_GAP * ranked[:-1]) & (ranked[:-1] > 0))
+    return column[distances <= ranked[gaps[0]]] if gaps.size and len(column) >= 10 else column
+
+
+def centres_and_sds(table: np.ndarray) -> np.ndarray:
+    """Return the mean and the sd of each column, in which codes for missing values have no say."""
+    kept = map(without_codes, table.T)
+    # Rounding gives a constant column a tiny sd that is not zero.
+    return np.array([(x.mean(), x.std() if np.ptp(x) else 0.0) for x in kept]).T
+
+
+def as_generator(seed: RandomState) -> np.random.Generator:
+    """Take every kind of seed that PyMC's samplers take."""
+    if isinstance(seed, np.random.RandomState):
+        seed = seed.randint(2**30)
+    return np.random.default_rng(seed)
+
+
+def as_pandas(given: Any) -> Any:
+    """Return a labelled table or column of any library as one of pandas, and the rest as it is."""
+    if isinstance(given, xr.DataArray):
+        is_labelled = given.ndim in (1, 2) and given.dims[-1] in given.coords
+        return given.to_pandas() if is_labelled else given.to_numpy()
+    if isinstance(given, pd.DataFrame | pd.Series):
+        return given
+    table = nw.from_native(given, eager_only=True, allow_series=True, pass_through=True)
+    if isinstance(table, nw.Series):
+        return pd.Series(table.to_numpy(), name=table.name)
+    if isinstance(table, nw.DataFrame):
+        return pd.DataFrame({x.name: x.to_numpy() for x in table.iter_columns()})
+    return given

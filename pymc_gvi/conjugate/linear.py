@@ -14,7 +14,15 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.conjugate.draws import Seed, sample_to_arviz
 from pymc_gvi.conjugate.summary import Summary
 from pymc_gvi.errors import GVIError, check_number
-from pymc_gvi.inputs import Columns, as_covariance, as_data, as_matrix, as_mean, prior_columns
+from pymc_gvi.inputs import (
+    Columns,
+    as_covariance,
+    as_data,
+    as_matrix,
+    as_mean,
+    check_dense,
+    prior_columns,
+)
 
 
 class _Gaussian(NamedTuple):
@@ -145,6 +153,7 @@ class _Conjugate(ABC):
         """Return the state, with a scalar prior repeated for each of these columns."""
         if self._columns is not None:
             return self._state
+        check_dense(columns.size)
         (mean, cov, root), eye = self._state.prior, np.eye(columns.size)
         prior = _Gaussian(mean.repeat(columns.size), cov * eye, root * eye)
         return _State(prior, self._state.noise, Summary.empty(columns.size))

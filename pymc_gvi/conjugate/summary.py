@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import linalg
 
+from pymc_gvi.inputs import check_dense
+
 EPS = float(np.finfo(float).eps)
 
 # Rows per step: few enough to stay in cache, which keeps the time linear in the rows.
@@ -33,6 +35,7 @@ class Summary:
     @classmethod
     def empty(cls, width: int) -> Self:
         """Return the summary of no rows."""
+        check_dense(width)
         return cls(np.zeros((width + 1, width + 1)))
 
     @classmethod

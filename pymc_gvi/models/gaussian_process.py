@@ -16,7 +16,7 @@ from pytensor.tensor import TensorVariable
 from scipy.cluster.vq import kmeans2
 
 from pymc_gvi.errors import GVIError, check_count, check_number
-from pymc_gvi.inputs import as_matrix
+from pymc_gvi.inputs import as_matrix, centres_and_sds
 from pymc_gvi.models.supervised import Task, Training
 
 __all__ = ["sparse_gp"]
@@ -128,7 +128,8 @@ def _inducing_points(inducing: Any, data: Training) -> np.ndarray:
         # An empty cluster keeps its last centre, which serves as well as any.
         warnings.filterwarnings("ignore", "One of the clusters is empty")
         centres, _ = kmeans2(data.standardise(distinct), inducing, minit="++", rng=0)
-    return data.rows.mean(axis=0) + data.rows.std(axis=0) * centres
+    means, sds = centres_and_sds(data.rows)
+    return means + sds * centres
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:

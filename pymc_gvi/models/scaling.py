@@ -9,14 +9,14 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_gvi.errors import quoted
+from pymc_gvi.inputs import centres_and_sds
 
 #: A prior crushes a coefficient if it takes off half, and this many standard errors.
 CRUSHED = 2.0
 #: Columns are in other units if their sds differ by this factor.
 OTHER_UNITS = 10.0
-#: A value is left out of a centre and a scale beyond this many median absolute deviations.
-#: Skewed but clean data reach 20.
-FENCE = 30
+#: The most features for which least squares is solved to look for that.
+MAX_CHECKED = 2000
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,10 @@ class Scaling:
     def of(cls, design: np.ndarray, y: np.ndarray) -> "Scaling":
         is_constant, ones = _constant(design), np.zeros(design.shape[1])
         ones[np.flatnonzero(is_constant)[:1]] = 1 / design[0, is_constant][:1]
-        centres, scales = np.zeros_like(ones), np.ones_like(ones)
-        for j, column in enumerate(design.T):
-            column = without_gross_outliers(column)
-            centres[j] = column.mean() if ones.any() and not is_constant[j] else 0
-            scales[j] = np.sqrt(np.mean((column - centres[j]) ** 2)) or 1
+        means, sds = centres_and_sds(design)
+        centres = means * (ones.any() & ~is_constant)
+        scales = np.hypot(means - centres, sds)
+        scales[scales == 0] = 1
         return cls(centres, scales, ones, float(np.median(y)) * ones.any())
 
     def standardised(self, design: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,13 +53,6 @@ class Scaling:
         return slopes + self.ones * (self.level - pt.dot(slopes, self.centres))
 
 
-def without_gross_outliers(values: np.ndarray) -> np.ndarray:
-    distance = np.abs(values - np.median(values))
-    return (
-        values[distance <= FENCE * np.median(distance[distance > 0])] if distance.any() else values
-    )
-
-
 def warn_if_crushed(
     design: np.ndarray, y: np.ndarray, penalty: float, names: Sequence[str]
 ) -> None:
@@ -68,7 +60,7 @@ def warn_if_crushed(
     (rows, size), is_constant = design.shape, _constant(design)
     sds = design.std(axis=0)[~is_constant]
     is_mixed = sds.size and (is_constant.any() or sds.max() > OTHER_UNITS * sds.min())
-    if not is_mixed or rows < size + 3:
+    if not is_mixed or rows < size + 3 or size > MAX_CHECKED:
         return
     norms = np.linalg.norm(design, axis=0) + 1e-300
     gram, pull = (design / norms).T @ (design / norms), y @ design / norms

@@ -24,6 +24,8 @@ CONFLICT = 2.5
 NO_SAY = 1e-3
 #: The most entries of a variable that are listed.
 MAX_ENTRIES = 200
+#: The elements that are computed for the sensitivities, which on large data limits the draws.
+BUDGET = 1e10
 COLUMNS = ["prior", "data", "posterior", "conflict", "prior_sensitivity", "loss_sensitivity"]
 
 
@@ -92,12 +94,14 @@ def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
     places[:2, columns] = median, data
     table = _labelled(fit, names, places)
     table["conflict"] = (data - median) / np.sqrt(spread**2 + sd**2 / share)
+    some = slice(None, None, max(int(len(thetas) * target.cost // BUDGET), 1))
     energies = {
-        "prior_sensitivity": prior.total(thetas, gradient=False)[0],
-        "loss_sensitivity": target.scored_losses(thetas),
+        "prior_sensitivity": prior.total(thetas[some], gradient=False)[0],
+        "loss_sensitivity": target.scored_losses(thetas[some]),
     }
+    powers = np.stack([standard[some], standard[some] ** 2 / 2])
     for name, energy in energies.items():
-        slopes = (energy - energy.mean()) @ np.stack([standard, standard**2 / 2]) / len(draws)
+        slopes = (energy - energy.mean()) @ powers / len(energy)
         table[name] = np.nan if fit.problem.blocks else np.log(2) * np.hypot(*slopes)
     return table
 
@@ -123,6 +127,6 @@ def _labelled(fit: Fit, names: list[str], places: np.ndarray) -> pd.DataFrame:
         values, label = places[:, slot.columns], slot.value_name
         if own[slot.name].shape == values.shape:
             values, label = np.where(np.isfinite(values), own[slot.name], np.nan), slot.name
-        index = entry_labels(labelled(graph.model, {label: np.zeros(slot.shape)})[label])
+        index = entry_labels(labelled(graph.labels, {label: np.zeros(slot.shape)})[label])
         parts.append(pd.DataFrame(values.T, index, COLUMNS[:3]))
     return pd.concat(parts)

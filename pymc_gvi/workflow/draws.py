@@ -71,8 +71,9 @@ def own_thetas(fit: Fit, idata: ArviZData) -> np.ndarray:
     count = posterior.sizes["chain"] * posterior.sizes["draw"]
     if is_corrected and "calibrated" not in posterior.attrs and count >= DRAWS / 2:
         return fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
+    count = DRAWS if is_corrected else int(np.clip(2e7 // fit.cost, DRAWS, 10 * DRAWS))
     with fit_settings():
-        return unlabelled(fit, Request(DRAWS, 1, correct=is_corrected), np.random.default_rng(0))[1]
+        return unlabelled(fit, Request(count, 1, correct=is_corrected), np.random.default_rng(0))[1]
 
 
 def labelled_as_weights(rows: xr.Dataset, idata: ArviZData, model: pm.Model | None) -> xr.Dataset:

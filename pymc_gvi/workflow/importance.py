@@ -1,16 +1,19 @@
 """Leave one row out by importance sampling, with the ratios of the loss that was used."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.util import RandomState, get_random_generator
+from pymc.util import RandomState
 from scipy import special
 
 from pymc_gvi.compat import ArviZData, from_arviz, smooth_weights
 from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.inputs import as_generator
 from pymc_gvi.storage import record
 from pymc_gvi.storage.draws import Request, draw
 from pymc_gvi.storage.groups import labelled, pointwise_groups
@@ -21,6 +24,8 @@ from pymc_gvi.workflow.new_data import NewData
 from pymc_gvi.workflow.same_model import changed_data, spare_variables
 
 MIN_DRAWS = 100
+#: Independent draws show at least this share of effective ones, whatever the noise in it.
+INDEPENDENT = 0.85
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,15 @@ class Pointwise:
         """The Pareto k up to which this many draws suffice (Vehtari et al., 2024)."""
         return min(1 - 1 / np.log10(self.count), 0.7)
 
+    @cached_property
+    def r_eff(self) -> float:
+        """The share of the draws that count as independent, which sets the tail that is fitted."""
+        if self.posterior.attrs.get("corrected") == 0 or self.posterior.sizes["draw"] < MIN_DRAWS:
+            return 1.0
+        sizes = az.ess(self.posterior.astype(float), method="mean").data_vars.values()
+        share = float(np.nanmean(np.concatenate([np.ravel(x) for x in sizes]))) / self.count
+        return share if share < INDEPENDENT else 1.0
+
     def log_weights(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return smoothed, normalised log weights, as rows by draws, and each row's Pareto k."""
         ratios = stacked(self.log_ratios[name]).reshape(self.count, -1).T
@@ -52,7 +66,7 @@ class Pointwise:
         # A row that the loss ignores has level ratios, with no tail to fit.
         has_tail = ratios.max(axis=1) - np.quantile(ratios, 0.8, axis=1) > 0.02
         if has_tail.any():
-            log_weights[has_tail], pareto_k[has_tail] = smooth_weights(ratios[has_tail])
+            log_weights[has_tail], pareto_k[has_tail] = smooth_weights(ratios[has_tail], self.r_eff)
         return log_weights, pareto_k
 
 
@@ -127,7 +141,7 @@ def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState
             names = [name for name in derived if name in posterior]
             flags = (bool(posterior.attrs.get(x)) for x in ("resampled", "corrected"))
             request = Request(draws, chains, names, True, *flags)
-            rng = get_random_generator(random_seed, copy=False)
+            rng = as_generator(random_seed)
             groups = from_arviz(draw(restore_fit(idata, model), request, rng))
     logps = groups["log_likelihood"]
     losses = groups["loss"] if saved and not saved.is_log_loss else -logps

@@ -40,7 +40,7 @@ def cross_validate(
         for name, values in densities.items():
             held[name][folds.of_row[name] == fold] = values
     every_row = {name: np.arange(terms[name].rows) for name in held}
-    seen, model = _predictive_densities(fit, every_row, request, seed)[0], fit.graph.model
+    seen, model = _predictive_densities(fit, every_row, request, seed)[0], fit.graph.labels
     return labelled(model, held), labelled(model, seen)
 
 

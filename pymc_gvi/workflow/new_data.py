@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import xarray as xr
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import Columns, as_matrix, check_same_order, row_index
+from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, row_index
 
 
 def dims_of(model: pm.Model, name: str) -> tuple[str | None, ...]:
@@ -53,6 +54,7 @@ class NewData:
         self._row_dims = {
             dim for rv in model.observed_RVs for dim in dims_of(model, rv.name)[:1] if dim
         }
+        data = {name: self._in_order(name, given) for name, given in data.items()}
         self.values = {name: self._array(name, given) for name, given in data.items()}
         indexes = {repr(x): row_index(data[x]) for x in data if self._is_by_row(x)}
         indexes |= {f"coords[{x!r}]": pd.Index(coords[x]) for x in self.named & self._row_dims}
@@ -86,6 +88,13 @@ class NewData:
                     f"{name!r} still follows the fitted labels of {dim!r}, which the new data or "
                     f"coords change or reorder. Pass new values for {name!r} too."
                 )
+
+    def _in_order(self, name: str, given: Any) -> Any:
+        """Put the axes of an xarray in the order of the model's, and keep its labels."""
+        dims = dims_of(self._model, name)
+        if isinstance(given, xr.DataArray) and set(given.dims) == set(dims):
+            given = given.transpose(*dims)
+        return as_pandas(given) if isinstance(given, xr.DataArray) else given
 
     def _has_moved(self, dim: str) -> bool:
         """Say whether the fitted rows come in another order, or the groups are other ones."""

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pymc.util import RandomState, get_random_generator
+from pymc.util import RandomState
 
 from pymc_gvi.errors import ConvergenceWarning, GVIError, import_extra
+from pymc_gvi.inputs import as_generator
 from pymc_gvi.objective.runtime import fit_settings
 
 
@@ -29,7 +30,7 @@ def _on_worker(function: Callable[[Any], Any], item: Any) -> Any:
 
 def shared_seed(random_seed: RandomState) -> int:
     """Return one seed for all the refits, so that they differ by their settings alone."""
-    return int(get_random_generator(random_seed, copy=False).integers(2**30))
+    return int(as_generator(random_seed).integers(2**30))
 
 
 def warn_of(problems: Mapping[str, Sequence[str]]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.util import RandomState, get_random_generator
+from pymc.util import RandomState
 from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.subtensor import Subtensor
@@ -19,8 +19,9 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import simulate
 from pymc_gvi.graph.rewrites import by_value
+from pymc_gvi.inputs import as_generator, as_pandas
 from pymc_gvi.models.table import with_row_labels
-from pymc_gvi.storage.groups import labelled
+from pymc_gvi.storage.groups import MAX_ELEMENTS, labelled
 from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
@@ -76,6 +77,7 @@ def predict(
     posterior, model = posterior_of(idata), pm.modelcontext(model)
     if not isinstance(model, pm.Model):
         raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
+    data = as_pandas(data)
     if not isinstance(data, Mapping | pd.DataFrame | None):
         raise GVIError(
             f"data must be a dict by pm.Data name, such as {{'X': new_rows}}, got "
@@ -93,8 +95,9 @@ def predict(
     try:
         graphs = forward.build([model[name] for name in names])
         _check_indices(graphs, forward)
+        _check_size(names, graphs, forward)
         check_ties(model, posterior, new, names)
-        rng = get_random_generator(random_seed, copy=False)
+        rng = as_generator(random_seed)
         arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
     except GVIError:
         raise
@@ -126,6 +129,17 @@ def predict(
     if new.values:
         groups["predictions_constant_data"] = labelled(labels, new.values)
     return compat.to_arviz(groups)
+
+
+def _check_size(names: list[str], graphs: list[Variable], forward: Forward) -> None:
+    first = {variable: draws[:1] for variable, draws in forward.given.items()}
+    size = sum(x.size for x in simulate(graphs, first, np.random.default_rng(0)))
+    if size * (draws := len(next(iter(forward.given.values())))) > MAX_ELEMENTS:
+        raise GVIError(
+            f"{draws} draws of {quoted(names)} would take {8e-9 * size * draws:.0f} GB; the limit "
+            f"is {8e-9 * MAX_ELEMENTS:.0f} GB. Predict the rows in parts, or pass fewer draws, as "
+            "in idata.isel(draw=slice(100))."
+        )
 
 
 def _check_indices(graphs: list[Variable], forward: Forward) -> None:

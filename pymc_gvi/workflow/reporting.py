@@ -14,6 +14,7 @@ import xarray as xr
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.stages.doubt import MOST_ROWS
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.objective.data import LOW_WEIGHT
 from pymc_gvi.objective.runtime import fit_settings
@@ -191,7 +192,7 @@ def _calibration(attributes: dict, fit: Fit | None, thetas: np.ndarray) -> tuple
         return empty, NEEDS_MODEL
     if reason := sandwich.obstacle(fit):
         return empty, f"The spread was not compared with the sandwich, because {reason}."
-    found = sandwich.estimate(fit, thetas)
+    found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
     ratios = pd.Series(found.ratios, column_labels(fit.graph, found.columns), name="sandwich_ratio")
     return ratios.to_frame(), f"{meaning} If it is well above 1, pass calibrate=True to gvi.sample."
 

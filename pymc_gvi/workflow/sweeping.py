@@ -1,5 +1,6 @@
 """Fit a model at several values of one setting."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.plan import Checks
+from pymc_gvi.fitting.stages.doubt import NARROW
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.choices import check_kinds
@@ -90,6 +92,8 @@ def sweep(
     -----
     ConvergenceWarning
         Names the values whose fits should not be trusted.
+    UserWarning
+        Names the values whose intervals are narrower than the sandwich.
     """
     check_client(client)
     grid, seed = as_grid("values", values), shared_seed(random_seed)
@@ -99,7 +103,11 @@ def sweep(
     request.check(path.run.fit)
     read = partial(_draw, request, seed)
     found, _ = path.fit(read, client, progressbar)
-    warn_of({f"{parameter}={value:g}": warnings_of(found[value]) for value in grid})
+    said = {f"{parameter}={value:g}": warnings_of(found[value]) for value in grid}
+    warn_of({key: [x for x in each if not x.startswith(NARROW)] for key, each in said.items()})
+    # A sweep is meant to reach settings that are too mild, and those fits are still right.
+    if narrow := {key: x for key, each in said.items() for x in each if x.startswith(NARROW)}:
+        warnings.warn(f"At {', '.join(narrow)}: {next(iter(narrow.values()))}", stacklevel=2)
     result = Sweep(found)
     result.parameter = parameter
     return result

@@ -14,7 +14,7 @@ from scipy import special
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.losses.distributions import is_discrete
+from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.objective.choices import LossChoice
 from pymc_gvi.workflow.draws import Names, select
 from pymc_gvi.workflow.parallel import check_client, shared_seed, warn_of
@@ -130,7 +130,9 @@ def tune(
     is_eligible, path = table["converged"] | (not table["converged"][pilot]), [pilot]
     scores = pd.DataFrame([found[beta][3] for beta in grid], means.index)
     observations = fits.run.fit.graph.observations.values()
-    is_by_score = any(x.distribution is not None and is_discrete(x.rv) for x in observations)
+    is_by_score = any(
+        x.distribution is not None and is_discrete(x.distribution) for x in observations
+    )
     # Each move lowers the variance, so the path ends.
     while True:
         table["squared_bias"] = ((means - means.loc[path[-1]]) ** 2).mean(axis=1)
