@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from numpy.typing import ArrayLike
-from pymc.util import RandomState, get_random_generator
+from pymc.util import RandomState
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, warn_of_each
+from pymc_gvi.inputs import as_generator
 from pymc_gvi.storage.draws import Request, draw, warnings_of
 
 
@@ -53,20 +54,31 @@ class GVIApproximation(FamilyApproximation):
         resample: bool = False,
         correct: bool | Literal["auto"] = False,
         calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
+        include_transformed: bool = False,
     ) -> ArviZData:
         """Draw from the approximation, with nothing to compile.
 
         The arguments are those of :func:`pymc_gvi.sample`. With ``return_inferencedata=False`` the
-        result is PyMC's own ``MultiTrace``, by PyMC's slower route.
+        result is PyMC's own ``MultiTrace``, by PyMC's slower route. ``include_transformed`` adds
+        the unconstrained values.
         """
         if not return_inferencedata:
             if correct or resample or calibrate is not False:
                 raise GVIError("A MultiTrace holds q's own draws. Leave out return_inferencedata.")
             with self.model:
                 return super().sample(draws, random_seed=random_seed, return_inferencedata=False)
-        request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
+        request = Request(
+            draws,
+            chains,
+            var_names,
+            log_likelihood,
+            resample,
+            correct,
+            calibrate,
+            include_transformed,
+        )
         seed = self.rng.randint(2**30) if random_seed is None else random_seed
-        idata = draw(read_fit(self), request, get_random_generator(seed, copy=False))
+        idata = draw(read_fit(self), request, as_generator(seed))
         known = set(self.warnings) - set(() if self._has_warned else self._fit.verdict.q_faults)
         warn_of_each([x for x in warnings_of(idata) if x not in known], stacklevel=2)
         return idata

@@ -127,6 +127,11 @@ class GVI(Inference):
         """
         if n is not None and n != 0:
             check_count("n", n)
+        if kwargs.get("more_replacements"):
+            raise GVIError(
+                "more_replacements cannot be honoured, since GVI reads the data when it is made. "
+                "Call pm.set_data first, or write pm.Minibatch into the model."
+            )
         self._run.fit.problem.describe()
         if kwargs.get("obj_optimizer") is not None:
             if progressbar_theme is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import pymc as pm
-from pymc.util import RandomState, get_random_generator
+from pymc.util import RandomState
 from pymc.variational.approximations import FullRank, MeanField
 from pymc.variational.opvi import Approximation
 
@@ -17,6 +17,7 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.plan import Checks, Search
 from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
+from pymc_gvi.inputs import as_generator
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice, check_kinds, check_rows
 from pymc_gvi.objective.family_choice import options_of
@@ -85,7 +86,7 @@ def prepare(choices: Choices, checks: Checks = "always") -> Run:
         fit = Fit(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target())
     starts = None if choices.starts == "auto" else int(choices.starts)
     is_ours = isinstance(choices.family, str) and choices.family == "auto"
-    rng = get_random_generator(choices.random_seed, copy=False).spawn(1)[0]
+    rng = as_generator(choices.random_seed).spawn(1)[0]
     return Run(fit, Search(starts, guess, may_extend=is_ours, checks=checks), rng)
 
 

@@ -136,6 +136,8 @@ def check_rows(graph: ModelGraph, loss: LossChoice) -> None:
         graph, loss, dict.fromkeys(graph.potentials, "data")
     ).items():
         observation = graph.observations.get(name)
+        if observation and not observation.data.size and not isinstance(choice, LogLoss):
+            raise GVIError(f"{name!r} has no rows for {choice!r} to score. Check its data.")
         if not observation or not choice.redescends or observation.logp.ndim:
             continue
         if observation.data.size > 1 and observation.distribution is not None:

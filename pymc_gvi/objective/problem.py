@@ -13,13 +13,13 @@ from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.functions import FamilyFunctions
 from pymc_gvi.graph.backend import check_backend
 from pymc_gvi.graph.discrete import joint_states
+from pymc_gvi.graph.distributions import is_truncated
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.graph.series import find_sums
 from pymc_gvi.graph.structure import Structure, find_structure
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses import CustomLoss, LogLoss
-from pymc_gvi.losses.distributions import is_truncated
 from pymc_gvi.objective import choices, family_choice
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.objective.data import Data, LocalData

@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from pymc_gvi.compat import TRANSIENT_FLAGS
 
-_lock, _undo, _holders = Lock(), ExitStack(), 0
+_blas, _lock, _undo, _holders = Lock(), Lock(), ExitStack(), 0
 
 
 @cache
@@ -23,12 +23,22 @@ def _controller() -> ThreadpoolController:
 
 
 @contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Only the thread that set a limit can lift it, so a fit that overlaps another sets none."""
+    with ExitStack() as stack:
+        if _blas.acquire(blocking=False):
+            stack.callback(_blas.release)
+            stack.enter_context(_controller().limit(limits=1))
+        yield
+
+
+@contextmanager
 def fit_settings() -> Iterator[None]:
     """Keep BLAS to one thread, since the chunks of a term run on threads of their own.
 
     PyTensor also stops storing a traceback with each new variable, which slows building graphs.
 
-    The last thread to leave puts back what the first one found, PyTensor's flags included. PyTensor
+    The last thread to leave puts back the flags that the first one found. PyTensor
     changes those for a moment as it builds a graph, and threads that overlap undo that in the wrong
     order, which would leave the process without its compiler.
     """
@@ -37,10 +47,10 @@ def fit_settings() -> Iterator[None]:
         if not _holders:
             flags = {name: getattr(pytensor.config, name) for name in TRANSIENT_FLAGS}
             _undo.enter_context(pytensor.config.change_flags(**flags | {"traceback__limit": 0}))
-            _undo.enter_context(_controller().limit(limits=1))
         _holders += 1
     try:
-        yield
+        with _one_blas_thread():
+            yield
     finally:
         with _lock:
             _holders -= 1

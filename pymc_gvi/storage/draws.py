@@ -37,6 +37,7 @@ class Request:
     resample: bool = False
     correct: bool | Literal["auto"] = False
     calibrate: Any = False
+    include_transformed: bool = False
 
     def check(self, fit: Fit) -> list[str]:
         """Refuse draws that cannot be had, and return the names of the variables to store."""
@@ -92,7 +93,10 @@ def draw(
         thetas, done, more = calibrated(fit, own, request.calibrate)
         problems = correction.warnings_for(fit.judged(too_narrow=more))
     thetas, is_corrected = thetas[kept], correction.thetas is not None
-    posterior = labelled(graph.model, graph.draws(names, thetas, rng), chains)
+    arrays = graph.draws(names, thetas, rng)
+    if request.include_transformed:
+        arrays = {slot.value_name: slot.read(thetas) for slot in graph.layout} | arrays
+    posterior = labelled(graph.labels, arrays, chains)
     posterior.attrs = record.attributes(fit, problems) | done | correction.attributes
     posterior.attrs |= {"resampled": int(is_resampled), "corrected": int(is_corrected)}
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, own)

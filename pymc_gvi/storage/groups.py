@@ -86,7 +86,7 @@ def entry_labels(variable: xr.DataArray) -> list[str]:
 
 def column_labels(graph: ModelGraph, columns: np.ndarray) -> list[str]:
     """Label some of the unconstrained coordinates."""
-    arrays = labelled(graph.model, {x.name: np.zeros(x.shape) for x in graph.layout})
+    arrays = labelled(graph.labels, {x.name: np.zeros(x.shape) for x in graph.layout})
     labels = [label for slot in graph.layout for label in entry_labels(arrays[slot.name])]
     return [labels[column] for column in columns]
 
@@ -105,8 +105,8 @@ def row_groups(problem: Problem, target: Target, thetas: np.ndarray) -> dict[str
     observed = {name: np.atleast_1d(x.data) for name, x in graph.observations.items()}
     constants = {name: graph.data_of(graph.model[name]) for name in find_constants(graph.model)}
     groups = {
-        "observed_data": labelled(graph.model, observed),
-        "constant_data": labelled(graph.model, constants),
+        "observed_data": labelled(graph.labels, observed),
+        "constant_data": labelled(graph.labels, constants),
         "observation_weights": _weights(graph, target, thetas),
     }
     return {name: group.copy(deep=True) for name, group in groups.items() if group}
@@ -117,7 +117,7 @@ def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Datase
     assert isinstance(target.data, LocalData)
     weights = target.data.row_weights(thetas[:: -(-len(thetas) // count)], {})
     arrays = {name: np.atleast_1d(weights[name].mean(axis=0)) for name in graph.observations}
-    dataset = labelled(graph.model, arrays)
+    dataset = labelled(graph.labels, arrays)
     for name, array in arrays.items():
         if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:
             dataset = dataset.assign_coords({dataset[name].dims[0]: labels})
@@ -132,7 +132,7 @@ def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Datase
 
 def _group_labels(graph: ModelGraph, names: Sequence[str], count: int) -> tuple[str, np.ndarray]:
     """Return the dimension of the groups, from the first of these variables that names it."""
-    model = graph.model
+    model = graph.labels
     for dim in (x for name in names for x in model.named_vars_to_dims.get(name, ())):
         if len(model.coords.get(dim) or ()) == count:
             return dim, _labels(model.coords[dim])
@@ -147,7 +147,7 @@ def _observed_labels(graph: ModelGraph, name: str) -> np.ndarray | None:
     present, missing = model[name], model[f"{whole}_unobserved"]
     marks = {x: pt.full(x.shape, int(x is present), dtype=x.dtype) for x in (present, missing)}
     (mask,) = graph.observe(graph.express(substitute([model[whole]], marks)))
-    rows = labelled(model, {whole: mask})[whole]
+    rows = labelled(graph.labels, {whole: mask})[whole]
     return rows[rows.dims[0]].to_numpy()[mask == 1]
 
 
@@ -165,6 +165,6 @@ def pointwise_groups(
             )
         )
     return {
-        "log_likelihood": labelled(graph.model, logps, chains),
-        "loss": labelled(graph.model, losses, chains),
+        "log_likelihood": labelled(graph.labels, logps, chains),
+        "loss": labelled(graph.labels, losses, chains),
     }

@@ -2,14 +2,17 @@
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 
-from pymc_gvi.compat import ArviZData
+from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.objective.choices import DivergenceChoice, LossChoice, check_kinds
 from pymc_gvi.objective.partitioned import Partitioned, read_model
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.storage import record
+from pymc_gvi.storage.groups import labelled
 
 
 def restore_fit(
@@ -26,6 +29,7 @@ def restore_fit(
             f"This is another model: the fit has the variables {settings['model']['variables']}, "
             f"and the model has {graph.layout.shapes}. Pass the model that was fitted."
         )
+    _check_labels(idata, graph)
     check_kinds({} if loss is None else loss, {} if divergence is None else divergence)
     # The fit may have had a start= because the model's own initial point is invalid.
     graph.start = saved.start
@@ -61,3 +65,16 @@ def restore_fit(
         return fit
     draws = fit.sample(400, np.random.default_rng(0))
     return fit.but(target=fit.target.anchored_at(draws.mean(axis=0), draws.std(axis=0)))
+
+
+def _check_labels(idata: ArviZData, graph: ModelGraph) -> None:
+    """Refuse coords that would put the fitted entries under other names."""
+    posterior = from_arviz(idata).get("posterior", xr.Dataset())
+    now = labelled(graph.labels, {slot.name: np.zeros(slot.shape) for slot in graph.layout})
+    for dim, labels in now.indexes.items():
+        saved = posterior.indexes.get(dim, ())
+        if len(saved) == len(labels) and list(map(str, saved)) != list(map(str, labels)):
+            raise GVIError(
+                f"The fit has other labels of {dim!r} than the model, or has them in another "
+                "order. Pass the model that was fitted, with its coords."
+            )

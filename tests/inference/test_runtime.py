@@ -24,10 +24,15 @@ def test_the_first_thread_in_may_be_the_first_out():
             second_in.set()
             first_out.wait()
 
-    with pytensor.config.change_flags(cxx="a compiler"), threadpool_limits(2):
+    # A limit held by this thread would keep the others from setting theirs, and so hide a fault.
+    with ThreadPoolExecutor(1) as setter:
+        original = setter.submit(threadpool_limits, 2).result()
+    with pytensor.config.change_flags(cxx="a compiler"):
         before = threadpool_info()
         with ThreadPoolExecutor(2) as pool:
             for task in [pool.submit(first), pool.submit(second)]:
                 task.result()
+            after = threadpool_info()
         assert pytensor.config.cxx == "a compiler"
-        assert threadpool_info() == before
+    with original:
+        assert after == before
