@@ -156,3 +156,9 @@ def to_scores(fields: Mapping[str, Any], extras: Mapping[str, Any]) -> Scores:
     first = {"elpd_loo": fields["elpd"], "se": fields["se"], "p_loo": fields["p"]}
     entries = {**first, "loo_i": fields["elpd_i"], **fields, **extras}
     return Scores(data=list(entries.values()), index=list(entries), dtype=object)
+
+
+def as_bambi_reports(model: Any, posterior: xr.Dataset) -> xr.Dataset:
+    """Return a posterior as a Bambi model's own fit would, by that fit's private last step."""
+    idata = to_arviz({"posterior": posterior.copy()})
+    return from_arviz(model.backend._clean_results(idata, True, False))["posterior"]

@@ -11,6 +11,7 @@ from pytensor.graph import Variable
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.opvi import read_fit
 from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.bambi_models import pymc_model
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted, warn_of_each
 from pymc_gvi.graph.model import ModelGraph
@@ -54,16 +55,16 @@ def gibbs_model(
         holds_code = "CustomLoss" in fit.posterior.attrs.get("loss", "")
         fitted = restore_fit(fit, model, loss=loss if holds_code else None)
     else:
-        model = pm.modelcontext(model)
+        inner = pymc_model(model)
         if potentials is None and not isinstance(loss, LogLoss):
-            potentials = {potential.name: "prior" for potential in model.potentials}
+            potentials = {potential.name: "prior" for potential in inner.potentials}
         choices = Choices(loss, model=model, potentials=potentials, random_seed=random_seed)
         run = prepare(choices, checks="never")
         fitted = run.advance() if run.fit.is_adaptive else run.fit
         warn_of_each(fitted.verdict.faults if fitted.is_started else (), stacklevel=2)
 
     problem, graph, data = fitted.problem, fitted.graph, fitted.data
-    if model is not None and model is not graph.model:
+    if model is not None and pymc_model(model) is not graph.model:
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
     if effects := effect_losses(graph, loss):
         raise GVIError(

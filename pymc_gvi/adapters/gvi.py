@@ -66,7 +66,8 @@ class GVI(Inference):
         and on minibatches for a network. ``"auto"`` takes it only for a network, a sparse GP or
         the score gradient. :attr:`plan` says what was chosen.
     model
-        By default, the model in context. A :class:`Partitioned` is fitted on Dask.
+        By default, the model in context. A ``bambi.Model`` gives draws as its own ``fit`` does,
+        and a :class:`Partitioned` is fitted on Dask.
     random_seed
         The same seed gives the same fit.
     """

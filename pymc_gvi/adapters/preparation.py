@@ -1,5 +1,6 @@
 """Turn the arguments of ``GVI``, ``fit`` and ``sample`` into a plan that is ready to run."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -10,6 +11,7 @@ from pymc.variational.approximations import FullRank, MeanField
 from pymc.variational.opvi import Approximation
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, gaussian_of, read_fit
+from pymc_gvi.bambi_models import CENTRED, hides_centring
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
@@ -95,7 +97,9 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
     loss, divergence, family = choices.loss, choices.divergence, choices.family
     model, potentials, solver = choices.model, choices.potentials, choices.solver
     if previous is not None:
-        own_model = (earlier and earlier.problem.partitions) or previous.model
+        own_model = (
+            earlier and (earlier.problem.partitions or earlier.graph.bambi)
+        ) or previous.model
         model = model or pm.Model.get_context(error_if_none=False) or own_model
         family = {MeanField: "meanfield", FullRank: "fullrank"}.get(type(previous), "auto")
     if earlier is not None:
@@ -106,6 +110,8 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         potentials = before.potentials if potentials is None else potentials
         solver = before.solver if solver == "auto" else solver
     graph, partitions = read_model(model, choices.start)
+    if not graph.bambi and hides_centring(graph.model):
+        warnings.warn(CENTRED, stacklevel=5)
     check_kinds(loss, divergence)
     check_rows(graph, loss)
     return Problem(

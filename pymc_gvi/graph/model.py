@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,6 +60,8 @@ class ModelGraph:
 
     def __init__(self, model: pm.Model, start: Mapping[str, Any] | None = None) -> None:
         self.model = model = _with_counts_untransformed(model)
+        #: The Bambi model that it was built by, if draws are to follow Bambi's conventions.
+        self.bambi: Any = None
         self._frozen: dict[Variable, Variable] = {}
         self._inputs: dict[str, Variable] = {}
         #: The dims and coords as they are now, which is all that labelling draws needs of a model.
@@ -210,6 +213,16 @@ class ModelGraph:
             for name in self.free
             if any(is_elementwise(x, ps.Sigmoid) for x in ancestors([self.constrained[name]]))
         }
+
+    def label_at(self, column: int) -> str:
+        """Label an unconstrained coordinate as ArviZ would: ``a``, or ``a[north, slope]``."""
+        slot = self.layout[self.layout.name_at(column)]
+        dims = chain(self.labels.named_vars_to_dims.get(slot.name, ()), repeat(None))
+        place, parts = np.unravel_index(column - slot.start, slot.shape), []
+        for i, length, dim in zip(place, slot.shape, dims, strict=False):
+            labels = self.labels.coords.get(dim) or ()
+            parts.append(str(labels[i] if len(labels) == length else i))
+        return f"{slot.name}[{', '.join(parts)}]" if parts else slot.name
 
     def wrapped(self, thetas: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""

@@ -59,7 +59,7 @@ def _negative_binomial(rng: np.random.Generator, n: Any, p: Any, size: Any) -> n
     return _poisson(rng, rng.standard_gamma(n + 0 * p, size) * (1 - p) / p, size)
 
 
-_COUNTS = {basic.PoissonRV: _poisson, basic.NegBinomialRV: _negative_binomial}
+_COUNTS: dict[type, Kernel] = {basic.PoissonRV: _poisson, basic.NegBinomialRV: _negative_binomial}
 
 
 def sampler(op: Op) -> Kernel:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pymc_gvi.bambi_models import is_bambi, pymc_model
 from pymc_gvi.errors import GVIError, import_extra, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
@@ -72,12 +73,9 @@ def read_model(
 ) -> tuple[ModelGraph, Partitioned | None]:
     """Return the graph of the model, which for a partitioned one holds only its first rows."""
     if not isinstance(model, Partitioned):
-        if model is not None and not isinstance(model, pm.Model):
-            raise GVIError(
-                f"model must be a pm.Model, got a {type(model)}. For a Bambi model, make it with "
-                "center_predictors=False, call its build() and pass its backend.model."
-            )
-        return ModelGraph(pm.modelcontext(model), start), None
+        graph = ModelGraph(pymc_model(model), start)
+        graph.bambi = model if is_bambi(model) else None
+        return graph, None
     head = model.frame.head(HEAD_ROWS, npartitions=-1, compute=False)
     return ModelGraph(_build(model.build, model.client.compute(head).result()), start), model
 

@@ -146,8 +146,12 @@ class Target:
         return np.concatenate(values), np.concatenate(slopes)
 
     def scored_losses(self, thetas: np.ndarray) -> np.ndarray:
-        """Return the part of the energy at each full draw that is not the prior's."""
-        return self._joint(thetas, False)[0] - self.prior.total(thetas, gradient=False)[0]
+        """Return the weighted losses of the rows and of the groups, at each full draw."""
+        total = self.data.total(thetas, self.weights, self.powers, {}, False)[0]
+        for x in self.groups:
+            if x.studies:
+                total += x.studies.total(thetas, {x.name: x.weight}, x.powers, {}, False)[0]
+        return total / self.temperature
 
     def complete(self, thetas: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Append a state drawn given each draw, or with no ``rng`` the most probable state."""

@@ -9,7 +9,6 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.inputs import as_codes
-from pymc_gvi.storage.groups import column_labels
 
 
 def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
@@ -29,7 +28,7 @@ def calibrated(
     """Return the mapped draws, the attributes that describe them, and any warning."""
     clusters = clusters_of(fit, calibrate)
     found = sandwich.estimate(fit, thetas, clusters)
-    labels, unit = column_labels(fit.graph, found.columns), "cluster" if clusters else "row"
+    labels, unit = list(map(fit.graph.label_at, found.columns)), "cluster" if clusters else "row"
     attributes = {
         "calibrated": f"by {unit}",
         "sandwich_ratios": json.dumps(dict(zip(labels, found.ratios.tolist(), strict=True))),

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import pymc as pm
 
-from pymc_gvi.compat import ArviZData, smooth_weights, to_arviz
+from pymc_gvi.bambi_models import reported_names
+from pymc_gvi.compat import ArviZData, as_bambi_reports, smooth_weights, to_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count
 from pymc_gvi.fitting import importance, sandwich
 from pymc_gvi.fitting.fit import Fit
@@ -64,6 +65,8 @@ class Request:
                 )
             # Deterministics may have an entry per row, and the client has only a few rows.
             var_names = var_names or []
+        if graph.bambi:
+            var_names = [*reported_names(graph.bambi), *np.ravel(var_names or []).tolist()]
         per_row = 2 * sum(x.data.size for x in graph.observations.values()) * self.log_likelihood
         return stored_names(graph, var_names, self.draws * self.chains, per_row)
 
@@ -88,7 +91,8 @@ def draw(
         fit, replace(request, draws=each), rng, progressbar
     )
     kept = np.arange(len(own)) % each < request.draws if each > request.draws else slice(None)
-    thetas, done, problems = own, {}, correction.warnings_for(fit)
+    done: dict[str, str] = {}
+    thetas, problems = own, correction.warnings_for(fit)
     if is_calibrated and not fit.verdict.is_broken:
         thetas, done, more = calibrated(fit, own, request.calibrate)
         problems = correction.warnings_for(fit.judged(too_narrow=more))
@@ -99,6 +103,8 @@ def draw(
     posterior = labelled(graph.labels, arrays, chains)
     posterior.attrs = record.attributes(fit, problems) | done | correction.attributes
     posterior.attrs |= {"resampled": int(is_resampled), "corrected": int(is_corrected)}
+    if graph.bambi:
+        posterior = as_bambi_reports(graph.bambi, posterior)
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, own)
     if is_corrected:
         stats = {name: x[kept] for name, x in correction.stats.items()}

@@ -84,13 +84,6 @@ def entry_labels(variable: xr.DataArray) -> list[str]:
     return [f"{name}[{', '.join(place)}]" for place in product(*axes)] if axes else [name]
 
 
-def column_labels(graph: ModelGraph, columns: np.ndarray) -> list[str]:
-    """Label some of the unconstrained coordinates."""
-    arrays = labelled(graph.labels, {x.name: np.zeros(x.shape) for x in graph.layout})
-    labels = [label for slot in graph.layout for label in entry_labels(arrays[slot.name])]
-    return [labels[column] for column in columns]
-
-
 def _labels(values: Sequence) -> np.ndarray:
     if all(isinstance(value, str | tuple) for value in values):
         return np.array([str(value) for value in values])

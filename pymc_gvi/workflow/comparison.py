@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
+from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.storage.groups import entry_labels
@@ -25,7 +26,10 @@ from pymc_gvi.workflow.draws import (
 )
 from pymc_gvi.workflow.folds import is_structured
 from pymc_gvi.workflow.parallel import shared_seed
-from pymc_gvi.workflow.scores import CLEAR, score, total_se, trimmed_total, unreliable
+from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
+
+#: A gap between two scores is clear if it is this many standard errors: a test at 5%.
+CLEAR = 1.645
 
 
 def compare(
@@ -70,7 +74,7 @@ def compare(
             ``sd_ratio`` is the ratio of sds that lies furthest from 1.
         ``"score"``
             ``rank`` by ``proper_elpd``, with 0 the best. A fit under another loss goes ahead of one
-            under the log loss only if it leads by two standard errors. ``proper_dse`` and
+            under the log loss only if it leads by 1.6 standard errors. ``proper_dse`` and
             ``robust_dse`` are the standard errors of the gaps to the first, and ``pareto_k`` is the
             largest. The other rows are those of :func:`loo`. The section is left out if there is
             no model and no fit holds a log likelihood.
@@ -100,14 +104,15 @@ def compare(
     models = _model_of_each(fits, model)
     if models or any("log_likelihood" in from_arviz(x) for x in fits.values()):
         scores, seed = {}, shared_seed(random_seed)
-        for key, idata in fits.items():
-            if reason := importance.obstacle(idata, models.get(key)):
+        for key, given in fits.items():
+            idata, own = in_pymc_terms(given, models[key]) if key in models else (given, None)
+            if reason := importance.obstacle(idata, own):
                 warnings.warn(f"The fit {key!r} has no score. {reason}", stacklevel=2)
                 continue
             own_folds = (
                 folds if importance.saved_fit(idata) or is_structured(folds, future) else None
             )
-            found = score(idata, models.get(key), observed, trim, own_folds, future, client, seed)
+            found = score(idata, own, observed, trim, own_folds, future, client, seed)
             scores[key] = found
             if found.warning:
                 reason = unreliable(found.pareto_k, found.good_k)

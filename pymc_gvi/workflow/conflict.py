@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from scipy import stats
 
+from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.fitting.accuracy import on_own_scale
 from pymc_gvi.fitting.fit import Fit
@@ -54,6 +55,7 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFr
             How far the posterior moves, in sds, if the top-level priors or the fitted loss count
             twice. It is a first-order figure, which holds under KL only.
     """
+    idata, model = in_pymc_terms(idata, model)
     fit = restore_fit(idata, model)
     return conflict_table(fit, own_thetas(fit, idata))
 
@@ -85,8 +87,15 @@ def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
         own = prior.total(graph.with_start_state(np.vstack([centre, alone])), gradient=False)[0]
         rises.append((total - own)[1:] - (total - own)[0])
     share = sum(rises) - sum(np.split(by_chance[:-1] - by_chance[-1], 2))
+    slope = (rises[0] - rises[1]) / 2
+    # A straight move leaves the funnel of a group scale. But over the posterior, the slopes of
+    # prior and data cancel, and their curvatures add up to 1.
+    pulls = prior.total(thetas)[1][:, columns] * sd
+    is_scale = np.isin(columns, graph.layout.indices(fit.problem.structure.group_scales))
+    slope = np.where(is_scale, -pulls.mean(axis=0), slope)
+    share = np.where(is_scale, 1 - (pulls * standard).mean(axis=0), share)
     share = np.where(share > NO_SAY * np.sqrt(size), share, np.nan)
-    data = centre[columns] - sd * (rises[0] - rises[1]) / 2 / share
+    data = centre[columns] - sd * slope / share
 
     low, median, high = np.hstack([_prior_quantiles(fit, name) for name in names])
     spread = np.where(data > median, high - median, median - low)

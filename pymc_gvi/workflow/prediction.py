@@ -15,6 +15,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
+from pymc_gvi.bambi_models import in_pymc_terms, is_bambi
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import simulate
@@ -74,9 +75,12 @@ def predict(
         If the posterior has variables that the model lacks, or the model combines rows of data
         that were replaced.
     """
-    posterior, model = posterior_of(idata), pm.modelcontext(model)
-    if not isinstance(model, pm.Model):
+    if isinstance(model, Mapping | pd.DataFrame):
         raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
+    if is_bambi(model) and (data is not None or coords):
+        raise GVIError("Bambi makes the design for new rows. Call model.predict(idata, data=...).")
+    idata, model = in_pymc_terms(idata, model)
+    posterior, model = posterior_of(idata), pm.modelcontext(model)
     data = as_pandas(data)
     if not isinstance(data, Mapping | pd.DataFrame | None):
         raise GVIError(

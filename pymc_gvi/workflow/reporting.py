@@ -11,6 +11,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_gvi.bambi_models import hides_centring, in_pymc_terms
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
@@ -19,7 +20,7 @@ from pymc_gvi.graph.observation import Observation
 from pymc_gvi.objective.data import LOW_WEIGHT
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
-from pymc_gvi.storage.groups import column_labels, entry_labels
+from pymc_gvi.storage.groups import entry_labels
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow.conflict import COLUMNS, CONFLICT, conflict_table
 from pymc_gvi.workflow.draws import draw_tables, own_thetas, posterior_of
@@ -27,6 +28,7 @@ from pymc_gvi.workflow.draws import draw_tables, own_thetas, posterior_of
 #: The rows of a table that are shown. The data frames hold them all.
 MOST_SHOWN = 30
 NEEDS_MODEL = "Pass model= to gvi.report for this."
+CENTRED = " Bambi puts its prior on the intercept of centred predictors, which is listed here."
 DISCOUNTED = ["variable", "label", "observed", "expected", "weight"]
 
 
@@ -102,9 +104,9 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
         Print it, show it in a notebook, or read its tables as data frames.
     """
     saved, attributes = record.read(idata), posterior_of(idata).attrs
-    model = model or pm.Model.get_context(error_if_none=False)
-    fit = restore_fit(idata, model) if model is not None and saved.holds_no_code else None
-    thetas = own_thetas(fit, idata) if fit else np.zeros((0, 0))
+    own, model = in_pymc_terms(idata, model)
+    fit = restore_fit(own, model) if model is not None and saved.holds_no_code else None
+    thetas = own_thetas(fit, own) if fit else np.zeros((0, 0))
     draws = draw_tables({"fit": idata}, None)["fit"]
     estimates = draws.agg(["mean", "std"]).T.set_axis(["mean", "sd"], axis=1)
     estimates[["5%", "95%"]] = draws.quantile([0.05, 0.95]).T
@@ -127,7 +129,7 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
         "Prior conflict": (
             f"The prior and the data conflict for {clashes or 'no variable'}. A conflict is a gap "
             f"of over {CONFLICT} sds. A sensitivity is the shift, in sds, if the prior or the loss "
-            "counts twice."
+            "counts twice." + CENTRED * hides_centring(fit.graph.model)
             if fit
             else NEEDS_MODEL
         ),
@@ -193,7 +195,9 @@ def _calibration(attributes: dict, fit: Fit | None, thetas: np.ndarray) -> tuple
     if reason := sandwich.obstacle(fit):
         return empty, f"The spread was not compared with the sandwich, because {reason}."
     found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
-    ratios = pd.Series(found.ratios, column_labels(fit.graph, found.columns), name="sandwich_ratio")
+    ratios = pd.Series(
+        found.ratios, list(map(fit.graph.label_at, found.columns)), name="sandwich_ratio"
+    )
     return ratios.to_frame(), f"{meaning} If it is well above 1, pass calibrate=True to gvi.sample."
 
 

@@ -12,6 +12,7 @@ from pymc.util import RandomState
 from pytensor.graph import ancestors
 from pytensor.tensor.random.type import RandomType
 
+from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.fitting.fit import Fit
@@ -103,7 +104,7 @@ def influence(
     Under the beta loss a far outlier keeps a small, constant pull on a free scale. The curve
     returns to zero for a location, and under the gamma loss for the scale too.
     """
-    model = model or pm.Model.get_context(error_if_none=False)
+    idata, model = in_pymc_terms(idata, model)
     names = select(var_names, posterior_of(idata).data_vars)
     if values is None and row is not None:
         raise GVIError("row places an added point, so it needs values=. Leave it out for all rows.")

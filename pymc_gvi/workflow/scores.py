@@ -13,6 +13,7 @@ from pymc.util import RandomState
 from scipy import special
 
 from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, Scores, from_arviz, to_arviz, to_scores
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.fitting.fit import Fit
@@ -33,8 +34,6 @@ from pymc_gvi.workflow.folds import is_structured, split
 from pymc_gvi.workflow.parallel import check_client, shared_seed
 from pymc_gvi.workflow.proper import even_log_density, proper_scores
 
-#: A gap between two scores is clear if it is this many standard errors.
-CLEAR = 2
 SCORE_ADVICE = "Use a robust loss, or score a fit by GVI with folds=."
 
 
@@ -92,7 +91,7 @@ def loo(
     UserWarning
         If importance sampling is unreliable for some rows.
     """
-    model = model or pm.Model.get_context(error_if_none=False)
+    idata, model = in_pymc_terms(idata, model)
     scores = score(idata, model, observed, trim, folds, future, client, shared_seed(random_seed))
     if scores.warning:
         warnings.warn(unreliable(scores.pareto_k, scores.good_k), stacklevel=2)
@@ -161,7 +160,7 @@ def score(
         "good_k": good_k,
         "elpd_i": held,
     }
-    extras = {"robust_elpd": robust, "robust_se": total_se(contributions, clusters)}
+    extras: dict[str, Any] = {"robust_elpd": robust, "robust_se": total_se(contributions, clusters)}
     proper = proper_scores(values, even, trim) if np.isfinite(even).all() else values * np.nan
     extras |= {"proper_elpd": float(proper.sum()), "proper_elpd_i": proper}
     extras |= {"method": method, "clusters": clusters}
@@ -194,7 +193,9 @@ def _refittable(idata: ArviZData, model: pm.Model | None, seed: int) -> tuple[Fi
         return restore_fit(idata, model), bool(posterior_of(idata).attrs.get("corrected"))
     if reason := importance.obstacle(to_arviz(_without_stored(idata)), model):
         raise GVIError(reason)
-    fit = prepare(Choices(model=model, random_seed=seed), "auto").advance()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of Bambi's centring
+        run = prepare(Choices(model=model, random_seed=seed), "auto")
+    fit = run.advance()
     return fit, not fit.verdict.is_right
 
 

@@ -19,7 +19,7 @@ from pymc_gvi.objective.choices import LossChoice
 from pymc_gvi.workflow.draws import Names, select
 from pymc_gvi.workflow.parallel import check_client, shared_seed, warn_of
 from pymc_gvi.workflow.proper import even_log_density, proper_scores
-from pymc_gvi.workflow.scores import CLEAR, total_se
+from pymc_gvi.workflow.scores import total_se
 from pymc_gvi.workflow.sweeping import Path, as_grid
 
 BETAS = (1, 1.05, 1.1, 1.15, 1.2, 1.25, 1.3, 1.4, 1.5, 1.6, 1.8, 2)
@@ -144,12 +144,12 @@ def tune(
     table["score"] = scores.sum(axis=1)
     table["score_dse"] = [total_se(x) for x in (scores - scores.loc[path[-1]]).to_numpy()]
     warn_of({f"beta={beta:g}": problems[beta] for beta in (pilot, path[-1])})
-    is_worse = table["score"][path[-1]] - table["score"] > CLEAR * table["score_dse"]
+    is_worse = table["score"][path[-1]] - table["score"] > table["score_dse"]
     if len(grid) > 1 and not is_worse.any() and (is_by_score or table["squared_bias"].max() > 1):
         warnings.warn(
-            f"The data cannot decide: no beta from {grid[0]:g} to {grid[-1]:g} predicts clearly "
-            f"worse than the choice, {path[-1]:g}. Choose by how far you trust the rows, and see "
-            "with gvi.sweep whether your conclusions depend on it.",
+            f"The data cannot decide: no beta from {grid[0]:g} to {grid[-1]:g} predicts a standard "
+            f"error worse than the choice, {path[-1]:g}. Choose by how far you trust the rows, and "
+            "see with gvi.sweep whether your conclusions depend on it.",
             stacklevel=2,
         )
     return Tuning(path[-1], fits.choices[path[-1]], tuple(path), table)

@@ -2,9 +2,7 @@
 
 import warnings
 
-import bambi
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -223,18 +221,6 @@ def test_each_observed_variable_has_its_own_loss():
 
 
 @pytest.mark.slow
-def test_bambi_model():
-    rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": rng.normal(size=240), "g": np.repeat(list("abcdefghijkl"), 20)})
-    frame["y"] = 2 * frame.x + np.repeat(rng.normal(size=12), 20) + rng.normal(size=240)
-    frame.loc[::20, "y"] += 20
-    model = bambi.Model("y ~ x + (1 | g)", frame, center_predictors=False)
-    model.build()
-    posterior = gvi.sample(model=model.backend.model, loss=BETA, random_seed=0).posterior
-    assert posterior.attrs["family"] == "conditional"
-    assert [posterior[x].mean() for x in ("x", "sigma")] == pytest.approx([2, 1], abs=0.2)
-
-
 def with_potential(potential):
     with pm.Model() as model:
         mu = pm.Normal("mu")

@@ -37,7 +37,7 @@ def groups():
             regression,
             {"loss": gvi.BetaLoss(1.5)},
             "fullrank",
-            "start weigh polish judge extend check",
+            "start weigh polish judge extend check doubt",
         ),
         (regression, {"gradient": "score"}, "fullrank", "start descend judge check"),
         (regression, {"solver": "stochastic"}, "fullrank", "start descend judge check"),

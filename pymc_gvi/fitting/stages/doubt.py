@@ -9,6 +9,8 @@ from scipy.spatial.distance import cdist
 
 from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.distributions import location_and_scale
+from pymc_gvi.graph.rewrites import by_value
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
 
 #: The rows that are looked at, and the parameters above which the spread is not checked unasked.
@@ -16,6 +18,8 @@ MOST_ROWS, MOST_PARAMETERS = 20_000, 100
 #: The spread is too narrow if the sandwich variance, less this many standard errors, is still
 #: this many times the posterior's.
 STANDARD_ERRORS, TOO_NARROW = 2.5, 1.3
+#: The same for the scale of the noise, which any tails that are a little heavy would fail.
+TOO_NARROW_FOR_A_SCALE = 3.0
 #: A discounted row is in company if most of this many nearest rows are discounted too.
 NEIGHBOURS = 4
 #: The discounted rows whose company is looked at.
@@ -41,9 +45,12 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
     thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
     found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
     least = found.ratios**2 * np.exp(-STANDARD_ERRORS * found.errors)
-    if (is_narrow := (least > TOO_NARROW) & (found.freedom >= sandwich.MIN_FREEDOM)).any():
-        names = [fit.graph.layout.name_at(x) for x in found.columns[is_narrow]]
-        worst = pd.Series(found.ratios[is_narrow]).groupby(names).max().nlargest(3)
+    noises = _noise_scales(fit)
+    limits = np.where(np.isin(found.columns, noises), TOO_NARROW_FOR_A_SCALE, TOO_NARROW)
+    if (is_narrow := (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM)).any():
+        worst = pd.Series(found.ratios, map(fit.graph.label_at, found.columns))[is_narrow].nlargest(
+            3
+        )
         sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
         yield (
             f"{NARROW} The rows scatter more than the likelihood allows, so "
@@ -51,6 +58,17 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
             "for clustered rows, or use a likelihood that allows for it, such as the negative "
             "binomial for counts."
         )
+
+
+def _noise_scales(fit: Fit) -> np.ndarray:
+    """Return the coordinates that set the scale of a likelihood, and not its location."""
+    pairs = [
+        x
+        for o in fit.graph.observations.values()
+        if o.distribution is not None and (x := location_and_scale(o.distribution))
+    ]
+    alone = by_value([scale for _, scale in pairs]) - by_value([mean for mean, _ in pairs])
+    return fit.graph.layout.indices(x.name for x in fit.graph.layout if x.input in alone)
 
 
 def _company(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
