@@ -13,12 +13,12 @@ import pymc as pm
 import pytest
 
 import pymc_gvi as gvi
-from pymc_gvi import errors
+from pymc_gvi import errors, estimators
 from pymc_gvi.fitting.plan import Plan, Stage
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 LAYERS = [
-    {"plots"},
+    {"plots", "estimators"},
     {"workflow"},
     {"adapters"},
     {"storage"},
@@ -28,7 +28,7 @@ LAYERS = [
     {"graph", "models"},
     {"conjugate"},
     {"features"},
-    {"inputs", "solvers"},
+    {"inputs", "solvers", "bambi_models"},
     {"compat"},
     {"errors", "version"},
 ]
@@ -59,6 +59,7 @@ def members(owner):
 
 def interface():
     yield from describe("gvi", gvi)
+    yield from describe("gvi.estimators", estimators)
     exact = gvi.conjugate
     makers = [exact.cross_validate, exact.empirical_bayes, exact.full_bayes]
     makers += [exact.maximum_likelihood, gvi.fit, gvi.sweep, gvi.tune, gvi.report]

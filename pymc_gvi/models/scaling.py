@@ -69,7 +69,7 @@ def warn_if_crushed(
     errors = np.sqrt(np.diag(inverse) * np.sum((y - design @ (free / norms)) ** 2) / (rows - size))
     is_crushed = (np.abs(free - shrunk) > CRUSHED * errors) & (np.abs(shrunk) < np.abs(free) / 2)
     if is_crushed.any() and np.linalg.matrix_rank(gram, hermitian=True) == size:
-        worst = np.argmax(is_crushed * np.abs(free - shrunk) / (errors + 1e-300))
+        worst = int(np.argmax(is_crushed * np.abs(free - shrunk) / (errors + 1e-300)))
         warnings.warn(
             f"All coefficients share one prior scale, which crushes "
             f"{quoted(np.array(names, dtype=object)[is_crushed])}: it moves {names[worst]!r} from "

@@ -1,0 +1,43 @@
+"""Logistic regression as a PyMC model."""
+
+import numpy as np
+import pymc as pm
+from numpy.typing import ArrayLike
+
+from pymc_gvi.errors import check_number
+from pymc_gvi.inputs import centres_and_sds
+from pymc_gvi.models.supervised import Training
+
+__all__ = ["logistic_regression"]
+
+
+def logistic_regression(X: ArrayLike, y: ArrayLike, *, scale: float = 2.5) -> pm.Model:
+    """Build a logistic regression with an intercept, for two classes or more.
+
+    Parameters
+    ----------
+    X : array_like or DataFrame
+        The raw inputs, with shape (rows, columns). A 1-D input is one column.
+    y : array_like
+        One label per row, which may be text.
+    scale : float
+        The sd of the Normal priors, on the coefficients of standardised columns.
+
+    Returns
+    -------
+    pymc.Model
+        With the data ``X``, and the Deterministics ``theta`` and ``intercept`` in raw units. For
+        more than two classes they have the dimension ``label``. The observed ``y`` holds each
+        row's position in ``model.coords["label"]``, the sorted labels.
+    """
+    check_number("scale", scale)
+    data = Training.of(X, y, "classification")
+    centres, sds = centres_and_sds(data.rows)
+    dims = ("column", *data.outputs)
+    with data.new_model({}) as model:
+        slopes = pm.Normal("standard_theta", 0.0, scale, dims=dims)
+        level = pm.Normal("standard_intercept", 0.0, scale, dims=data.outputs or None)
+        theta = pm.Deterministic("theta", (slopes.T / np.where(sds > 0, sds, np.inf)).T, dims=dims)
+        pm.Deterministic("intercept", level - centres @ theta, dims=data.outputs or None)
+        data.observe_labels(data.standardise(data.inputs()) @ slopes + level)
+    return model

@@ -1,0 +1,55 @@
+"""The scikit-learn estimators."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from pymc_gvi.estimators import GVIClassifier, GVIRegressor
+
+RNG = np.random.default_rng(0)
+X = pd.DataFrame(RNG.normal([1000, 0], [100, 0.01], (300, 2)), columns=["grams", "metres"])
+Y = 50 + X @ [0.02, -300] + RNG.normal(size=300) + 40 * (X.index < 15)
+
+
+def test_the_regressor_gives_least_squares_on_the_clean_rows():
+    fitted = pickle.loads(pickle.dumps(GVIRegressor(random_state=0).fit(X, Y)))
+    clean = LinearRegression().fit(X[15:], Y[15:])
+    mean, sd = fitted.predict(X, return_std=True)
+    np.testing.assert_allclose(mean, clean.predict(X), atol=0.15)
+    np.testing.assert_allclose(sd, np.std(Y[15:] - clean.predict(X[15:])), rtol=0.1)
+    assert (fitted.row_weights_[:15] < 0.01).all()
+    assert list(fitted.idata_.posterior["feature"].values) == ["intercept", "grams", "metres"]
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_classifier_finds_the_true_probabilities(classes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(50, 10, (1500, 1))
+    logits = (x - 50) / 10 * np.arange(classes) * 1.5
+    y = np.array(list("abc"))[np.argmax(logits + rng.gumbel(size=logits.shape), axis=1)]
+    fitted = GVIClassifier(random_state=0).fit(x, y)
+    np.testing.assert_allclose(fitted.predict_proba(x), special.softmax(logits, axis=1), atol=0.07)
+    assert list(fitted.predict([[20], [80]])) == ["a", "abc"[classes - 1]]
+
+
+@pytest.mark.slow
+def test_a_search_over_a_pipeline_picks_the_robust_fit():
+    pipeline = make_pipeline(StandardScaler(), GVIRegressor(random_state=0))
+    grid = {"gviregressor__beta": [1, 1.25]}
+    search = GridSearchCV(pipeline, grid, cv=3, scoring="neg_median_absolute_error").fit(X, Y)
+    assert search.best_params_ == {"gviregressor__beta": 1.25}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@parametrize_with_checks([GVIRegressor(), GVIClassifier()])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
