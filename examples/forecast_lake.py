@@ -3,8 +3,8 @@ A forecast from a series with a wrong entry
 ===========================================
 
 The yearly level of Lake Huron (Brockwell and Davis, 1991) follows an autoregression. To mimic a
-typing error, one year is raised by ten feet. That one step ruins the ordinary forecast, while the
-beta loss discounts it.
+typing error, one year is raised by ten feet. Under the log loss, that one entry doubles the noise
+and hides how long the level persists. The beta loss discounts it, and the step after it.
 """
 
 import matplotlib.pyplot as plt
