@@ -80,7 +80,7 @@ def obstacle(fit: Fit, clusters: Clusters | None = None) -> str | None:
         return "the rows of a partitioned model are not in memory"
     if clusters and problem.without_gradient:
         return "clusters need a loss that has a gradient"
-    units, count = _units(fit, clusters), len(global_columns(fit, clusters))
+    units, count = _units(fit, clusters), len(global_columns(fit))
     if not 0 < count <= MAX_PARAMETERS:
         return f"it takes 1 to {MAX_PARAMETERS} global parameters, and the model has {count}"
     if units < (needed := max(MIN_UNITS, UNITS_PER_PARAMETER * count)):
@@ -97,7 +97,7 @@ def check(fit: Fit, clusters: Clusters | None) -> None:
         )
 
 
-def global_columns(fit: Fit, clusters: Clusters | None = None) -> np.ndarray:
+def global_columns(fit: Fit) -> np.ndarray:
     """Return the coordinates other than group effects and their scales."""
     problem, layout = fit.problem, fit.graph.layout
     left_out = set(problem.structure.group_scales)
@@ -107,8 +107,9 @@ def global_columns(fit: Fit, clusters: Clusters | None = None) -> np.ndarray:
         return problem.likelihood.total(thetas, weights, weights, {}, True)[1]
 
     for slot in (layout[name] for name in problem.structure.effects if layout[name].size > 1):
-        # Coefficients with a learnt prior look like effects, but every row sees them all.
-        is_few = problem.has_gradient and 5 * slot.size <= _units(fit, clusters)
+        # Coefficients with a learnt prior look like effects, but every row sees them all. So do
+        # the steps of a running sum, of which there are as many as rows.
+        is_few = problem.has_gradient and 2 * slot.size <= _units(fit, None)
         if not (is_few and MANY in probe(slot, slopes, problem.nearby[0])[1][slot.columns]):
             left_out.add(slot.name)
     return layout.indices(x.name for x in layout.continuous if x.name not in left_out)
@@ -118,7 +119,7 @@ def estimate(
     fit: Fit, thetas: np.ndarray, clusters: Clusters | None = None, most_rows: float = np.inf
 ) -> Sandwich:
     """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable."""
-    columns, centre = global_columns(fit, clusters), thetas.mean(axis=0)
+    columns, centre = global_columns(fit), thetas.mean(axis=0)
     deviations = thetas - centre
     root = np.linalg.cholesky(np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0)))
     directions = np.linalg.solve(root, deviations[:, columns].T) @ deviations / len(thetas)

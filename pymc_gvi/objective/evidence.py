@@ -17,6 +17,8 @@ from pymc_gvi.graph.model import ModelGraph
 STEP = 0.2
 #: A group with no rows gets this share of the population's precision.
 FLOOR = 1e-6
+#: The longest Newton step, in sds of the estimate. The fit is anchored again if it moves.
+MAX_STEP = 4
 #: The most numbers in the draws at which the gradient is taken.
 MAX_ELEMENTS = 1e8
 
@@ -79,10 +81,12 @@ def measure(
         up, down = (np.stack([slopes(points + x) for x in side], -1) for side in (moves, -moves))
         curvature = (up - down) * steps[..., None] / 2
         values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
-        # A robust loss on the rows can curve the wrong way, which is no evidence.
-        curvature = vectors * values.clip(0)[..., None, :] @ vectors.mT
-        outer = steps[..., None] * steps[:, None]
-        return (up + down).mean(axis=-1) / 2, outer * np.linalg.inv(curvature + floor * outer)
+        # Under heavy tails or a robust loss, the curvature can be negative or nearly zero.
+        outer, slope = steps[..., None] * steps[:, None], (up + down).mean(axis=-1) / 2
+        curvature = vectors * np.abs(values)[..., None, :] @ vectors.mT + floor * outer
+        pull = (slope * steps)[..., None]
+        excess = 1 / MAX_STEP**2 - 1 / (pull.mT @ np.linalg.solve(curvature, pull) + 1e-300)
+        return slope, outer * np.linalg.inv(curvature + excess.clip(0) * pull @ pull.mT)
 
     points = np.tile(start, (len(thetas), 1, 1))
     slope, inverse = newton(points)

@@ -94,7 +94,8 @@ class GroupLoss:
 
     def _graphs(self, evidence: Evidence, anchor: np.ndarray) -> tuple[Observation, Variable]:
         groups, layout, k = self.groups, self.graph.layout, self.groups.columns.shape[1]
-        mean, growth = _times(groups.scale, groups.mean[..., None])[..., 0], np.zeros(1)
+        population = _times(groups.scale, groups.mean[..., None])[..., 0]
+        mean, growth = population, np.zeros(1)
         for slot in layout.continuous:
             change = slot.input.ravel() - evidence.centre[slot.columns]
             if (drift := evidence.drift[..., slot.columns]).any():
@@ -109,12 +110,13 @@ class GroupLoss:
 
         distances, _ = _standardised(between + within, evidence.estimates - mean)
         oddness = (distances / (ODD + 2 * k)) ** 4
-        widening = 1 + oddness / (1 + LEAST_PULL * oddness)
-        widened = _standardised(
-            widening[:, None, None] * between + within, evidence.estimates - mean
-        )
-        own = _solved(groups.root, groups.effects - groups.mean)
-        rest = own * (1 / widening - 1) + k * pt.log(widening) - widened[0] - widened[1]
+        # It must not shrink with the population's scale, or an odd group would be dragged to
+        # where the Normal that stands for its rows no longer holds.
+        loose = between + (oddness / (1 + LEAST_PULL * oddness))[:, None, None] * (between + within)
+        seen = _times(groups.scale, groups.effects[..., None])[..., 0] - population
+        usual = _solved(groups.root, groups.effects - groups.mean) + _standardised(between, seen)[1]
+        rest = pt.add(*_standardised(loose, seen)) - usual
+        rest -= pt.add(*_standardised(loose + within, evidence.estimates - mean))
 
         if k == 1:
             data, rv = (

@@ -20,12 +20,13 @@ HELD_SD = 0.1
 class StandIn:
     """A sample of the rows that is scored in place of them all.
 
-    ``tilts`` holds, for each variable, the gradient of its loss that the sample misses.
+    ``tilts`` holds, for each variable, the plane that the sample misses of its loss: a height at
+    zero, and a gradient.
     """
 
     data: Data
     subset: Subset
-    tilts: Mapping[str, np.ndarray]
+    tilts: Mapping[str, tuple[float, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,15 @@ class Target:
         return replace(self, subset=subset, stand_in=None)
 
     def tilted_at(self, theta: np.ndarray) -> "Target":
-        """Give the stand-in the gradient that all the rows have at this point."""
+        """Give the stand-in the value and gradient that all the rows have at this point."""
         scored, tilts = self.scored, {}
         for name in self.weights:
             full, thin = (
-                data.total(theta[None], {name: 1.0}, self.powers, subset, "only")[1][0]
+                data.total(theta[None], {name: 1.0}, self.powers, subset, True)
                 for data, subset in ((self.data, {}), (scored.data, scored.subset))
             )
-            tilts[name] = full - thin
+            height, slope = (a[0] - b[0] for a, b in zip(full, thin, strict=True))
+            tilts[name] = height - slope @ theta, slope
         return replace(self, stand_in=replace(scored, tilts=tilts))
 
     @property
@@ -207,8 +209,8 @@ class Target:
             losses, loss_slopes = scored.data.total(
                 thetas, weights, self.powers, scored.subset, gradient
             )
-            for name, tilt in scored.tilts.items():
-                values += weights[name] * thetas @ tilt
+            for name, (height, tilt) in scored.tilts.items():
+                values += weights[name] * (height + thetas @ tilt)
                 slopes += weights[name] * tilt
             for group in (x for x in self.groups if x.studies):
                 more_values, more_slopes = group.total(thetas, self.temperature, gradient)

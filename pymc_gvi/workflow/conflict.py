@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.transforms import Ordered
 from scipy import stats
 
 from pymc_gvi.bambi_models import in_pymc_terms
@@ -11,7 +12,7 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.fitting.accuracy import on_own_scale
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.model import MAY_BE_FLAT
-from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.prior import Prior, prior_term
 from pymc_gvi.graph.rewrites import split_checks
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage.groups import entry_labels, labelled
@@ -27,6 +28,8 @@ NO_SAY = 1e-3
 MAX_ENTRIES = 200
 #: The elements that are computed for the sensitivities, which on large data limits the draws.
 BUDGET = 1e10
+#: The draws from each prior, and the smallest tail that they measure.
+DRAWS, RARE = 4000, 2e-3
 COLUMNS = ["prior", "data", "posterior", "conflict", "prior_sensitivity", "loss_sensitivity"]
 
 
@@ -49,8 +52,8 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFr
             The prior's median, where the data alone put the entry under the fitted loss, and the
             posterior's centre.
         ``conflict``
-            The gap from the prior to the data, in sds of that gap. Beyond 2.5 either way, they
-            conflict. It is missing for a flat prior, and where the data say nothing.
+            How surprising the data are under the prior, in sds of a Normal. Beyond 2.5 either way,
+            they conflict. It is missing for a flat prior, and where the data say nothing.
         ``prior_sensitivity``, ``loss_sensitivity``
             How far the posterior moves, in sds, if the top-level priors or the fitted loss count
             twice. It is a first-order figure, which holds under KL only.
@@ -79,10 +82,13 @@ def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
     chance[entries, columns] = 0
     by_chance = target.energy(centre + np.vstack([chance, -chance, 0 * centre]), False)[0]
     prior = prior_term(graph, [slot.name for slot in top_level], "numpy")
+    # An entry's own prior is its variable's joint one, if that ties the entries together.
+    is_own = columns[:, None] == np.arange(size)
+    for slot in (x for x in slots if not Prior(graph, [x.name]).factorises):
+        is_own[np.isin(columns, np.r_[slot.columns]), slot.columns] = True
     rises = []
     for side in (1, -1):
-        alone = np.tile(centre, (len(columns), 1))
-        alone[entries, columns] += side * sd
+        alone = centre + side * directions * is_own
         total = target.energy(np.vstack([centre, centre + side * directions]), False)[0]
         own = prior.total(graph.with_start_state(np.vstack([centre, alone])), gradient=False)[0]
         rises.append((total - own)[1:] - (total - own)[0])
@@ -94,15 +100,17 @@ def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
     is_scale = np.isin(columns, graph.layout.indices(fit.problem.structure.group_scales))
     slope = np.where(is_scale, -pulls.mean(axis=0), slope)
     share = np.where(is_scale, 1 - (pulls * standard).mean(axis=0), share)
+    share[is_scale & bool(fit.problem.blocks)] = np.nan
     share = np.where(share > NO_SAY * np.sqrt(size), share, np.nan)
     data = centre[columns] - sd * slope / share
 
-    low, median, high = np.hstack([_prior_quantiles(fit, name) for name in names])
-    spread = np.where(data > median, high - median, median - low)
+    median, conflicts = _against_prior(
+        np.hstack([_prior_draws(fit, x) for x in names]), data, sd / share**0.5
+    )
     places = np.tile(centre, (3, 1))
     places[:2, columns] = median, data
     table = _labelled(fit, names, places)
-    table["conflict"] = (data - median) / np.sqrt(spread**2 + sd**2 / share)
+    table["conflict"] = conflicts
     some = slice(None, None, max(int(len(thetas) * target.cost // BUDGET), 1))
     energies = {
         "prior_sensitivity": prior.total(thetas[some], gradient=False)[0],
@@ -115,17 +123,32 @@ def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
     return table
 
 
-def _prior_quantiles(fit: Fit, name: str) -> np.ndarray:
-    """Return the unconstrained median and the points one sd to each side."""
+def _against_prior(draws: np.ndarray, data: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the prior's medians, and the Normal scores of the data's estimates under it."""
+    low, median, high = np.quantile(draws, stats.norm.cdf([-1, 0, 1]), axis=0)
+    below = stats.norm.cdf(data, draws, sd).mean(axis=0)
+    scores = stats.norm.ppf(below.clip(RARE, 1 - RARE))
+    # Further out the draws are too few, and each side of the prior is taken for a Normal's.
+    beyond = np.abs(data - median) / np.hypot(np.where(data > median, high, low) - median, sd)
+    is_beyond = np.minimum(below, 1 - below) < RARE
+    return median, np.where(is_beyond, np.sign(scores) * np.maximum(beyond, abs(scores)), scores)
+
+
+def _prior_draws(fit: Fit, name: str) -> np.ndarray:
+    """Return unconstrained draws from a prior, or NaN if it may be flat."""
     graph, slot = fit.graph, fit.graph.layout[name]
     rv, transform = graph.free[name], graph.model.rvs_to_transforms[graph.free[name]]
     if isinstance(rv.owner.op, MAY_BE_FLAT):
-        return np.full((3, slot.size), np.nan)
+        return np.full((DRAWS, slot.size), np.nan)
     fresh = rv.owner.clone().outputs[rv.index]
+    if any(isinstance(x, Ordered) for x in getattr(transform, "transform_list", [transform])):
+        fresh = pt.sort(fresh)
     free = transform.forward(fresh, *rv.owner.inputs) if transform else fresh
     graphs = split_checks(graph.express([pt.as_tensor(getattr(free, "values", free))]))[0]
-    (draws,) = graph.evaluate(graphs, np.tile(graph.start[: graph.layout.size], (2000, 1)))
-    return np.quantile(draws.reshape(len(draws), -1), stats.norm.cdf([-1, 0, 1]), axis=0)
+    (draws,) = graph.evaluate(
+        graphs, np.broadcast_to(graph.start[: graph.layout.size], (DRAWS, graph.layout.size))
+    )
+    return draws.reshape(DRAWS, -1)
 
 
 def _labelled(fit: Fit, names: list[str], places: np.ndarray) -> pd.DataFrame:

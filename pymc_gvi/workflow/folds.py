@@ -6,9 +6,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pymc_gvi.errors import GVIError, check_count
-from pymc_gvi.inputs import as_codes
+from pymc_gvi.inputs import as_codes, as_pandas
 
 DEFAULT_FOLDS = 10
 #: The most groups that are left out one at a time, since each needs a fit.
@@ -66,6 +67,7 @@ def split(rows: Mapping[str, int], folds: Any, future: bool, rng: np.random.Gene
     if is_structured(folds, False):
         codes = as_codes("folds", folds, rows)
         if future:
+            _check_ordered(folds)
             return _forward(codes, DEFAULT_FOLDS)
         found = Folds(codes, is_grouped=True)
         if not 2 <= found.count <= MAX_FOLDS:
@@ -91,6 +93,17 @@ def split(rows: Mapping[str, int], folds: Any, future: bool, rng: np.random.Gene
             "row, as folds={name: times}."
         )
     return _forward({name: np.arange(n) for name, n in rows.items()}, count)
+
+
+def _check_ordered(times: Any) -> None:
+    for each in times.values() if isinstance(times, Mapping) else [times]:
+        column = pd.Series(as_pandas(each))
+        is_ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+        if not is_ordered and pd.api.types.infer_dtype(column.to_numpy()) == "string":
+            raise GVIError(
+                "folds holds text, which has no order in time. Pass numbers, dates from "
+                "pd.to_datetime, or an ordered categorical."
+            )
 
 
 def _forward(times: dict[str, np.ndarray], blocks: int) -> Folds:

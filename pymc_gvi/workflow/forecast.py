@@ -24,12 +24,17 @@ def _follows(fitted: pd.Index, whole: pd.Index) -> bool:
     """Say whether numbers or dates go on as they began. Other labels have no order to check."""
     if fitted.inferred_type == "date":
         fitted, whole = pd.to_datetime(fitted), pd.to_datetime(whole)
-    is_dated = isinstance(whole, pd.DatetimeIndex)
-    if not (is_dated or whole.dtype.kind in "iuf") or not fitted.is_monotonic_increasing:
+    if isinstance(whole, pd.PeriodIndex):
+        fitted, whole = pd.Index(fitted.asi8), pd.Index(whole.asi8)
+    is_dated = isinstance(fitted, pd.DatetimeIndex)
+    if not (is_dated or fitted.dtype.kind in "iuf") or not fitted.is_monotonic_increasing:
         return True
+    if not (isinstance(whole, pd.DatetimeIndex) if is_dated else whole.dtype.kind in "iuf"):
+        return False
     if is_dated and (frequency := pd.DatetimeIndex(fitted, freq="infer").freq):
         return bool((pd.date_range(whole[0], periods=len(whole), freq=frequency) == whole).all())
-    gaps = np.diff(whole.to_numpy())
-    if not is_dated and np.allclose(gaps[: len(fitted) - 1], gaps[0]):
-        return bool(np.allclose(gaps, gaps[0]))
-    return whole.is_monotonic_increasing
+    # Uneven steps, such as trading days, may be a little longer than any before.
+    old, new = np.split(np.diff(whole.to_numpy()).astype(float), [len(fitted) - 1])
+    if np.allclose(old, old[0]):
+        return bool(np.allclose(new, old[0]))
+    return bool(np.all((new > 0) & (new <= 1.5 * old.max())))

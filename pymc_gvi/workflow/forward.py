@@ -123,7 +123,9 @@ class Forward:
             dims_of(self._model, rv.name),
         )
         time, length = dims[series.axis], data.shape[series.axis]
-        if time not in self.new.named or (self._places(str(time), length) >= 0).all():
+        if time not in self.new.named or np.array_equal(
+            self._places(str(time), length), np.arange(length)
+        ):
             return series.fresh(shape[: series.axis], shape[series.axis])
         if others := [dim for dim in dims if dim != time and dim in self.new.coords]:
             raise GVIError(

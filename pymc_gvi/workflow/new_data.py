@@ -49,7 +49,7 @@ class NewData:
                 f"coords has {quoted(unknown)}, but the model's dimensions are "
                 f"{quoted(model.dim_lengths) or 'none'}."
             )
-        self.coords = {dim: list(labels) for dim, labels in coords.items()}
+        self.coords = {dim: _like(dim, x, model.coords.get(dim) or ()) for dim, x in coords.items()}
         self.named = set(coords)
         self._row_dims = {
             dim for rv in model.observed_RVs for dim in dims_of(model, rv.name)[:1] if dim
@@ -160,3 +160,16 @@ class NewData:
 def _has_index(given: Any, rows: int) -> bool:
     index = row_index(given)
     return index is not None and len(index) == rows and index.is_unique
+
+
+def _like(dim: str, labels: Sequence, fitted: Sequence) -> list:
+    """Return new labels as the kind of date or period that the fitted ones are."""
+    kind = pd.api.types.infer_dtype(fitted)
+    if not kind.startswith(("date", "period")) or isinstance(next(iter(labels), None), pd.Period):
+        return list(labels)
+    dates = pd.to_datetime([str(x) for x in labels], errors="coerce", format="ISO8601")
+    if dates.isna().any():
+        raise GVIError(f"The fitted labels of {dim!r} are dates. Pass dates, such as {fitted[-1]}.")
+    if kind == "period":
+        return list(dates.to_period(fitted[0].freq))
+    return list(dates.date if kind == "date" else dates)

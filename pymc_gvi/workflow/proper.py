@@ -12,8 +12,8 @@ SHARES = np.r_[0, np.geomspace(1e-4, 1, 60)]
 
 def even_log_density(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Return the log density, for rows of this shape, of values that are even over their range."""
-    values = np.reshape(data, (int(np.prod(shape)), -1))
-    widths = np.ptp(values.astype(float), axis=0) + (values.dtype.kind != "f")
+    values = np.reshape(data, (int(np.prod(shape)), -1)).astype(float)
+    widths = np.ptp(values, axis=0) + (values % 1 == 0).all()
     return np.full(shape, -np.log(widths[widths > 0]).sum())
 
 

@@ -15,6 +15,7 @@ from scipy import special, stats
 from scipy.sparse import csr_matrix
 
 import pymc_gvi as gvi
+from pymc_gvi.compat import PYMC_6
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.objective.data import LocalData
 
@@ -107,7 +108,7 @@ def test_no_rows_give_the_prior_or_a_refusal():
             gvi.sample(loss=BETA)
 
 
-@pytest.mark.parametrize("kind", ["structured_dot", "dot", "CAR"])
+@pytest.mark.parametrize("kind", ["structured_dot", "CAR", *["dot"] * PYMC_6])
 def test_sparse_matrices(kind):
     index, ring = np.arange(60) % 6, np.roll(np.eye(6), 1, 0) + np.roll(np.eye(6), -1, 0)
     y, Z = np.random.default_rng(0).normal(index), np.eye(6)[index]

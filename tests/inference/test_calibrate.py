@@ -98,3 +98,14 @@ def test_discounted_neighbours_are_warned_of(is_together, recwarn):
     y = rng.normal(X[:, 1]) + 10 * np.isin(np.arange(200), odd)
     gvi.sample(model=regression(X, y), loss=gvi.BetaLoss(), **QUIET)
     assert any("neighbours in the predictors" in str(x.message) for x in recwarn) == is_together
+
+
+def test_coefficients_with_a_learnt_prior_are_calibrated_by_cluster():
+    rng, cluster = np.random.default_rng(0), np.arange(600) // 25
+    X = rng.normal(size=(24, 5))[cluster]
+    y = X.sum(axis=1) + rng.normal(size=24)[cluster]
+    with pm.Model():
+        pm.Normal("y", X @ pm.Normal("b", 0, pm.HalfNormal("tau", 5), shape=5), 1, observed=y)
+        learnt = gvi.sample(calibrate=cluster, **QUIET)
+    fixed = gvi.sample(model=regression(X, y), calibrate=cluster, **QUIET)
+    np.testing.assert_allclose(sds(learnt), sds(fixed), rtol=0.1)

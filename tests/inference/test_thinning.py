@@ -3,6 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
 import pymc_gvi as gvi
 from pymc_gvi.adapters.opvi import read_fit
@@ -23,6 +24,8 @@ def test_the_sample_stands_in_only_where_it_has_the_curvature_of_all_rows(kind):
         pm.Normal("y", X @ pm.Normal("b", 0, 10, shape=3), 1, observed=y)
         approx = gvi.fit(random_seed=0)
     assert (read_fit(approx).target.stand_in is not None) == (kind == "even")
+    evidence = stats.norm.logpdf(y - X @ np.linalg.lstsq(X, y)[0]).sum()
+    assert approx.hist[-1] == pytest.approx(-evidence, abs=40)
     cov = np.linalg.inv(X.T @ X + np.eye(3) / 100)
     sd, draws = np.sqrt(np.diag(cov)), approx.sample(40_000).posterior["b"].values[0]
     np.testing.assert_array_less(abs(draws.mean(axis=0) - cov @ X.T @ y), 0.03 * sd)

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_gvi as gvi
+from pymc_gvi.compat import PYMC_6
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
@@ -118,7 +119,16 @@ NAMES = sorted(
 )
 #: What has no density, or none with a finite integral of its power.
 NO_ROBUST_LOSS = {"Flat", "HalfFlat", "ICAR", "Simulator", "DiracDelta"}
+#: What PyMC scores as one joint row only.
+ONE_ROW = {"KroneckerNormal", "LKJCholeskyCov"} | (set() if PYMC_6 else {"LKJCorr", "MatrixNormal"})
 NO_PRIOR = {"Simulator"}
+
+
+def skip_what_pymc_cannot_score(name):
+    if name == "PolyaGamma":
+        pytest.importorskip("polyagamma")
+    if name == "Wishart" and not PYMC_6:
+        pytest.skip("PyMC 5 has no usable Wishart")
 
 
 def make(name, a, **options):
@@ -157,10 +167,9 @@ def exact_integral(rv):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
 def test_as_a_likelihood(name):
-    if name == "PolyaGamma":
-        pytest.importorskip("polyagamma")
+    skip_what_pymc_cannot_score(name)
     rv, data = example(name)
-    is_joint = name == "KroneckerNormal"
+    is_joint = name in ONE_ROW
     is_series = name in ("AR", "GARCH11", "EulerMaruyama") or name.endswith("Walk")
     shape = {"shape": data.shape} if name == "ZeroSumNormal" else {}
     loss = gvi.BetaLoss(POWER, 1)
@@ -178,7 +187,7 @@ def test_as_a_likelihood(name):
         term = LocalData(graph.scorable, {"x": loss}, "numpy").terms["x"]
         return term.pointwise(["log_integral"], np.array([[2.0]]), POWER)[0].ravel()[-1], graph
 
-    if name in NO_ROBUST_LOSS | {"LKJCholeskyCov", "KroneckerNormal"}:
+    if name in NO_ROBUST_LOSS | ONE_ROW:
         with pytest.raises(gvi.GVIError, match="'x'"):
             log_integral()
         return
@@ -198,8 +207,7 @@ def test_as_a_likelihood(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sorted(set(NAMES) - NO_PRIOR))
 def test_as_a_prior(name):
-    if name == "PolyaGamma":
-        pytest.importorskip("polyagamma")
+    skip_what_pymc_cannot_score(name)
     with pm.Model() as model:
         make(name, pm.Normal("a", 2, 0.1))
     graph = ModelGraph(model)

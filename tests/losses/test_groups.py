@@ -148,3 +148,17 @@ def test_what_has_no_groups_is_refused(name, message):
         )
         pm.Normal("y", mean, 1, observed=rng.normal(size=20))
         gvi.fit(loss={name: BETA})
+
+
+@pytest.mark.slow
+def test_a_group_of_one_odd_row_under_heavy_tails():
+    site, x, y = make_sites("normal", shift=0)
+    site, x, y = np.r_[site, SITES], np.r_[x, 0], np.r_[y, 7]
+    with pm.Model():
+        level = pm.Normal("effect", pm.Normal("mu", 0, 5), pm.HalfNormal("tau", 5), shape=SITES + 1)
+        mean = level[site] + pm.Normal("b", 0, 5) * x
+        pm.StudentT("y", 4, mu=mean, sigma=pm.HalfNormal("sigma"), observed=y)
+        plain, robust = (
+            moments(gvi.sample(loss=z, **QUIET), ["b", "mu"]) for z in ({}, {"effect": BETA})
+        )
+    np.testing.assert_array_less(abs(robust[0] - plain[0]), 0.5 * plain[1])

@@ -61,7 +61,10 @@ def test_a_latent_series_goes_on_as_a_kalman_filter_does(kind):
         return
     assert_forecast(predict(DAYS[30:]).predictions["level"], *expected)
     with pytest.raises(gvi.GVIError, match="do not go on from the last fitted one"):
-        predict(DAYS[32:])
+        predict(["2020-06-01"])
+    np.testing.assert_array_equal(
+        predict(DAYS[:3].astype(str)).predictions["level"], whole[..., :3]
+    )
 
 
 def test_a_new_autoregression_starts_from_the_fitted_one():
@@ -93,6 +96,8 @@ def test_an_observed_series_goes_on_from_its_data(kind):
     found = gvi.predict(idata, model, coords={"day": DAYS}, random_seed=0).predictions["y"]
     assert_forecast(found, mean, variance**0.5)
     np.testing.assert_array_equal(found[0, 0, :30], Y)
+    last = gvi.predict(idata, model, coords={"day": DAYS[27:30]}).predictions["y"]
+    np.testing.assert_array_equal(last[0, 0], Y[27:])
 
 
 @pytest.mark.parametrize(
@@ -134,3 +139,5 @@ def test_the_future_is_scored_from_the_past_alone():
     variance = 1 / (1 + 4 * seen)
     exact = stats.norm.logpdf(steps[14:], 4 * (Y[seen] - Y[0]) * variance, np.sqrt(0.25 + variance))
     np.testing.assert_allclose(scores.elpd_i, exact, atol=0.02)
+    with pytest.raises(gvi.GVIError, match="no order in time"):
+        gvi.loo(idata, model, future=True, folds=list(map(str, range(30))))

@@ -3,7 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import pymc_gvi as gvi
 
@@ -83,3 +83,15 @@ def test_tune_says_when_the_data_cannot_decide():
     with pm.Model(), pytest.warns(UserWarning, match="cannot decide"):
         pm.Bernoulli("y", logit_p=pm.Normal("b"), observed=[0, 1, 1, 0, 1] * 4)
         gvi.tune([1, 1.5], **QUIET)
+
+
+def test_conflict_follows_the_tails_and_the_ties_of_a_prior():
+    with pm.Model():
+        pm.Normal("y", pm.Cauchy("heavy", 0, 1), 0.1, observed=6.0)
+        cuts = pm.Normal(
+            "cuts", 0, 0.2, transform=pm.distributions.transforms.ordered, initval=[-1, 1], shape=2
+        )
+        pm.Normal("z", cuts, 0.2, observed=[-3.0, 3.0])
+        conflict = gvi.prior_conflict(gvi.sample(**QUIET))["conflict"]
+    assert conflict["heavy"] == pytest.approx(stats.norm.ppf(stats.cauchy.cdf(6)), abs=0.08)
+    assert conflict["cuts[0]"] < -3
