@@ -3,8 +3,8 @@ A prior that is wrong
 =====================
 
 As the prior mean moves away from the data, KL drags the posterior along and stays as confident as
-ever, whatever its weight. Rényi's divergence under 1 stays near the data, and widens to show the
-conflict. After a figure of Knoblauch, Jewson and Damoulas (2022).
+ever. Here the data are more precise than the prior, so Rényi's divergence under 1 stays near them,
+and widens to show the conflict. After a figure of Knoblauch, Jewson and Damoulas (2022).
 """
 
 import warnings

@@ -27,6 +27,8 @@ FEW_DIVERGENCES, FINE_EVERY = 0.004, 3
 #: Divergences even then mark a region that the chains enter seldom, which the spread between
 #: batches misses. The error is raised by this many times their share.
 PER_DIVERGENCE = 1.5
+#: A chain has found another mode if its potential lies this many spreads below the others'.
+FAR_HIGHER = 20
 #: The quantiles whose error counts, and the Normal density at each.
 LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
 
@@ -83,6 +85,8 @@ class ShortChains:
         self._stride, self._is_warm, self._is_retuned = 1, False, False
         self._windows = WARM_UP_IF_NEAR if _starts_near(fit) else WARM_UP
         self.transitions = 0
+        #: The coordinate in which a chain has left for a far higher mode, if one has.
+        self._escape: int | None = None
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
         self.error, self.slowest = np.inf, 0
 
@@ -103,6 +107,9 @@ class ShortChains:
                 yield
                 if chains.gradients > most and len(self._record) >= length:
                     break
+            if self._escape is not None:
+                self.error, self.slowest = 1.0, self._escape
+                return
             self.error, self.slowest = _standard_error(self.batches(length))
             # A chain that interweaving has taken into a neck diverges there, and does no harm.
             penalty = PER_DIVERGENCE / 10 if self._inverse is not None else PER_DIVERGENCE
@@ -162,6 +169,10 @@ class ShortChains:
         stats = self._chains.transition(is_tight and self.transitions % FINE_EVERY == 0)
         self._interweave()
         self.transitions += 1
+        values, draws = self._chains.state.values, self._chains.state.draws
+        low, middle, high = np.sort(values)[len(values) // 4 :: len(values) // 4][:3]
+        if values.min() < middle - FAR_HIGHER * (1 + high - low):
+            self._escape = int(np.abs(draws[values.argmin()] - np.median(draws, axis=0)).argmax())
         if stats["is_fine"][0] or not is_tight:
             self._diverging.append(stats["diverging"].mean())
         if self.transitions % self._stride == 0:

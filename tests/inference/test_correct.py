@@ -270,3 +270,19 @@ def test_the_chains_enter_the_neck_of_centred_effects(seed):
     mass = special.softmax(logp + stats.halfcauchy(0, 5).logpdf(grid))
     found = np.interp(np.quantile(draws, levels), grid, mass.cumsum() - mass / 2)
     assert_allclose(stats.norm.ppf(found), stats.norm.ppf(levels), atol=0.2)
+
+
+def test_a_late_escape_to_a_far_higher_mode_is_warned_of(monkeypatch):
+    """Its few draws would otherwise be clipped from the chains' error, and spoil the sd."""
+    transition = Chains.transition
+
+    def with_a_late_jump(chains, *arguments):
+        if chains._transitions == 20:
+            chains.jump(chains.state.points + 30, np.arange(len(chains.state.points)) == 0)
+        return transition(chains, *arguments)
+
+    monkeypatch.setattr(Chains, "transition", with_a_late_jump)
+    with pm.Model(), pytest.warns(gvi.ConvergenceWarning, match=r"'x'.*several modes"):
+        x = pm.Normal("x")
+        pm.Potential("shelf", 2000 * pm.math.sigmoid(10 * (x - 20)))
+        gvi.sample(correct=True, starts=1, family="fullrank", random_seed=0)
