@@ -1,5 +1,6 @@
 """Robust Bayesian regression and classification as scikit-learn estimators."""
 
+from abc import abstractmethod
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 from pymc_gvi.adapters.entry import sample
 from pymc_gvi.errors import GVIError
 from pymc_gvi.features import Identity
+from pymc_gvi.inputs import row_index
 from pymc_gvi.losses import BetaLoss, LogLoss
 from pymc_gvi.models import hierarchical_regression, logistic_regression
 from pymc_gvi.workflow import observation_weights
@@ -30,19 +32,24 @@ class _Estimator(BaseEstimator):
     calibrate: bool
     random_state: Any
 
-    def _sample(self, model: pm.Model) -> None:
+    def to_model(self) -> pm.Model:
+        """Return the PyMC model that was fitted, for ``gvi.report``, ``gvi.loo`` and the like."""
+        return self._build(*self._training)
+
+    @abstractmethod
+    def _build(self, X: Any, y: np.ndarray) -> pm.Model: ...
+
+    def _sample(self, X: ArrayLike, rows: np.ndarray, y: ArrayLike) -> None:
+        names = getattr(self, "feature_names_in_", None)
+        self._training = pd.DataFrame(rows, row_index(X), names, copy=True), y.copy()
         self.idata_ = sample(
-            model=model,
+            model=self.to_model(),
             loss=LogLoss() if self.beta == 1 else BetaLoss(self.beta),
             calibrate=bool(self.calibrate),
             random_seed=check_random_state(self.random_state),
             progressbar=False,
         )
         self.row_weights_ = observation_weights(self.idata_)["y"].to_numpy()
-
-    def _named(self, X: np.ndarray) -> pd.DataFrame | np.ndarray:
-        has_names = hasattr(self, "feature_names_in_")
-        return pd.DataFrame(X, columns=self.feature_names_in_) if has_names else X
 
     def _rows(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
@@ -85,12 +92,13 @@ class GVIRegressor(RegressorMixin, _Estimator):
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Fit the model, and warn if the fit should not be trusted."""
         rows, y = validate_data(self, X, y, y_numeric=True, dtype=float, ensure_min_samples=2)
-        self._sample(
-            hierarchical_regression(self._named(rows), y, features=Identity(), standardize=True)
-        )
+        self._sample(X, rows, y)
         means = self._draws("theta").mean(axis=0)
         self.intercept_, self.coef_ = means[0], means[1:]
         return self
+
+    def _build(self, X: Any, y: np.ndarray) -> pm.Model:
+        return hierarchical_regression(X, y, features=Identity(), standardize=True)
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Return the predictive means, and with ``return_std`` their sds, noise included."""
@@ -137,10 +145,13 @@ class GVIClassifier(ClassifierMixin, _Estimator):
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise GVIError("y has only one class. Pass rows of at least two.")
-        self._sample(logistic_regression(self._named(rows), y))
+        self._sample(X, rows, y)
         self.coef_ = np.atleast_2d(self._draws("theta").mean(axis=0).T)
         self.intercept_ = np.atleast_1d(self._draws("intercept").mean(axis=0))
         return self
+
+    def _build(self, X: Any, y: np.ndarray) -> pm.Model:
+        return logistic_regression(X, y)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return the posterior mean of each class's probability, in the order of ``classes_``."""

@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import pymc_gvi as gvi
 from pymc_gvi.estimators import GVIClassifier, GVIRegressor
 
 RNG = np.random.default_rng(0)
@@ -26,6 +27,7 @@ def test_the_regressor_gives_least_squares_on_the_clean_rows():
     np.testing.assert_allclose(mean, clean.predict(X), atol=0.15)
     np.testing.assert_allclose(sd, np.std(Y[15:] - clean.predict(X[15:])), rtol=0.1)
     assert (fitted.row_weights_[:15] < 0.01).all()
+    assert len(gvi.report(fitted.idata_, fitted.to_model()).discounted.query("weight < 0.01")) == 15
     assert list(fitted.idata_.posterior["feature"].values) == ["intercept", "grams", "metres"]
 
 
