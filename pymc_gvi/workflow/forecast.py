@@ -13,8 +13,8 @@ def steps_of(dim: str, fitted: Sequence, labels: Sequence, places: np.ndarray) -
     new = [label for label, place in zip(labels, places, strict=True) if place < 0]
     if new and not _follows(pd.Index(list(fitted)), pd.Index([*fitted, *new])):
         raise GVIError(
-            f"The new labels of {dim!r}, from {new[0]!r}, do not go on from the last fitted one, "
-            f"{fitted[-1]!r}, in equal steps. A series is forecast a step at a time, so pass "
+            f"The new labels of {dim!r}, from {new[0]}, do not go on from the last fitted one, "
+            f"{fitted[-1]}, in equal steps. A series is forecast a step at a time, so pass "
             "every step up to the last that you want, in order."
         )
     return np.where(places < 0, len(fitted) - 1 + np.cumsum(places < 0), places)

@@ -42,6 +42,8 @@ class Forward:
         self.constants = {name: pt.constant(x) for name, x in new.values.items()}
         #: The input that stands for each fitted variable.
         self.inputs: dict[str, Variable] = {}
+        #: The observed series that are forecast, with the number of steps that each starts from.
+        self.continued: dict[str, int] = {}
         #: Each input whose fitted groups stand in other places than before, with their dimension.
         self.moved: list[tuple[Variable, str]] = []
         self._known = {
@@ -132,6 +134,7 @@ class Forward:
                 f"A forecast of {rv.name!r} goes on from its data, so it keeps the fitted labels "
                 f"of {others[0]!r}. Pass new labels of {time!r} alone."
             )
+        self.continued[rv.name] = series.order
         return self._continued(series, pt.constant(data), data.shape, str(time))
 
     def _continued(self, series: Series, past: Variable, shape: Sequence, dim: str) -> Variable:

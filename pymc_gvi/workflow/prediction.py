@@ -16,12 +16,13 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
 from pymc_gvi.bambi_models import in_pymc_terms, is_bambi
-from pymc_gvi.compat import ArviZData
+from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.interpreter import simulate
 from pymc_gvi.graph.rewrites import by_value
-from pymc_gvi.inputs import as_generator, as_pandas
+from pymc_gvi.inputs import as_pandas
 from pymc_gvi.models.table import with_row_labels
+from pymc_gvi.objective.data import LOW_WEIGHT
 from pymc_gvi.storage.groups import MAX_ELEMENTS, labelled
 from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward
@@ -117,6 +118,7 @@ def predict(
             "If responses were imputed, pass the same model built on complete rows only."
         ) from error
 
+    _warn_of_odd_ends(idata, forward.continued)
     if spare := spare_variables(idata, model):
         warnings.warn(
             f"The fit has {quoted(spare)}, which the model lacks, so they have no part in these "
@@ -133,6 +135,18 @@ def predict(
     if new.values:
         groups["predictions_constant_data"] = labelled(labels, new.values)
     return compat.to_arviz(groups)
+
+
+def _warn_of_odd_ends(idata: ArviZData, continued: Mapping[str, int]) -> None:
+    """Warn of a forecast that starts from steps which the fit took for outliers."""
+    weights: Mapping = compat.from_arviz(idata).get("observation_weights", {})
+    for name, order in continued.items():
+        if name in weights and (weights[name][..., -order:] < LOW_WEIGHT).any():
+            warnings.warn(
+                f"The forecast of {name!r} starts from its last steps, which the fit discounted. "
+                "If they are errors, so is the forecast: correct them, or fit the steps before.",
+                stacklevel=3,
+            )
 
 
 def _check_size(names: list[str], graphs: list[Variable], forward: Forward) -> None:

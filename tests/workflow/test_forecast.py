@@ -141,3 +141,12 @@ def test_the_future_is_scored_from_the_past_alone():
     np.testing.assert_allclose(scores.elpd_i, exact, atol=0.02)
     with pytest.raises(gvi.GVIError, match="no order in time"):
         gvi.loo(idata, model, future=True, folds=list(map(str, range(30))))
+
+
+def test_a_forecast_from_a_discounted_step_is_warned_of():
+    with pm.Model(coords={"day": DAYS[:30]}) as model:
+        y, start = Y + 10 * (np.arange(30) == 29), pm.Normal.dist(0, 10)
+        pm.GaussianRandomWalk("y", pm.Normal("drift"), 0.5, init_dist=start, observed=y, dims="day")
+        idata = gvi.sample(loss=gvi.BetaLoss(), **QUIET)
+    with pytest.warns(UserWarning, match="'y' starts from its last steps"):
+        gvi.predict(idata, model, coords={"day": DAYS[30:]})
