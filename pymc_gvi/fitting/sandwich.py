@@ -24,8 +24,9 @@ DRAWS, LEVERAGE_DRAWS = 4000, 32
 MIN_UNITS, UNITS_PER_PARAMETER, MAX_PARAMETERS = 10, 2, 1000
 #: A parameter that rests on fewer rows or clusters than this has no reliable sandwich.
 MIN_FREEDOM = 5
-#: A row or cluster is taken to explain at most this share of its own residual.
-MAX_LEVERAGE = 0.9
+#: A row is taken to explain at most this share of its own residual. A cluster that has an effect
+#: of its own would be corrected too much at that share, since the prior holds the effect too.
+MAX_LEVERAGE, MAX_CLUSTER_LEVERAGE = 0.9, 0.5
 #: The losses that are held at a time.
 BATCH = 2**22
 
@@ -103,8 +104,16 @@ def global_columns(fit: Fit) -> np.ndarray:
     left_out = set(problem.structure.group_scales)
     weights = dict.fromkeys(problem.likelihood.losses, 1.0)
 
+    # Over all the rows, orthogonal columns would seem to share none.
+    rng, rows = np.random.default_rng(0), problem.likelihood.rows.items()
+    half = {
+        name: np.sort(rng.permutation(n)[: min(n // 2, MAX_PARAMETERS)])
+        for name, n in rows
+        if n > 1
+    }
+
     def slopes(thetas: np.ndarray) -> np.ndarray:
-        return problem.likelihood.total(thetas, weights, weights, {}, True)[1]
+        return problem.likelihood.total(thetas, weights, weights, half, True)[1]
 
     for slot in (layout[name] for name in problem.structure.effects if layout[name].size > 1):
         # Coefficients with a learnt prior look like effects, but every row sees them all. So do
@@ -228,7 +237,8 @@ def _by_cluster(
     slopes, shares, taken_up = np.swapaxes(found, 0, 1)
     # A cluster's own curvature is noisy, and may be near zero.
     leverage = taken_up / np.maximum(shares, np.abs(shares.mean(axis=0)) + 1e-300)
-    slopes, inverse = slopes / np.sqrt(1 - leverage.clip(0, MAX_LEVERAGE)), np.linalg.inv(axes)
+    slopes = slopes / np.sqrt(1 - leverage.clip(0, MAX_CLUSTER_LEVERAGE))
+    inverse = np.linalg.inv(axes)
     yield slopes @ inverse.T, shares, inverse @ (curvature + curvature.T) @ inverse.T / 2, 1.0
 
 

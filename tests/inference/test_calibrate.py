@@ -109,3 +109,12 @@ def test_coefficients_with_a_learnt_prior_are_calibrated_by_cluster():
         learnt = gvi.sample(calibrate=cluster, **QUIET)
     fixed = gvi.sample(model=regression(X, y), calibrate=cluster, **QUIET)
     np.testing.assert_allclose(sds(learnt), sds(fixed), rtol=0.1)
+
+
+def test_orthogonal_coefficients_are_not_taken_for_group_effects():
+    x = np.random.default_rng(0).normal(size=(2, 100))
+    model = gvi.models.hierarchical_regression(
+        *x, features=gvi.features.Identity(), standardize=True
+    )
+    idata = gvi.sample(model=model, calibrate=True, **QUIET)
+    assert "standard_theta[x0]" in idata.posterior.attrs["sandwich_ratios"]
