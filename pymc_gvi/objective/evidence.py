@@ -19,17 +19,23 @@ STEP = 0.2
 FLOOR = 1e-6
 #: The longest Newton step, in sds of the estimate. The fit is anchored again if it moves.
 MAX_STEP = 4
+#: A variance is erratic if its log changes by this much over one sd of another parameter.
+ERRATIC = 4
 #: The most numbers in the draws at which the gradient is taken.
 MAX_ELEMENTS = 1e8
 
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """At ``centre + d``, the estimates gain ``drift @ d`` and the log variances ``growth @ d``."""
+    """At ``centre + d``, the estimates gain ``drift @ d`` and the log variances ``growth @ d``.
+
+    ``pooled`` is each effect's covariance there, given both its rows and its population.
+    """
 
     centre: np.ndarray
     estimates: np.ndarray
     covariances: np.ndarray
+    pooled: np.ndarray
     drift: np.ndarray
     growth: np.ndarray
 
@@ -98,6 +104,11 @@ def measure(
     covariances = inverse[..., :k, :k]
     precisions = np.linalg.inv(covariances)
     log_sizes = -np.log(np.trace(population.mT @ precisions @ population, axis1=-2, axis2=-1))
+    pooled = np.linalg.inv(precisions[0] + floor[:, :k, :k] / FLOOR)
+
+    # Near a point where a group's curvature changes sign, no line can follow its evidence.
+    is_erratic = (np.abs(log_sizes - log_sizes[0]) > STEP * ERRATIC).any(axis=0)
+    estimates[:, is_erratic], log_sizes[:, is_erratic] = estimates[0, is_erratic], 0
 
     def derivative(values: np.ndarray) -> np.ndarray:
         result = np.zeros((*values.shape[1:], len(centre)))
@@ -105,5 +116,5 @@ def measure(
         return result
 
     return Evidence(
-        centre, estimates[0], covariances[0], derivative(estimates), derivative(log_sizes)
+        centre, estimates[0], covariances[0], pooled, derivative(estimates), derivative(log_sizes)
     )

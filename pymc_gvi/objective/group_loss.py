@@ -112,7 +112,9 @@ class GroupLoss:
         oddness = (distances / (ODD + 2 * k)) ** 4
         # It must not shrink with the population's scale, or an odd group would be dragged to
         # where the Normal that stands for its rows no longer holds.
-        loose = between + (oddness / (1 + LEAST_PULL * oddness))[:, None, None] * (between + within)
+        loose = between + (oddness / (1 + LEAST_PULL * oddness))[:, None, None] * (
+            between + evidence.pooled
+        )
         seen = _times(groups.scale, groups.effects[..., None])[..., 0] - population
         usual = _solved(groups.root, groups.effects - groups.mean) + _standardised(between, seen)[1]
         rest = pt.add(*_standardised(loose, seen)) - usual

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import special
 
 from pymc_gvi.graph.term import Gradient, Term
-from pymc_gvi.objective.data import Data, Numbers, Subset
+from pymc_gvi.losses import LogLoss
+from pymc_gvi.objective.data import LOW_WEIGHT, Data, LocalData, Numbers, Subset
 from pymc_gvi.objective.group_loss import GroupLoss
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
@@ -171,10 +172,31 @@ class Target:
         if self.data.anchored:
             anchor = self.complete(mean[None])[0]
             target = replace(target, data=self.data.rebuilt(self.data.losses, anchor))
+        steady = target._without_ignored_rows(mean) if self.groups else target
         for group in self.groups:
-            anchored = group.anchored(lambda x, rest=target: rest.energy(x)[1], mean, sd)
-            target = replace(target, groups=(*target.groups, anchored))
-        return target
+            anchored = group.anchored(lambda x, rest=steady: rest.energy(x)[1], mean, sd)
+            steady = replace(steady, groups=(*steady.groups, anchored))
+        return replace(target, groups=steady.groups)
+
+    def _without_ignored_rows(self, theta: np.ndarray) -> "Target":
+        """Put the log loss of the rows that count in the place of each bounded loss.
+
+        Under an automatic weight the two are alike, but over a few rows the bounded one's
+        curvature swings wildly.
+        """
+        data = self.data
+        names = [name for name, x in data.losses.items() if x.redescends and x.weight == "auto"]
+        if not names or not isinstance(data, LocalData):
+            return self
+        counts, kept = data.row_weights(self.complete(theta[None]), {}), dict(data.kept)
+        for name in names:
+            lowest = counts[name].reshape(data.rows[name], -1).min(axis=1)
+            rows = np.flatnonzero(lowest > LOW_WEIGHT)
+            kept[name] = np.intersect1d(rows, kept.get(name, rows))
+        plain = data.rebuilt(data.losses | dict.fromkeys(names, LogLoss())).keeping(kept)
+        return replace(
+            self.on_rows({}), data=plain, weights={**self.weights, **dict.fromkeys(names, 1)}
+        )
 
     def calibrated(self, draws: np.ndarray) -> tuple["Target", dict[str, float]]:
         """Set the automatic weights for the q that gave these antithetic draws.
