@@ -67,7 +67,7 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFr
 def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
     graph, target, size = fit.graph, fit.target, fit.graph.layout.size
     top_level = [x for x in graph.layout.continuous if x.name not in fit.problem.structure.effects]
-    slots = [slot for slot in top_level if slot.size <= MAX_ENTRIES]
+    slots = [slot for slot in top_level if 0 < slot.size <= MAX_ENTRIES]
     if not slots or fit.problem.structure.is_network:
         return pd.DataFrame(columns=COLUMNS, dtype=float)
     names, draws = [slot.name for slot in slots], thetas[:, :size]

@@ -15,7 +15,7 @@ from pymc_gvi.bambi_models import hides_centring, in_pymc_terms
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.stages.doubt import MOST_ROWS
+from pymc_gvi.fitting.stages.doubt import MOST_ROWS, TOO_NARROW
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.objective.data import LOW_WEIGHT
 from pymc_gvi.objective.runtime import fit_settings
@@ -128,8 +128,9 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
         ),
         "Prior conflict": (
             f"The prior and the data conflict for {clashes or 'no variable'}. A conflict is a gap "
-            f"of over {CONFLICT} sds. A sensitivity is the shift, in sds, if the prior or the loss "
-            "counts twice." + CENTRED * hides_centring(fit.graph.model)
+            f"of over {CONFLICT} sds. The first three columns are rough medians, and a blank means "
+            "that the prior is flat or the data have no say. A sensitivity is the shift, in sds, "
+            "if the prior or the loss counts twice." + CENTRED * hides_centring(fit.graph.model)
             if fit
             else NEEDS_MODEL
         ),
@@ -144,9 +145,9 @@ def _verdict(attributes: dict) -> tuple[str, ...]:
         f"It was not compared with the posterior: {why}." if why else f"It was checked by {how}."
     )
     return (
-        "The fit raised no warning." if attributes["converged"] else "Do not trust this fit yet.",
+        "The fit passed its checks." if attributes["converged"] else "Do not trust this fit yet.",
         *attributes["warnings"].splitlines(),
-        *attributes.get("cautions", "").splitlines(),
+        *(f"A caution on the model: {x}" for x in attributes.get("cautions", "").splitlines()),
         f"The loss was {attributes['loss']}, the divergence {attributes['divergence']} and the "
         f"family {attributes['family']}. {checked}"
         + " The chains' corrected draws are reported."
@@ -178,7 +179,7 @@ def _discounted(idata: ArviZData, fit: Fit | None, thetas: np.ndarray) -> pd.Dat
 
 def _expected(observation: Observation, thetas: np.ndarray) -> np.ndarray:
     """Return the mean of data that are drawn from the fitted likelihood."""
-    count = int(np.clip(2e7 // observation.data.size, 50, 2000))
+    count = int(np.clip(2e7 // observation.data.size, 50, 500))
     return observation.replicated(thetas[:: -(-len(thetas) // count)]).mean(axis=0)
 
 
@@ -198,7 +199,9 @@ def _calibration(attributes: dict, fit: Fit | None, thetas: np.ndarray) -> tuple
     ratios = pd.Series(
         found.ratios, list(map(fit.graph.label_at, found.columns)), name="sandwich_ratio"
     )
-    return ratios.to_frame(), f"{meaning} If it is well above 1, pass calibrate=True to gvi.sample."
+    wide = ", ".join(ratios.index[ratios > TOO_NARROW])
+    advice = f" The intervals of {wide} may be too narrow: pass calibrate=True to gvi.sample."
+    return ratios.to_frame(), meaning + advice * bool(wide)
 
 
 def _cell(values: np.ndarray) -> float | str:

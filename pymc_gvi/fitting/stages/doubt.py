@@ -89,8 +89,9 @@ def _company(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
                 yield (
                     f"The discounted rows of {name!r} are neighbours {where}, such as those at "
                     f"positions {rows[found][:5].tolist()}. They may be a real part of the data "
-                    "that the model lacks a term for, and the fit does not describe them. Look "
-                    "at them with gvi.report."
+                    "that the model lacks a term for, and the fit does not describe them. Or a "
+                    "cluster of outliers has won, and these are the good rows: compare a higher "
+                    "beta, and a start= of your own."
                 )
                 break
 
