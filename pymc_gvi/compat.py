@@ -10,6 +10,7 @@ import scipy.special
 import xarray as xr
 from pymc.distributions.mixture import _HurdleRV as HurdleRV
 from pymc.distributions.transforms import _default_transform as default_transform
+from pymc.util import RandomState
 from pytensor.compile import builders
 from pytensor.graph import Op
 from pytensor.tensor import special, subtensor
@@ -162,3 +163,10 @@ def as_bambi_reports(model: Any, posterior: xr.Dataset) -> xr.Dataset:
     """Return a posterior as a Bambi model's own fit would, by that fit's private last step."""
     idata = to_arviz({"posterior": posterior.copy()})
     return from_arviz(model.backend._clean_results(idata, True, False))["posterior"]
+
+
+def as_generator(seed: RandomState) -> np.random.Generator:
+    """Take every kind of seed that PyMC's samplers take."""
+    if isinstance(seed, np.random.RandomState):
+        seed = seed.randint(2**30)
+    return np.random.default_rng(seed)

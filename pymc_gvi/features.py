@@ -20,7 +20,8 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from pymc_gvi.errors import GVIError, check_count
-from pymc_gvi.inputs import Columns, as_matrix, centres_and_sds, row_index
+from pymc_gvi.inputs import Columns, as_matrix, row_index
+from pymc_gvi.spreads import centres_and_sds
 
 __all__ = ["FeatureMap", "Fourier", "GaussianBasis", "Identity", "Polynomial"]
 

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
-from pymc.util import RandomState
 from scipy import sparse
 from scipy.linalg import lapack
 
@@ -17,8 +16,6 @@ from pymc_gvi.errors import GVIError, quoted
 
 Labels: TypeAlias = tuple[Hashable, ...]
 
-#: A value is a code if it lies this many times further from the median than the ordinary ones.
-CODE_GAP = 30
 #: The most coefficients with a dense covariance, which then takes 0.8 GB.
 MAX_DENSE = 10_000
 
@@ -341,28 +338,6 @@ def as_codes(argument: str, labels: Any, rows: Mapping[str, int]) -> dict[str, n
     if (codes < 0).any():
         raise GVIError(f"{argument} has missing labels. Give every row one.")
     return dict(zip(rows, np.split(codes, np.cumsum(list(rows.values()))[:-1]), strict=True))
-
-
-def without_codes(column: np.ndarray) -> np.ndarray:
-    """Drop a few values that lie far beyond all the others, as a code for a missing one does."""
-    distances = np.abs(column - np.median(column))
-    ranked = np.sort(distances)[-max(len(column) // 10, 1) - 1 :]
-    gaps = np.flatnonzero((ranked[1:] > CODE_GAP * ranked[:-1]) & (ranked[:-1] > 0))
-    return column[distances <= ranked[gaps[0]]] if gaps.size and len(column) >= 10 else column
-
-
-def centres_and_sds(table: np.ndarray) -> np.ndarray:
-    """Return the mean and the sd of each column, in which codes for missing values have no say."""
-    kept = map(without_codes, table.T)
-    # Rounding gives a constant column a tiny sd that is not zero.
-    return np.array([(x.mean(), x.std() if np.ptp(x) else 0.0) for x in kept]).T
-
-
-def as_generator(seed: RandomState) -> np.random.Generator:
-    """Take every kind of seed that PyMC's samplers take."""
-    if isinstance(seed, np.random.RandomState):
-        seed = seed.randint(2**30)
-    return np.random.default_rng(seed)
 
 
 def as_pandas(given: Any) -> Any:

@@ -28,7 +28,7 @@ LAYERS = [
     {"graph", "models"},
     {"conjugate"},
     {"features"},
-    {"inputs", "solvers", "bambi_models"},
+    {"inputs", "solvers", "bambi_models", "spreads"},
     {"compat"},
     {"errors", "version"},
 ]

@@ -7,9 +7,8 @@ from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
-from pymc_gvi.compat import ArviZData
+from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, warn_of_each
-from pymc_gvi.inputs import as_generator
 from pymc_gvi.storage.draws import Request, draw, warnings_of
 
 

@@ -12,6 +12,7 @@ from pymc.variational.opvi import Approximation
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, gaussian_of, read_fit
 from pymc_gvi.bambi_models import CENTRED, hides_centring
+from pymc_gvi.compat import as_generator
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
@@ -19,7 +20,6 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.plan import Checks, Search
 from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
-from pymc_gvi.inputs import as_generator
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice, check_kinds, check_rows
 from pymc_gvi.objective.family_choice import options_of

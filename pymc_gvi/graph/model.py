@@ -68,7 +68,7 @@ class ModelGraph:
         self.labels: Any = SimpleNamespace(
             named_vars_to_dims=dict(model.named_vars_to_dims), coords=dict(model.coords)
         )
-        self._freeze([*model.data_vars, *model.deterministics, *model.dim_lengths.values()])
+        self._read_data([*model.data_vars, *model.deterministics, *model.dim_lengths.values()])
         for rv in model.free_RVs:
             if isinstance(rv.owner.op, MinibatchRandomVariable):
                 raise GVIError(
@@ -114,7 +114,10 @@ class ModelGraph:
         logps = self._lower(self.model.logp(list(self.free.values()), sum=False))
         for (name, rv), logp in zip(self.free.items(), logps, strict=True):
             op = getattr(rv.owner.op, "core_op", rv.owner.op)
-            if not isinstance(op, MAY_BE_FLAT) and _is_placeholder(logp, self._inputs[name]):
+            # The density of a joint variable's missing entries is in that of its observed ones.
+            if not isinstance(op, (*MAY_BE_FLAT, PartialObservedRV)) and _is_placeholder(
+                logp, self._inputs[name]
+            ):
                 raise GVIError(
                     f"The variable {name!r} has no log density, because it needs its own "
                     "sampler, as a BART variable does. Use pm.sample for this model, or replace "
@@ -256,13 +259,16 @@ class ModelGraph:
         self._frozen[value] = with_dims_of(value, tensor)
         return tensor
 
-    def _freeze(self, graphs: Sequence[Variable]) -> list[Variable]:
+    def _read_data(self, graphs: Sequence[Variable]) -> None:
         for variable in graph_inputs(graphs):
             is_data = isinstance(variable, SharedVariable) and hasattr(variable.type, "dtype")
             if is_data and variable not in self._frozen:
                 value = variable.get_value(borrow=True)
                 constant = as_sparse_variable(value) if issparse(value) else pt.constant(value)
                 self._frozen[variable] = with_dims_of(variable, constant)
+
+    def _freeze(self, graphs: Sequence[Variable]) -> list[Variable]:
+        self._read_data(graphs)
         batches = _minibatches(graphs)
         whole = substitute(list(batches.values()), self._frozen)
         new = self._frozen | dict(zip(batches, whole, strict=True))

@@ -16,8 +16,9 @@ from pytensor.tensor import TensorVariable
 from scipy.cluster.vq import kmeans2
 
 from pymc_gvi.errors import GVIError, check_count, check_number
-from pymc_gvi.inputs import as_matrix, centres_and_sds
+from pymc_gvi.inputs import as_matrix
 from pymc_gvi.models.supervised import Task, Training
+from pymc_gvi.spreads import centres_and_sds
 
 __all__ = ["sparse_gp"]
 

@@ -5,8 +5,8 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 from pymc_gvi.errors import check_number
-from pymc_gvi.inputs import centres_and_sds
 from pymc_gvi.models.supervised import Training
+from pymc_gvi.spreads import centres_and_sds
 
 __all__ = ["logistic_regression"]
 

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_gvi.errors import quoted
-from pymc_gvi.inputs import centres_and_sds
+from pymc_gvi.spreads import centres_and_sds
 
 #: A prior crushes a coefficient if it takes off half, and this many standard errors.
 CRUSHED = 2.0

@@ -10,10 +10,9 @@ import xarray as xr
 from pymc.util import RandomState
 from scipy import special
 
-from pymc_gvi.compat import ArviZData, from_arviz, smooth_weights
+from pymc_gvi.compat import ArviZData, as_generator, from_arviz, smooth_weights
 from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import as_generator
 from pymc_gvi.storage import record
 from pymc_gvi.storage.draws import Request, draw
 from pymc_gvi.storage.groups import labelled, pointwise_groups

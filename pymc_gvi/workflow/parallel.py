@@ -7,8 +7,8 @@ from typing import Any
 
 from pymc.util import RandomState
 
+from pymc_gvi.compat import as_generator
 from pymc_gvi.errors import ConvergenceWarning, GVIError, import_extra
-from pymc_gvi.inputs import as_generator
 from pymc_gvi.objective.runtime import fit_settings
 
 

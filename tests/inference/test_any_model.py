@@ -263,3 +263,10 @@ def test_jax_keeps_its_precision():
     found = moments(gvi.sample(model=one_mean(), backend="jax", **QUIET), "mu")[0]
     np.testing.assert_allclose(found, [3, 5], atol=0.01)
     assert jax.config.jax_enable_x64 == before
+
+
+def test_a_series_with_a_gap():
+    with pm.Model(), pytest.warns(pm.exceptions.ImputationWarning):
+        pm.GaussianRandomWalk("y", init_dist=pm.Normal.dist(), observed=np.array([0, 1, np.nan, 5]))
+        found = moments(gvi.sample(**QUIET), "y_unobserved")
+    np.testing.assert_allclose(np.ravel(found), [3, 0.5**0.5], atol=0.04)
