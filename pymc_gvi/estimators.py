@@ -41,7 +41,7 @@ class _Estimator(BaseEstimator):
 
     def _sample(self, X: ArrayLike, rows: np.ndarray, y: ArrayLike) -> None:
         names = getattr(self, "feature_names_in_", None)
-        self._training = pd.DataFrame(rows, row_index(X), names, copy=True), y.copy()
+        self._training = pd.DataFrame(rows, row_index(X), names, copy=True), np.array(y)
         self.idata_ = sample(
             model=self.to_model(),
             loss=LogLoss() if self.beta == 1 else BetaLoss(self.beta),
