@@ -100,7 +100,13 @@ def _by_fixed_draws(observation: Observation, power: Variable) -> Variable:
     rv = observation.rv
     rows = int(np.prod(observation.evaluate([observation.logp])[0].shape))
     points = _draw(observation, int(np.clip(20_000 // rows, 64, 2000)))
-    logp = pm.logp(rv, pt.constant(points))
+    try:
+        logp = pm.logp(rv, pt.constant(points))
+    except NotImplementedError as error:
+        raise GVIError(
+            f"PyMC scores {observation.name!r} ({kind(rv)}) one value at a time, and this loss "
+            "needs many at once. Give it LogLoss()."
+        ) from error
     (proposal,) = observation.freeze([logp])[0]
     ratio = logp - proposal
     return pt.logsumexp(ratio + (power - 1) * logp, axis=0) - pt.logsumexp(ratio, axis=0)
