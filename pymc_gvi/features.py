@@ -21,7 +21,7 @@ from scipy.spatial import KDTree
 
 from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.inputs import Columns, as_matrix, row_index
-from pymc_gvi.spreads import centres_and_sds
+from pymc_gvi.spreads import warn_of_codes
 
 __all__ = ["FeatureMap", "Fourier", "GaussianBasis", "Identity", "Polynomial"]
 
@@ -130,7 +130,7 @@ class Polynomial(_Basis):
             " ".join(raw[j] + f"^{power}" * (power > 1) for j, power in Counter(term).items())
             for term in terms
         ]
-        shift, scale = (centres_and_sds(X)[0], _spread(X)) if self.standardize else (0.0, 1.0)
+        shift, scale = (X.mean(axis=0), _spread(X, columns)) if self.standardize else (0.0, 1.0)
         return partial(_products, shift, scale, factors), names
 
 
@@ -157,7 +157,7 @@ class GaussianBasis(_Basis):
             check_count("centers", self.centers)
 
     def _learn(self, X: np.ndarray, columns: Columns) -> tuple[Formula, list[str]]:
-        scale = _spread(X)
+        scale = _spread(X, columns)
         if not isinstance(self.centers, Integral):
             centers = as_matrix("centers", self.centers, columns)[0].copy()
         elif columns.size == 1 and int(self.centers) > 1:
@@ -291,9 +291,9 @@ def _transform(transformer: Any, columns: Columns, X: np.ndarray) -> Any:
     return transformer.transform(_table(X, columns))
 
 
-def _spread(X: np.ndarray) -> np.ndarray:
-    sds = centres_and_sds(X)[1]
-    return np.where(sds > 0, sds, 1.0)
+def _spread(X: np.ndarray, columns: Columns) -> np.ndarray:
+    warn_of_codes(X, columns.names)
+    return np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
 
 
 def _per_column(name: str, given: ArrayLike, columns: Columns) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Centres and scales of predictors that a code for a missing value cannot spoil."""
+"""Find codes for missing values in predictors, which would spoil their centres and scales."""
+
+import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,3 +22,16 @@ def centres_and_sds(table: np.ndarray) -> np.ndarray:
     kept = map(_without_codes, table.T)
     # Rounding gives a constant column a tiny sd that is not zero.
     return np.array([(x.mean(), x.std() if np.ptp(x) else 0.0) for x in kept]).T
+
+
+def warn_of_codes(table: np.ndarray, names: Sequence[str]) -> None:
+    """Serve the factories that scale by all rows, as their saved fits need them to."""
+    for name, column in zip(names, table.T, strict=True):
+        if len(kept := _without_codes(column)) < len(column):
+            warnings.warn(
+                f"Column {name!r} of X has values such as {np.setdiff1d(column, kept)[0]:g}, far "
+                "beyond all the others. They set its scale, so the fit may miss its effect. If "
+                "they are codes for missing values, drop or fill those rows. If they are real, "
+                "transform the column, for example with a logarithm.",
+                stacklevel=3,
+            )

@@ -18,7 +18,7 @@ from scipy.cluster.vq import kmeans2
 from pymc_gvi.errors import GVIError, check_count, check_number
 from pymc_gvi.inputs import as_matrix
 from pymc_gvi.models.supervised import Task, Training
-from pymc_gvi.spreads import centres_and_sds
+from pymc_gvi.spreads import warn_of_codes
 
 __all__ = ["sparse_gp"]
 
@@ -75,6 +75,7 @@ def sparse_gp(
         sorted labels.
     """
     data = Training.of(X, y, task)
+    warn_of_codes(data.rows, data.columns.names)
     if sigma is not None:
         check_number("sigma", sigma)
         if data.classes:
@@ -129,8 +130,7 @@ def _inducing_points(inducing: Any, data: Training) -> np.ndarray:
         # An empty cluster keeps its last centre, which serves as well as any.
         warnings.filterwarnings("ignore", "One of the clusters is empty")
         centres, _ = kmeans2(data.standardise(distinct), inducing, minit="++", rng=0)
-    means, sds = centres_and_sds(data.rows)
-    return means + sds * centres
+    return data.rows.mean(axis=0) + data.rows.std(axis=0) * centres
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:

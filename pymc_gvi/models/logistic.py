@@ -33,11 +33,12 @@ def logistic_regression(X: ArrayLike, y: ArrayLike, *, scale: float = 2.5) -> pm
     check_number("scale", scale)
     data = Training.of(X, y, "classification")
     centres, sds = centres_and_sds(data.rows)
+    sds = np.where(sds > 0, sds, np.inf)
     dims = ("column", *data.outputs)
     with data.new_model({}) as model:
         slopes = pm.Normal("standard_theta", 0.0, scale, dims=dims)
         level = pm.Normal("standard_intercept", 0.0, scale, dims=data.outputs or None)
-        theta = pm.Deterministic("theta", (slopes.T / np.where(sds > 0, sds, np.inf)).T, dims=dims)
+        theta = pm.Deterministic("theta", (slopes.T / sds).T, dims=dims)
         pm.Deterministic("intercept", level - centres @ theta, dims=data.outputs or None)
-        data.observe_labels(data.standardise(data.inputs()) @ slopes + level)
+        data.observe_labels((data.inputs() - centres) / sds @ slopes + level)
     return model

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.models.supervised import Task, Training
+from pymc_gvi.spreads import warn_of_codes
 
 __all__ = ["neural_network"]
 
@@ -46,6 +47,7 @@ def neural_network(
     for width in widths:
         check_count("Each width in hidden", width)
     data = Training.of(X, y, task)
+    warn_of_codes(data.rows, data.columns.names)
 
     units = {f"unit{i}": range(width) for i, width in enumerate(widths, 1)}
     with data.new_model(units) as model:

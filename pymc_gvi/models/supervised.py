@@ -12,11 +12,10 @@ from pytensor.tensor import TensorVariable
 from pymc_gvi.errors import GVIError
 from pymc_gvi.inputs import Columns, as_data, row_index
 from pymc_gvi.models.table import model_with_table
-from pymc_gvi.spreads import centres_and_sds
 
 Task: TypeAlias = Literal["regression", "classification"]
 
-#: A value is left out of a centre and a scale beyond this many median absolute deviations.
+#: A target is left out of the standardising beyond this many median absolute deviations.
 #: Skewed but clean data reach 20.
 FENCE = 30
 
@@ -73,8 +72,9 @@ class Training:
 
     def standardise(self, rows: Any) -> Any:
         """Centre and scale an array or a tensor by the training rows."""
-        centres, sds = centres_and_sds(self.rows)
-        return (rows - centres) / np.where(sds > 0, sds, np.inf)
+        # Rounding gives a constant column a tiny sd that is not zero.
+        scale = np.where(np.ptp(self.rows, axis=0) > 0, self.rows.std(axis=0), np.inf)
+        return (rows - self.rows.mean(axis=0)) / scale
 
     def centre_and_scale(self) -> tuple[np.float64, np.float64]:
         """Return the mean and sd of the targets, without any gross outliers."""
