@@ -55,9 +55,8 @@ def gibbs_model(
         holds_code = "CustomLoss" in fit.posterior.attrs.get("loss", "")
         fitted = restore_fit(fit, model, loss=loss if holds_code else None)
     else:
-        inner = pymc_model(model)
         if potentials is None and not isinstance(loss, LogLoss):
-            potentials = {potential.name: "prior" for potential in inner.potentials}
+            potentials = {potential.name: "prior" for potential in pymc_model(model).potentials}
         choices = Choices(loss, model=model, potentials=potentials, random_seed=random_seed)
         run = prepare(choices, checks="never")
         fitted = run.advance() if run.fit.is_adaptive else run.fit
