@@ -148,16 +148,20 @@ def estimate(
         return Sandwich(columns, root, directions, np.eye(len(root)), *np.zeros((2, len(root))))
     values, vectors = np.linalg.eigh(np.eye(len(root)) - curvature)
     # Chance correlations in the directions add the same to the curvature and to the scatter.
-    prior = vectors * values.clip(-len(centre) / len(thetas), 1) @ vectors.T
+    shares = values.clip(-len(centre) / len(thetas), 1)
+    prior = vectors * shares @ vectors.T
     # A prior that pulls against the data gives every row the same small slope, which is no noise.
     covariance = _power(prior + scatter - np.outer(pull, pull) / count, 1)
     variances = ((axes @ covariance) * axes).sum(axis=1) + 1e-300
     errors = np.sqrt((sums[1] - sums[0] ** 2 / count).clip(0)) / variances
+    # A funnel or a skewed posterior is wider than its curvature at the centre says. The scatter
+    # is then measured against that curvature, as it would be large under a right likelihood too.
+    back = vectors / np.sqrt(1 + (shares - values).clip(0)) @ vectors.T
     return Sandwich(
         columns,
         root,
         directions,
-        covariance,
+        back @ covariance @ back,
         errors,
         np.maximum(sums[2], 1) ** 2 / (sums[3] + 1e-12),
     )

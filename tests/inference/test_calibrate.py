@@ -118,3 +118,16 @@ def test_orthogonal_coefficients_are_not_taken_for_group_effects():
     )
     idata = gvi.sample(model=model, calibrate=True, **QUIET)
     assert "standard_theta[x0]" in idata.posterior.attrs["sandwich_ratios"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_funnel_is_not_taken_for_a_wrong_likelihood(seed):
+    y = np.random.default_rng(seed).normal(size=(5, 10))
+    with pm.Model():
+        level = pm.Normal("mu", 0, 5) + pm.HalfNormal("tau", 5) * pm.Normal("z", shape=5)
+        pm.Normal("y", level[:, None], 1, observed=y)
+        plain, calibrated = (
+            gvi.sample(loss=gvi.BetaLoss(), calibrate=x, **QUIET) for x in (False, True)
+        )
+    assert sds(calibrated, "mu") == pytest.approx(sds(plain, "mu"), rel=0.25)
