@@ -1,7 +1,6 @@
 """The refusal, the warning and the log that every part of the package shares."""
 
 import logging
-import warnings
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,13 +18,6 @@ class GVIError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """The fit was returned, but should not be trusted. The message says what to try."""
-
-
-def warn_of_each(messages: Iterable[str], stacklevel: int, cautions: Iterable[str] = ()) -> None:
-    """Give ``ConvergenceWarning``s and milder ``cautions``, with the caller's ``stacklevel``."""
-    for category, texts in ((UserWarning, cautions), (ConvergenceWarning, messages)):
-        for text in texts:
-            warnings.warn(text, category, stacklevel=stacklevel + 1)
 
 
 def quoted(names: Iterable[object]) -> str:

@@ -29,7 +29,7 @@ LAYERS = [
     {"conjugate"},
     {"features"},
     {"inputs", "solvers", "bambi_models", "spreads"},
-    {"compat"},
+    {"compat", "verdict"},
     {"errors", "version"},
 ]
 

@@ -8,8 +8,10 @@ from pymc.util import RandomState
 
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
 from pymc_gvi.compat import ArviZData, as_generator
-from pymc_gvi.errors import GVIError, warn_of_each
-from pymc_gvi.storage.draws import Request, draw, warnings_of
+from pymc_gvi.errors import GVIError
+from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.storage.record import findings_of
+from pymc_gvi.verdict import warn_of_each
 
 
 class GVIApproximation(FamilyApproximation):
@@ -78,6 +80,8 @@ class GVIApproximation(FamilyApproximation):
         )
         seed = self.rng.randint(2**30) if random_seed is None else random_seed
         idata = draw(read_fit(self), request, as_generator(seed))
-        known = set(self.warnings) - set(() if self._has_warned else self._fit.verdict.q_faults)
-        warn_of_each([x for x in warnings_of(idata) if x not in known], stacklevel=2)
+        verdict = self._fit.verdict
+        said = verdict.doubts if self._has_warned else verdict.about("fit", "spread")
+        known = set(map(str, said))
+        warn_of_each([x for x in findings_of(idata) if str(x) not in known], stacklevel=2)
         return idata

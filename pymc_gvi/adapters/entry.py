@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.errors import check_count, warn_of_each
-from pymc_gvi.storage.draws import Request, draw, warnings_of
+from pymc_gvi.errors import check_count
+from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.storage.record import findings_of
+from pymc_gvi.verdict import warn_of_each
 
 
 def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
@@ -33,7 +35,7 @@ def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
     run = prepare(Choices.of(choices))
     run.fit.problem.describe()
     result = run.advance(progressbar=progressbar)
-    warn_of_each(result.verdict.warnings, stacklevel=2, cautions=result.verdict.cautions)
+    warn_of_each(result.verdict.doubts, stacklevel=2)
     return GVIApproximation(result, run.seed)
 
 
@@ -77,15 +79,13 @@ def sample(
     Returns
     -------
     ArviZ data
-        ``posterior.attrs`` records the choices, the weights, ``converged``, how the fit was
-        ``checked``, and whether the draws were ``corrected``.
+        ``posterior.attrs`` records the choices, the weights, ``converged``, the kinds of the
+        ``findings``, how the fit was ``checked``, and whether the draws were ``corrected``.
 
     Warns
     -----
     ConvergenceWarning
         If the fit should not be trusted. Its draws are still returned.
-    UserWarning
-        If the rows that were discounted are neighbours, which suggests a wrong model.
     """
     check_count("draws, the only argument without a keyword,", draws)
     request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
@@ -97,5 +97,5 @@ def sample(
     result = run.advance(progressbar=progressbar)
     # Draw from q, or from chains that start there, and label the draws.
     idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
-    warn_of_each(warnings_of(idata), stacklevel=2, cautions=result.verdict.cautions)
+    warn_of_each(findings_of(idata), stacklevel=2)
     return idata

@@ -13,12 +13,13 @@ from pymc_gvi.adapters.opvi import read_fit
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.bambi_models import pymc_model
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.errors import GVIError, quoted, warn_of_each
+from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.choices import Labels, LossChoice, effect_losses, losses_by_name
 from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.verdict import warn_of_each
 
 
 def gibbs_model(
@@ -60,7 +61,7 @@ def gibbs_model(
         choices = Choices(loss, model=model, potentials=potentials, random_seed=random_seed)
         run = prepare(choices, checks="never")
         fitted = run.advance() if run.fit.is_adaptive else run.fit
-        warn_of_each(fitted.verdict.faults if fitted.is_started else (), stacklevel=2)
+        warn_of_each(fitted.verdict.about("fit") if fitted.is_started else (), stacklevel=2)
 
     problem, graph, data = fitted.problem, fitted.graph, fitted.data
     if model is not None and pymc_model(model) is not graph.model:

@@ -14,7 +14,7 @@ from rich.theme import Theme
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.opvi import GVIOperator, read_fit, write_fit
 from pymc_gvi.adapters.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
-from pymc_gvi.errors import GVIError, check_count, quoted, warn_of_each
+from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
@@ -24,6 +24,7 @@ from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.objective.partitioned import Partitioned
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.verdict import Finding, warn_of_each
 
 Callback = Callable[[Approximation, np.ndarray, int], None]
 
@@ -207,13 +208,14 @@ class GVI(Inference):
 
     @fit_settings()
     def _judge_pymc(self) -> None:
-        reason = (
-            "PyMC's optimiser stopped short of the optimum. Call refine(), or leave out "
-            "obj_optimizer."
+        reason = Finding(
+            "unfinished",
+            "PyMC's optimiser stopped short of the optimum.",
+            "Call refine(), or leave out obj_optimizer.",
         )
         fit = read_fit(self.approx).but(is_started=True, history=tuple(self.hist))
         self._adopt(judge_unfinished(fit, self._run.rng, reason))
 
     def _report(self) -> GVIApproximation:
-        warn_of_each(self.approx.warnings, stacklevel=3, cautions=self.approx._fit.verdict.cautions)
+        warn_of_each(read_fit(self.approx).verdict.doubts, stacklevel=3)
         return self.approx

@@ -1,6 +1,6 @@
 """The result of fitting, as far as it has got."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,50 +15,11 @@ from pymc_gvi.objective.objective import Objective
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.verdict import Finding, Verdict
 
-
-@dataclass(frozen=True)
-class Verdict:
-    """The reasons not to trust a fit, and what was checked.
-
-    Attributes
-    ----------
-    faults
-        The warnings that hold for any draws.
-    q_faults
-        The warnings about q's own draws, which chains correct.
-    spills
-        Those of them that say that q leaves the support, and so stand whatever its moments.
-    too_narrow
-        The warning that the sandwich is clearly wider, which calibrating answers.
-    cautions
-        Signs that the model is wrong, though the fit of it is right.
-    checked
-        How q was compared with the posterior, or ``"none"`` and why.
-    is_near, is_right
-        Whether importance sampling has shown q to need only a small correction, or none.
-    is_broken
-        Whether the fit stopped or failed, so that there is nothing to compare.
-    """
-
-    faults: tuple[str, ...]
-    q_faults: tuple[str, ...] = ()
-    spills: tuple[str, ...] = ()
-    pareto_k: float = np.nan
-    checked: str = "none: the fit did not finish"
-    is_near: bool = False
-    is_right: bool = False
-    is_broken: bool = True
-    too_narrow: tuple[str, ...] = ()
-    cautions: tuple[str, ...] = ()
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.faults + self.q_faults + self.too_narrow
-
-    @property
-    def converged(self) -> bool:
-        return not self.warnings
+UNFITTED = Verdict(
+    (Finding("unfinished", "The approximation has not been fitted.", "Call fit() first."),)
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +56,7 @@ class Fit:
     log_loss_fit: Gaussian | None = None
     rival: Gaussian | None = None
     history: tuple[float, ...] = ()
-    verdict: Verdict = Verdict(("The approximation has not been fitted. Call fit() first.",))
+    verdict: Verdict = UNFITTED
 
     def __deepcopy__(self, memo: dict) -> "Fit":
         return self  # It never changes, and copied graphs would lose track of their inputs.
@@ -156,6 +117,10 @@ class Fit:
     def judged(self, **changes: Any) -> "Fit":
         """Return a copy with some fields of the verdict changed."""
         return self.but(verdict=replace(self.verdict, **changes))
+
+    def finding(self, new: Iterable[Finding], old: Iterable[Finding] = ()) -> "Fit":
+        """Return a copy whose verdict has ``new`` findings in the place of ``old`` ones."""
+        return self.but(verdict=self.verdict.revised(new, old))
 
     def stepped(self, point: Params | Gaussian, value: float) -> "Fit":
         """Return the fit after a step that reached this value of the objective."""

@@ -5,11 +5,17 @@ from collections.abc import Callable
 import numpy as np
 from rich.theme import Theme
 
-from pymc_gvi.fitting.fit import Fit, Steps, Verdict
+from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.plan import Search, make_plan, run_stages
 from pymc_gvi.fitting.progress import progress_bar
 from pymc_gvi.fitting.stages.judge import judge_unfinished
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.verdict import Finding, Verdict
+
+STOPPED = Finding("unfinished", "A callback stopped the fit before it converged.")
+INTERRUPTED = Finding(
+    "unfinished", "The fit was interrupted before it converged.", "Pass it as family= to go on."
+)
 
 
 class Run:
@@ -48,14 +54,15 @@ class Run:
                         show(f"objective {self.fit.history[-1]:,.6g}")
                         watch(self.fit)
             except StopIteration:
-                self._steps, reason = steps, "A callback stopped the fit before it converged."
-                self.fit = judge_unfinished(self.fit, self.rng, reason)
+                self._steps = steps
+                self.fit = judge_unfinished(self.fit, self.rng, STOPPED)
                 return self.fit
             except KeyboardInterrupt:
-                reason = "The fit was interrupted before it converged. Pass it as family= to go on."
+                reason = INTERRUPTED
             else:
-                self._steps, taken = steps, len(self.fit.history)
-                reason = f"The fit reached its cap of {taken} steps. Raise n, or call refine()."
+                self._steps = steps
+                capped = f"The fit reached its cap of {len(self.fit.history)} steps."
+                reason = Finding("unfinished", capped, "Raise n, or call refine().")
         self.fit = self.fit.but(verdict=Verdict((reason,)))
         return self.fit
 

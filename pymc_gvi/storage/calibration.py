@@ -9,6 +9,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.inputs import as_codes
+from pymc_gvi.verdict import Finding
 
 
 def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
@@ -24,7 +25,7 @@ def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
 
 def calibrated(
     fit: Fit, thetas: np.ndarray, calibrate: Any
-) -> tuple[np.ndarray, dict[str, str], tuple[str, ...]]:
+) -> tuple[np.ndarray, dict[str, str], tuple[Finding, ...]]:
     """Return the mapped draws, the attributes that describe them, and any warning."""
     clusters = clusters_of(fit, calibrate)
     found = sandwich.estimate(fit, thetas, clusters)
@@ -34,9 +35,11 @@ def calibrated(
         "sandwich_ratios": json.dumps(dict(zip(labels, found.ratios.tolist(), strict=True))),
     }
     weak = [x for x, n in zip(labels, found.freedom, strict=True) if n < sandwich.MIN_FREEDOM]
-    warning = (
+    warning = Finding(
+        "weak_calibration",
         f"The calibrated spread of {quoted(weak[:5])} is unreliable, since it rests on fewer than "
-        f"{sandwich.MIN_FREEDOM} {unit}s. It was not made narrower. Pool rare categories, or "
-        "model the dependence with group effects."
+        f"{sandwich.MIN_FREEDOM} {unit}s. It was not made narrower.",
+        "Pool rare categories, or model the dependence with group effects.",
+        "".join(weak[:1]),
     )
     return found.mapped(thetas), attributes, (warning,) * bool(weak)

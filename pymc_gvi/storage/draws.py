@@ -1,6 +1,5 @@
 """Draw from a fit, and return the draws as ArviZ data."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ import pymc as pm
 
 from pymc_gvi.bambi_models import reported_names
 from pymc_gvi.compat import ArviZData, as_bambi_reports, smooth_weights, to_arviz
-from pymc_gvi.errors import ConvergenceWarning, GVIError, check_count
+from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.fitting import importance, sandwich
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.importance import LEVEL, MAX_PARETO_K
@@ -22,6 +21,7 @@ from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
 from pymc_gvi.storage.calibration import calibrated, clusters_of
 from pymc_gvi.storage.groups import labelled, pointwise_groups, row_groups, stored_names
+from pymc_gvi.verdict import Finding
 
 #: Proposals for each draw that importance resampling keeps.
 OVERSAMPLING = 8
@@ -92,16 +92,16 @@ def draw(
     )
     kept = np.arange(len(own)) % each < request.draws if each > request.draws else slice(None)
     done: dict[str, str] = {}
-    thetas, problems = own, correction.warnings_for(fit)
+    thetas, verdict = own, correction.verdict(fit)
     if is_calibrated and not fit.verdict.is_broken:
         thetas, done, more = calibrated(fit, own, request.calibrate)
-        problems = correction.warnings_for(fit.judged(too_narrow=more))
+        verdict = verdict.revised(more, verdict.about("spread"))
     thetas, is_corrected = thetas[kept], correction.thetas is not None
     arrays = graph.draws(names, thetas, rng)
     if request.include_transformed:
         arrays = {slot.value_name: slot.read(thetas) for slot in graph.layout} | arrays
     posterior = labelled(graph.labels, arrays, chains)
-    posterior.attrs = record.attributes(fit, problems) | done | correction.attributes
+    posterior.attrs = record.attributes(fit, verdict) | done | correction.attributes
     posterior.attrs |= {"resampled": int(is_resampled), "corrected": int(is_corrected)}
     if graph.bambi:
         posterior = as_bambi_reports(graph.bambi, posterior)
@@ -127,15 +127,10 @@ def unlabelled(
             options = request.draws, request.chains, request.correct is True, rng
             fit, correction = correct(fit, *options, partial(show, "by short chains"))
     elif request.resample:
-        resampled = _resample(fit, count, rng)
+        resampled, correction = _resample(fit, count, rng)
     thetas = resampled if correction.thetas is None else correction.thetas
     thetas = fit.sample(count, rng) if thetas is None else thetas
     return fit, fit.target.complete(thetas, rng), correction, resampled is not None
-
-
-def warnings_of(idata: ArviZData) -> list[str]:
-    """Return the reasons not to trust the draws that :func:`draw` returned."""
-    return idata["posterior"].attrs.get("warnings", "").splitlines()
 
 
 def _needs_chains(fit: Fit, request: Request) -> bool:
@@ -145,22 +140,25 @@ def _needs_chains(fit: Fit, request: Request) -> bool:
     return is_wanted or request.correct is True
 
 
-def _resample(fit: Fit, count: int, rng: np.random.Generator) -> np.ndarray | None:
+def _resample(
+    fit: Fit, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray | None, Correction]:
     shape = max(OVERSAMPLING * count, 4000), len(fit.problem.family.noise.order)
     thetas, log_ratios = importance.log_ratios(fit, rng.standard_normal(shape))
     thetas, log_ratios = thetas[np.isfinite(log_ratios)], log_ratios[np.isfinite(log_ratios)]
     if log_ratios.std() < LEVEL:
-        return thetas[:count]
+        return thetas[:count], Correction()
     log_weights, pareto_k = smooth_weights(log_ratios)
     if not pareto_k <= MAX_PARETO_K:
-        warnings.warn(
+        refusal = Finding(
+            "not_resampled",
             f"The Pareto k is {float(pareto_k):.2f}, above {MAX_PARETO_K}, so resampling is "
-            "not reliable and these are q's own draws. Use correct=True instead.",
-            ConvergenceWarning,
-            stacklevel=6,
+            "not reliable and these are q's own draws.",
+            "Use correct=True instead.",
+            size=float(pareto_k),
         )
-        return None
+        return None, Correction(findings=(refusal,))
     # Systematic resampling repeats a draw no more often than its weight demands.
     edges = np.cumsum(np.exp(log_weights))
     chosen = np.searchsorted(edges / edges[-1], (rng.random() + np.arange(count)) / count)
-    return thetas[rng.permutation(chosen)]
+    return thetas[rng.permutation(chosen)], Correction()

@@ -7,7 +7,7 @@ family's integer fields. Format 1 had no others; format 2 keeps them in ``settin
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from pymc_gvi import divergences, losses
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import BoundFamily
-from pymc_gvi.fitting.fit import Fit, Verdict
+from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.storage import families
+from pymc_gvi.verdict import Finding, Verdict, by_harm
 from pymc_gvi.version import __version__
 
 FORMAT_VERSION = 2
@@ -40,17 +41,13 @@ class Record:
 
     @property
     def verdict(self) -> Verdict:
-        settings, own = self.settings, tuple(self.settings.get("q_faults", ()))
-        too_narrow = tuple(settings.get("too_narrow", ()))
+        settings = self.settings
         return Verdict(
-            tuple(x for x in settings["warnings"] if x not in own + too_narrow),
-            own,
+            _findings(settings["findings"]) if "findings" in settings else _classified(settings),
             pareto_k=np.nan if settings["pareto_k"] is None else settings["pareto_k"],
             checked=settings.get("checked", "none: the fit was saved before chains checked fits"),
             is_right=settings.get("checked") == "importance sampling",
             is_broken=False,
-            too_narrow=too_narrow,
-            cautions=tuple(settings.get("cautions", ())),
         )
 
     @property
@@ -83,9 +80,9 @@ class Record:
         return given
 
 
-def attributes(fit: Fit, warnings: tuple[str, ...]) -> dict[str, str | int | float]:
-    """Return the summary that goes into ``idata.posterior.attrs``."""
-    problem, verdict = fit.problem, fit.verdict
+def attributes(fit: Fit, verdict: Verdict) -> dict[str, str | int | float]:
+    """Return the summary for ``idata.posterior.attrs``, given the verdict on the draws."""
+    problem = fit.problem
     return {
         "inference_library": "pymc_gvi",
         "inference_library_version": __version__,
@@ -94,11 +91,42 @@ def attributes(fit: Fit, warnings: tuple[str, ...]) -> dict[str, str | int | flo
         "family": problem.family.name,
         "gradient": "score" if problem.by_score else "reparameterization",
         "weights": json.dumps(dict(fit.weights)),
-        "converged": int(not warnings),
-        "warnings": "\n".join(warnings),
-        "cautions": "\n".join(verdict.cautions),
+        "converged": int(verdict.converged),
+        "findings": ",".join(dict.fromkeys(x.kind for x in verdict.doubts)),
+        "finding_details": json.dumps(_details(verdict), default=float),
+        "warnings": "\n".join(verdict.warnings),
+        "cautions": "\n".join(map(str, verdict.about("note"))),
         "checked": verdict.checked,
     } | ({} if np.isnan(verdict.pareto_k) else {"pareto_k": verdict.pareto_k})
+
+
+def findings_of(idata: ArviZData) -> tuple[Finding, ...]:
+    """Return what was found of the draws, in order of harm."""
+    attrs = idata["posterior"].attrs
+    if "finding_details" in attrs:
+        return _findings(json.loads(attrs["finding_details"]))
+    return _classified({x: attrs.get(x, "").splitlines() for x in ("warnings", "cautions")})
+
+
+def _details(verdict: Verdict) -> list[dict[str, Any]]:
+    # JSON has no NaN, so a finding with no size is saved without one.
+    return [
+        {name: x for name, x in asdict(finding).items() if name != "size" or np.isfinite(x)}
+        for finding in by_harm(verdict.findings)
+    ]
+
+
+def _findings(details: list[dict[str, Any]]) -> tuple[Finding, ...]:
+    return tuple(Finding(**x) for x in details)
+
+
+def _classified(saved: Mapping[str, Any]) -> tuple[Finding, ...]:
+    """Give kinds to messages that were saved without them, by the lists that they are in."""
+    kinds = dict.fromkeys(saved["warnings"], "unclassified")
+    lists = {"q_faults": "poor_family", "too_narrow": "too_narrow", "cautions": "neighbours"}
+    for name, kind in lists.items():
+        kinds |= dict.fromkeys(saved.get(name, ()), kind)
+    return tuple(Finding(kind, message) for message, kind in kinds.items())
 
 
 def fingerprint(fit: Fit) -> dict[str, Any]:
@@ -128,9 +156,7 @@ def write(fit: Fit) -> xr.Dataset:
         "kl_weight": problem.temperature,
         "is_automatic": problem.is_automatic,
         "warnings": list(verdict.warnings),
-        "q_faults": list(verdict.q_faults),
-        "too_narrow": list(verdict.too_narrow),
-        "cautions": list(verdict.cautions),
+        "findings": _details(verdict),
         "checked": verdict.checked,
         "pareto_k": None if np.isnan(verdict.pareto_k) else verdict.pareto_k,
         "model": fingerprint(fit),

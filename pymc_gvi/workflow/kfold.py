@@ -63,4 +63,4 @@ def _predictive_densities(
         parts = np.split(chosen, range(1000, len(chosen), 1000))
         logps = (fit.data.terms[name].pointwise(["logp"], thetas, rows=x)[0] for x in parts)
         densities[name] = np.concatenate([special.logsumexp(x, axis=0, b=share) for x in logps])
-    return densities, correction.warnings_for(fit.judged(too_narrow=()))
+    return densities, tuple(map(str, correction.verdict(fit).about("fit", "q")))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from html import escape
 from textwrap import fill
 
@@ -22,6 +22,7 @@ from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
 from pymc_gvi.storage.groups import entry_labels
 from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.verdict import Finding
 from pymc_gvi.workflow.conflict import COLUMNS, CONFLICT, conflict_table
 from pymc_gvi.workflow.draws import draw_tables, own_thetas, posterior_of
 
@@ -30,6 +31,7 @@ MOST_SHOWN = 30
 NEEDS_MODEL = "Pass model= to gvi.report for this."
 CENTRED = " Bambi puts its prior on the intercept of centred predictors, which is listed here."
 DISCOUNTED = ["variable", "label", "observed", "expected", "weight"]
+FINDINGS = ["kind", "variable", "size", "message", "remedy"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +50,9 @@ class Report:
         The table of :func:`prior_conflict`.
     calibration
         For each global parameter, its sandwich sd over the sd that the posterior had.
+    findings
+        All that the checks found, the most harmful first: its kind, the variable that is most
+        affected, its size, what was seen and the remedy. Notes that are no warning come last.
     """
 
     verdict: tuple[str, ...]
@@ -56,6 +61,7 @@ class Report:
     prior_conflict: pd.DataFrame
     calibration: pd.DataFrame
     _notes: dict[str, str]
+    findings: pd.DataFrame
 
     def __str__(self) -> str:
         parts = ["Verdict", "-------", *(fill(line, 100) for line in self.verdict)]
@@ -136,18 +142,20 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
         ),
         "Calibration": spread,
     }
-    return Report(_verdict(attributes), estimates, discounted, conflict, calibration, notes)
+    findings = record.findings_of(idata)
+    table = pd.DataFrame(map(asdict, findings), columns=FINDINGS)
+    verdict = _verdict(attributes, findings)
+    return Report(verdict, estimates, discounted, conflict, calibration, notes, table)
 
 
-def _verdict(attributes: dict) -> tuple[str, ...]:
+def _verdict(attributes: dict, findings: tuple[Finding, ...]) -> tuple[str, ...]:
     how, _, why = str(attributes.get("checked", "none: the fit is older")).partition(": ")
     checked = (
         f"It was not compared with the posterior: {why}." if why else f"It was checked by {how}."
     )
     return (
         "The fit passed its checks." if attributes["converged"] else "Do not trust this fit yet.",
-        *attributes["warnings"].splitlines(),
-        *(f"A caution on the model: {x}" for x in attributes.get("cautions", "").splitlines()),
+        *("A note: " * (x.scope == "note") + str(x) for x in findings),
         f"The loss was {attributes['loss']}, the divergence {attributes['divergence']} and the "
         f"family {attributes['family']}. {checked}"
         + " The chains' corrected draws are reported."

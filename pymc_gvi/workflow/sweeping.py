@@ -16,11 +16,11 @@ from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.plan import Checks
-from pymc_gvi.fitting.stages.doubt import NARROW
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.choices import check_kinds
-from pymc_gvi.storage.draws import Request, draw, warnings_of
+from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.storage.record import findings_of
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
 from pymc_gvi.workflow.refits import refit
@@ -93,7 +93,7 @@ def sweep(
     ConvergenceWarning
         Names the values whose fits should not be trusted.
     UserWarning
-        Names the values whose intervals are narrower than the sandwich.
+        Names the values that are too mild for the outliers, or whose intervals are too narrow.
     """
     check_client(client)
     grid, seed = as_grid("values", values), shared_seed(random_seed)
@@ -103,11 +103,16 @@ def sweep(
     request.check(path.run.fit)
     read = partial(_draw, request, seed)
     found, _ = path.fit(read, client, progressbar)
-    said = {f"{parameter}={value:g}": warnings_of(found[value]) for value in grid}
-    warn_of({key: [x for x in each if not x.startswith(NARROW)] for key, each in said.items()})
+    said = {
+        f"{parameter}={value:g}": [x for x in findings_of(found[value]) if x.scope != "note"]
+        for value in grid
+    }
     # A sweep is meant to reach settings that are too mild, and those fits are still right.
-    if narrow := {key: x for key, each in said.items() for x in each if x.startswith(NARROW)}:
-        warnings.warn(f"At {', '.join(narrow)}: {next(iter(narrow.values()))}", stacklevel=2)
+    mild = ("breakdown", "too_narrow")
+    warn_of({key: [str(x) for x in each if x.kind not in mild] for key, each in said.items()})
+    for kind in mild:
+        if seen := {key: x for key, each in said.items() for x in each if x.kind == kind}:
+            warnings.warn(f"At {', '.join(seen)}: {next(iter(seen.values()))}", stacklevel=2)
     result = Sweep(found)
     result.parameter = parameter
     return result

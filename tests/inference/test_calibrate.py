@@ -91,13 +91,17 @@ def test_a_category_of_three_rows_is_warned_of():
 
 
 @pytest.mark.parametrize("is_together", [True, False])
-def test_discounted_neighbours_are_warned_of(is_together, recwarn):
+def test_discounted_neighbours_are_a_note_and_no_warning(is_together, recwarn):
     rng = np.random.default_rng(0)
     X = np.column_stack([np.ones(200), rng.normal(size=200)])
     odd = np.argsort(abs(X[:, 1] - 1))[:12] if is_together else np.arange(12)
     y = rng.normal(X[:, 1]) + 10 * np.isin(np.arange(200), odd)
-    gvi.sample(model=regression(X, y), loss=gvi.BetaLoss(), **QUIET)
-    assert any("neighbours in the predictors" in str(x.message) for x in recwarn) == is_together
+    idata = gvi.sample(model=regression(X, y), loss=gvi.BetaLoss(), **QUIET)
+    assert not [x for x in recwarn if issubclass(x.category, UserWarning)]
+    assert idata.posterior.attrs["findings"] == ""
+    page = gvi.report(idata)
+    assert list(page.findings["kind"]) == ["neighbours"] * is_together
+    assert ("neighbours in the predictors" in " ".join(page.verdict)) == is_together
 
 
 def test_coefficients_with_a_learnt_prior_are_calibrated_by_cluster():

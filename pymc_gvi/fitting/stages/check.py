@@ -10,8 +10,9 @@ from pymc_gvi.fitting.accuracy import SMALL_ERROR, Error, errors_against
 from pymc_gvi.fitting.chains import ShortChains, least_work
 from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.gaussian_fitter import finish
-from pymc_gvi.fitting.rivals import RIVAL, rivals
+from pymc_gvi.fitting.rivals import rivals
 from pymc_gvi.fitting.stages.polish import polish
+from pymc_gvi.verdict import Finding, Verdict
 
 #: The draws that measure q's error, and the fewer that a costly model makes do with.
 CHECK_DRAWS, FEWEST_CHECK_DRAWS = 2000, 400
@@ -30,18 +31,18 @@ STATS = ("acceptance_rate", "diverging", "n_steps", "step_size")
 
 @dataclass(frozen=True, eq=False)
 class Correction:
-    """Draws from the chains, each chain after the last, with their statistics and warnings."""
+    """Draws from the chains, each chain after the last, with their statistics."""
 
     thetas: np.ndarray | None = None
     stats: dict[str, np.ndarray] = field(default_factory=dict)
     attributes: dict[str, int | float] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
-    def warnings_for(self, fit: Fit) -> tuple[str, ...]:
-        """Return the reasons not to trust the draws: these, or q's own if there are none."""
-        verdict = fit.verdict
-        own = verdict.q_faults if self.thetas is None else ()
-        return verdict.faults + own + verdict.too_narrow + self.warnings
+    def verdict(self, fit: Fit) -> Verdict:
+        """Return the verdict on these draws, or on q's own if there are none."""
+        return fit.verdict.revised(
+            self.findings, () if self.thetas is None else fit.verdict.about("q")
+        )
 
 
 def obstacle(fit: Fit, draws: int = FEWEST_CHECK_DRAWS, budget: float = CHECK_BUDGET) -> str | None:
@@ -78,14 +79,14 @@ def check_family(fit: Fit, rng: np.random.Generator) -> Steps:
         twin = step or twin
         yield None
     twin = twin.but(problem=twin.problem.without_blocks())
-    faults: tuple[str, ...] = ()
+    faults = []
     if not importance.compare(twin, rng).is_right:
         short = ShortChains(twin, CHECK_DRAWS, 1, rng)
         _, errors = yield from _measure(twin, short, CHECK_DRAWS, CHECK_BUDGET, rng)
         if large := [x for x in errors if x.is_large]:
-            faults = (_off(fit, large),)
+            faults = [_off(fit, large)]
     checked = f"{fit.verdict.checked}; the family was checked by its fit under KL"
-    return fit.judged(checked=checked, q_faults=faults)
+    return fit.judged(checked=checked).finding(faults)
 
 
 def correct(
@@ -96,13 +97,12 @@ def correct(
     rng: np.random.Generator,
     tick: Callable[[], None],
 ) -> tuple[Fit, Correction]:
-    """Return the fit with q's measured error, and ``chains`` times ``draws`` corrected draws.
+    """Return ``chains`` times ``draws`` corrected draws, and the fit with q's measured error.
 
     Unless it ``insists``, a costly model is checked first, and is left alone if q proves right.
     """
     total = max(draws * chains, CORRECTION_DRAWS)
     short = ShortChains(fit, total, chains, rng)
-    warnings: tuple[str, ...]
     try:
         if (
             not insists
@@ -110,17 +110,18 @@ def correct(
             and not fit.problem.family.is_rough
         ):
             fit, errors = finish(_measure(fit, short, FEWEST_CHECK_DRAWS, CHECK_BUDGET, rng), tick)
-            if not fit.verdict.q_faults and all(x.at_least < SMALL_ERROR / 2 for x in errors):
+            if not fit.verdict.about("q") and all(x.at_least < SMALL_ERROR / 2 for x in errors):
                 return fit, Correction()
         fit, _ = finish(_measure(fit, short, total, CORRECTION_BUDGET, rng), tick)
-        warnings = (_unmixed(fit, short),) if short.error > LIMIT else ()
+        faults = [_unmixed(fit, short)] if short.error > LIMIT else []
     except KeyboardInterrupt:
         what = (
             "they may not have mixed" if short.has_draws else "these are q's own, unchecked draws"
         )
-        warnings = (f"The chains that correct the fit were interrupted, so {what}.",)
+        message = f"The chains that correct the fit were interrupted, so {what}."
+        faults = [Finding("not_mixed", message)]
         if not short.has_draws:
-            return fit, Correction(warnings=warnings)
+            return fit, Correction(findings=tuple(faults))
 
     each = short.count // chains
 
@@ -134,7 +135,7 @@ def correct(
         "chain_error": short.error,
     }
     return fit, Correction(
-        end_to_end("draws"), {x: end_to_end(x) for x in STATS}, attributes, warnings
+        end_to_end("draws"), {x: end_to_end(x) for x in STATS}, attributes, tuple(faults)
     )
 
 
@@ -149,15 +150,17 @@ def _measure(
     faults = [_off(fit, large)] if (large := [x for x in errors if x.is_large]) else []
     if not large and short.error > LIMIT * allowance:
         faults = [_unmixed(fit, short)]
-    fit = fit.judged(checked="chains", q_faults=(*faults, *fit.verdict.spills))
+    # Draws outside the support stay a fault, whatever q's moments.
+    guessed = [x for x in fit.verdict.about("q") if x.kind != "outside_support"]
+    fit = fit.judged(checked="chains").finding(faults, guessed)
     if fit.rival:
         # What looked like a rival may lie in the same curved valley, which the chains go along.
-        others = [x for x in fit.verdict.faults if not x.startswith(RIVAL)]
-        fit = fit.judged(faults=(*others, *rivals(fit, batches.reshape(-1, batches.shape[-1]))))
+        before = [x for x in fit.verdict.findings if x.kind == "rival"]
+        fit = fit.finding(rivals(fit, batches.reshape(-1, batches.shape[-1])), before)
     return fit, errors
 
 
-def _off(fit: Fit, errors: list[Error]) -> str:
+def _off(fit: Fit, errors: list[Error]) -> Finding:
     """Word one error for each of up to three variables, a mean's or an sd's if there is one."""
     family = fit.problem.family.name
     worst: dict[str, str] = {}
@@ -172,14 +175,18 @@ def _off(fit: Fit, errors: list[Error]) -> str:
     context = f" (Pareto k {fit.verdict.pareto_k:.2f})" if np.isfinite(fit.verdict.pareto_k) else ""
     if fit.problem.blocks:
         context = " under KL, and so it may under this divergence too"
-    remedy = " or ".join(remedies)
-    return f"The {family} family fits this posterior poorly{context}: {sizes}. Try {remedy}."
+    message = f"The {family} family fits this posterior poorly{context}: {sizes}."
+    return Finding("poor_family", message, f"Try {' or '.join(remedies)}.", next(iter(worst)))
 
 
-def _unmixed(fit: Fit, short: ShortChains) -> str:
-    return (
-        f"The chains that check the fit did not mix: {fit.graph.layout.name_at(short.slowest)!r} "
-        f"is still uncertain by about {2 * short.error:.1f} sd or more. The posterior may be "
-        "improper or have several modes. Try tighter priors, the other parameterisation (centred "
-        "or not), or a long run of pm.sample."
+def _unmixed(fit: Fit, short: ShortChains) -> Finding:
+    name = fit.graph.layout.name_at(short.slowest)
+    return Finding(
+        "not_mixed",
+        f"The chains that check the fit did not mix: {name!r} is still uncertain by about "
+        f"{2 * short.error:.1f} sd or more. The posterior may be improper or have several modes.",
+        "Try tighter priors, the other parameterisation (centred or not), or a long run of "
+        "pm.sample.",
+        name,
+        2 * short.error,
     )

@@ -12,6 +12,7 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.distributions import location_and_scale
 from pymc_gvi.graph.rewrites import by_value
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.verdict import Finding
 
 #: The rows that are looked at, and the parameters above which the spread is not checked unasked.
 MOST_ROWS, MOST_PARAMETERS = 20_000, 100
@@ -24,17 +25,16 @@ TOO_NARROW_FOR_A_SCALE = 3.0
 NEIGHBOURS = 4
 #: The discounted rows whose company is looked at.
 MOST_DISCOUNTED = 300
-NARROW = "The intervals are too narrow."
 
 
 def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
-    if fit.verdict.faults or not isinstance(fit.target.data, LocalData):
+    if fit.verdict.about("fit") or not isinstance(fit.target.data, LocalData):
         return fit
     own = np.random.default_rng(0)
-    return fit.judged(too_narrow=tuple(_spread(fit, own)), cautions=tuple(_company(fit, own)))
+    return fit.finding([*_spread(fit, own), *_company(fit, own)])
 
 
-def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
+def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
     pattern = fit.problem.family.noise
     is_automatic = all(fit.data.losses[name].weight == "auto" for name in fit.graph.observations)
@@ -52,11 +52,14 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
             3
         )
         sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
-        yield (
-            f"{NARROW} The rows scatter more than the likelihood allows, so "
-            f"the sampling sd exceeds the posterior's: {sizes}. Pass calibrate=True, or labels "
-            "for clustered rows, or use a likelihood that allows for it, such as the negative "
-            "binomial for counts."
+        yield Finding(
+            "too_narrow",
+            "The intervals are too narrow. The rows scatter more than the likelihood allows, so "
+            f"the sampling sd exceeds the posterior's: {sizes}.",
+            "Pass calibrate=True, or labels for clustered rows, or use a likelihood that allows "
+            "for it, such as the negative binomial for counts.",
+            worst.index[0],
+            worst.iloc[0],
         )
 
 
@@ -71,7 +74,7 @@ def _noise_scales(fit: Fit) -> np.ndarray:
     return fit.graph.layout.indices(x.name for x in fit.graph.layout if x.input in alone)
 
 
-def _company(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
+def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     centre = fit.target.complete(fit.draw(np.zeros((1, len(fit.problem.family.noise.order)))))
     for name in fit.graph.observations:
         term = fit.data.terms[name]
@@ -86,12 +89,12 @@ def _company(fit: Fit, rng: np.random.Generator) -> Iterator[str]:
             places["in the predictors"] = term.predictors(rows)
         for where, table in places.items():
             if table.size and (found := _in_company(table, is_low, rng)).size:
-                yield (
+                yield Finding(
+                    "neighbours",
                     f"The discounted rows of {name!r} are neighbours {where}, such as those at "
-                    f"positions {rows[found][:5].tolist()}. They may be a real part of the data "
-                    "that the model lacks a term for, and the fit does not describe them. Or a "
-                    "cluster of outliers has won, and these are the good rows: compare a higher "
-                    "beta, and a start= of your own."
+                    f"positions {rows[found][:5].tolist()}. They may share a cause that the model "
+                    "lacks a term for, and the fit does not describe them.",
+                    variable=name,
                 )
                 break
 

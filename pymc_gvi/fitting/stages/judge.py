@@ -7,12 +7,13 @@ import numpy as np
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting import importance
 from pymc_gvi.fitting.accuracy import MAX_ERROR
-from pymc_gvi.fitting.fit import Fit, Verdict
+from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
 from pymc_gvi.fitting.rivals import rivals
 from pymc_gvi.fitting.shifts import next_shift
 from pymc_gvi.fitting.stages import check, train
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.verdict import Finding, Verdict
 
 #: A fit that another solver ran is near enough if its gradient puts it within this many sds.
 NEAR = 0.5
@@ -23,17 +24,13 @@ DEEP_FALL, FALL = 7, 2
 MAX_MASS_ERROR = 0.02
 #: The share of q's draws that may lie outside the support.
 MAX_SPILL = 0.002
-RUNAWAY = (
-    "The automatic weight of {} grew without bound, since the fit passes through tied values, and "
-    "left q no spread. Give the loss a number as its weight, or model the ties."
-)
 
 
 def judge(fit: Fit, rng: np.random.Generator) -> Fit:
     return fit.but(point=fit.params, verdict=_verdict(fit, rng))
 
 
-def judge_unfinished(fit: Fit, rng: np.random.Generator, reason: str) -> Fit:
+def judge_unfinished(fit: Fit, rng: np.random.Generator, reason: Finding) -> Fit:
     """Judge a fit that the default solver did not finish, if its gradient shows it to be near."""
     pattern = fit.problem.family.noise
     if not next_shift(fit, pattern.noise(rng, max(pattern.min_draws, 256))).max(initial=0) < NEAR:
@@ -47,17 +44,23 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
     faults = list(_robustness(fit, thetas))
     if _is_a_point(fit, thetas):
         # The remaining checks measure in sds, and there are none left.
-        return Verdict((RUNAWAY.format(quoted(fit.target.automatic)), *faults))
+        runaway = Finding(
+            "collapse",
+            f"The automatic weight of {quoted(fit.target.automatic)} grew without bound, since the "
+            "fit passes through tied values, and left q no spread.",
+            "Give the loss a number as its weight, or model the ties.",
+            fit.target.automatic[0],
+        )
+        return Verdict((runaway, *faults))
     faults += [*rivals(fit, thetas), *_conflicts(fit, thetas), *train.cautions(problem, thetas)]
     noise = np.zeros((1, len(problem.family.noise.order)))
     for block, caution in fit.objective.cautions(fit.params, noise):
-        faults.append(f"{block.divergence!r} on {quoted(block.names)} {caution}")
+        message = f"{block.divergence!r} on {quoted(block.names)} {caution}"
+        faults.append(Finding("bounded_divergence", message, variable=block.names[0]))
     spills = () if finite.all() else tuple(_support(fit, thetas, finite))
     reason = check.obstacle(fit) or "importance sampling could not tell, and no chains were run"
     return Verdict(
-        tuple(faults),
-        () if found.is_right else (*_solver(fit), *spills),
-        spills,
+        tuple(faults) if found.is_right else (*faults, *_solver(fit), *spills),
         found.pareto_k,
         "importance sampling" if found.is_right else f"none: {reason}",
         found.is_near,
@@ -66,28 +69,32 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
     )
 
 
-def _solver(fit: Fit) -> Iterator[str]:
-    layout = fit.graph.layout
-    worst = (
-        f" {layout.name_at(int(fit.error.argmax()))!r} is furthest off." if fit.error.size else ""
-    )
+def _solver(fit: Fit) -> Iterator[Finding]:
+    name = fit.graph.layout.name_at(int(fit.error.argmax())) if fit.error.size else ""
+    worst = f" {name!r} is furthest off." if name else ""
     if not fit.is_optimal:
-        yield (
+        yield Finding(
+            "not_converged",
             f"The fit did not converge.{worst} The posterior may be improper, or the loss may have "
-            "jumps. Try tighter priors, a start= nearer to the data, gradient='score' for a loss "
-            "with jumps, or pm.sample."
+            "jumps.",
+            "Try tighter priors, a start= nearer to the data, gradient='score' for a loss with "
+            "jumps, or pm.sample.",
+            name,
         )
     elif fit.error.max(initial=0) > MAX_ERROR:
         is_conditional = fit.problem.family.name == "conditional"
         remedy = "non-centred group effects" if is_conditional else "family='conditional'"
-        yield (
+        yield Finding(
+            "not_converged",
             f"The fit still changes by {fit.error.max():.1f} sd with the random draws.{worst} "
-            f"The posterior is far from the family's shape. Try tighter priors, {remedy}, "
-            "or pm.sample."
+            "The posterior is far from the family's shape.",
+            f"Try tighter priors, {remedy}, or pm.sample.",
+            name,
+            fit.error.max(),
         )
 
 
-def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
+def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     target, layout = fit.target, fit.graph.layout
     centre = target.complete(thetas.mean(axis=0)[None])
     ignored = {name: x[0] for name, x in target.on_rows({}).ignored(centre).items()}
@@ -96,35 +103,48 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
         for name in sorted(fit.problem.structure.scales):
             rise = np.min((centre[0, : layout.size] - fit.log_loss_fit.mean)[layout[name].columns])
             if (is_troubled and rise < -DEEP_FALL) or (rise < -FALL and _fits_exactly(fit, centre)):
-                yield (
+                yield Finding(
+                    "collapse",
                     f"The scale {name!r} collapsed towards zero, around rows that the model fits "
-                    "exactly, such as tied values. Give it a prior that vanishes at zero "
-                    "(InverseGamma), use a beta nearer to 1, or model the ties."
+                    "exactly, such as tied values.",
+                    "Give it a prior that vanishes at zero (InverseGamma), use a beta nearer to 1, "
+                    "or model the ties.",
+                    name,
                 )
     for name, share in ignored.items():
         if share > 0.5:
             parts = "rows" if name in target.weights else "groups"
-            yield (
+            yield Finding(
+                "minority",
                 f"Most {parts} of {name!r} ({share:.0%}) were down-weighted, so the fit describes "
-                "a minority. Check the likelihood against the data, or use a milder loss."
+                "a minority.",
+                "Check the likelihood against the data, or use a milder loss.",
+                name,
+                share,
             )
     for name in fit.graph.observations:
         if caution := target.data.losses[name].caution(target.data.rows[name]):
-            yield f"In {name!r}, {caution}"
+            yield Finding("few_rows", f"In {name!r}, {caution}", variable=name)
     if fit.unsettled:
-        yield (
-            f"The automatic weight of {quoted(fit.unsettled)} did not settle. Use a milder loss "
-            "or tighter priors, or give the loss a number as its weight."
+        yield Finding(
+            "unsettled_weight",
+            f"The automatic weight of {quoted(fit.unsettled)} did not settle.",
+            "Use a milder loss or tighter priors, or give the loss a number as its weight.",
+            fit.unsettled[0],
         )
     for name, error in target.data.mass_errors(centre[0]).items():
         if not error < MAX_MASS_ERROR:
-            yield (
+            yield Finding(
+                "wrong_integral",
                 f"The integral of the density of {name!r} is inaccurate at the fit: it should "
-                "be 1, so the loss is wrong. Add a rule with gvi.losses.register_power_integral."
+                "be 1, so the loss is wrong.",
+                "Add a rule with gvi.losses.register_power_integral.",
+                name,
+                error,
             )
 
 
-def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
+def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     """Find the weights that took a prior's pull for noise in the data, and so gave way to it."""
     target = fit.target
     losses = target.data.losses.items()
@@ -143,10 +163,12 @@ def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[str]:
         # With every row on one side of a kink, the curvature and the weight are only rounding.
         has_vanished = 0 < target.weights[name] * np.abs(totals).max() < 1e-6
         if trails or has_vanished:
-            yield (
+            yield Finding(
+                "prior_conflict",
                 f"The prior conflicts with {name!r}, and the automatic weight gave way to it, so "
-                "the fit is far from the data. Widen the prior, or give the loss a number as its "
-                "weight."
+                "the fit is far from the data.",
+                "Widen the prior, or give the loss a number as its weight.",
+                name,
             )
 
 
@@ -169,7 +191,7 @@ def _is_a_point(fit: Fit, thetas: np.ndarray) -> bool:
     return bool((thetas.std(axis=0) < 1e-11 * fit.log_loss_fit.sd).any())
 
 
-def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
+def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> Iterator[Finding]:
     names = fit.problem.culprits(fit.target, fit.graph.with_start_state(thetas[~finite][:20]))
     if constraints := [name for name in names if fit.problem.labels.get(name) == "prior"]:
         raise GVIError(
@@ -177,11 +199,13 @@ def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> list[str]:
             "against, and q cannot stay inside it. Build it into the variable with a transform or "
             "pm.Truncated, or use pm.sample."
         )
-    if np.mean(~finite) < MAX_SPILL:
-        return []
-    return [
-        f"The log density or loss of {quoted(names) or 'the model'} is not finite at "
-        f"{np.mean(~finite):.1%} of the draws: q spills over a bound, or the integral in a robust "
-        "loss diverges. Give the variables a transform or priors that keep them in range, or use "
-        "pm.sample."
-    ]
+    if (share := np.mean(~finite)) >= MAX_SPILL:
+        yield Finding(
+            "outside_support",
+            f"The log density or loss of {quoted(names) or 'the model'} is not finite at "
+            f"{share:.1%} of the draws: q spills over a bound, or the integral in a robust loss "
+            "diverges.",
+            "Give the variables a transform or priors that keep them in range, or use pm.sample.",
+            names[0] if names else "",
+            share,
+        )

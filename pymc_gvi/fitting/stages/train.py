@@ -13,6 +13,7 @@ from pymc_gvi.objective.data import Subset
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.solvers.adam import Schedule
 from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.verdict import Finding
 
 #: A network's objective creeps on for ever as units are pruned, with no gain in its predictions.
 #: An epoch has to gain this much for each coordinate.
@@ -134,7 +135,7 @@ def train(fit: Fit, rng: np.random.Generator) -> Steps:
     return run_adam(fit, estimate, steps.move, replace(recipe.schedule, gain=gain), fixed)
 
 
-def cautions(problem: Problem, thetas: np.ndarray) -> Iterator[str]:
+def cautions(problem: Problem, thetas: np.ndarray) -> Iterator[Finding]:
     """Say if hidden units were trained in units where they saturate, given draws from the fit."""
     graph, structure = problem.graph, problem.structure
     if not structure.network_inputs:
@@ -145,7 +146,8 @@ def cautions(problem: Problem, thetas: np.ndarray) -> Iterator[str]:
     if max(inputs, moves.max()) > MAX_SIZE:
         cause = f"{graph.layout.name_at(int(moves.argmax()))!r} had to move by {moves.max():.3g}"
         cause = f"its inputs are about {inputs:.3g}" if inputs > MAX_SIZE else cause
-        yield (
-            f"The network is in large units ({cause}), where hidden units stall in a poor "
-            "optimum. Standardise its inputs and target, as gvi.models.neural_network does."
+        yield Finding(
+            "large_units",
+            f"The network is in large units ({cause}), where hidden units stall in a poor optimum.",
+            "Standardise its inputs and target, as gvi.models.neural_network does.",
         )
