@@ -87,9 +87,18 @@ def prepare(choices: Choices, checks: Checks = "always") -> Run:
         mean = problem.graph.start[: problem.family.size]
         fit = Fit(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target())
     starts = None if choices.starts == "auto" else int(choices.starts)
+    again = previous is not None and problem.redescends and (starts != 1 or problem.chooses_power)
+    if again:
+        # Outliers may have moved a fit under another loss. One under this is the user's choice.
+        is_chosen = (
+            earlier is not None and earlier.is_started and earlier.problem.loss == problem.loss
+        )
+        guess = (
+            Gaussian.of(problem.family.pilot, *problem.q.moments(fit.params)) if is_chosen else None
+        )
     is_ours = isinstance(choices.family, str) and choices.family == "auto"
     rng = as_generator(choices.random_seed).spawn(1)[0]
-    return Run(fit, Search(starts, guess, may_extend=is_ours, checks=checks), rng)
+    return Run(fit, Search(starts, guess, again, may_extend=is_ours, checks=checks), rng)
 
 
 def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | None) -> Problem:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import Params
+from pymc_gvi.fitting.outliers.wording import Reference
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.objective.data import LocalData
 from pymc_gvi.objective.objective import Objective
@@ -42,6 +43,8 @@ class Fit:
         The Gaussian that was fitted under the log loss, to tell a collapse by.
     rival
         Another optimum that is nearly as good as the one that was chosen.
+    references
+        The explanations of the data that the robust losses are held against.
     history
         The objective after each step.
     """
@@ -55,6 +58,7 @@ class Fit:
     unsettled: tuple[str, ...] = ()
     log_loss_fit: Gaussian | None = None
     rival: Gaussian | None = None
+    references: tuple[Reference, ...] = ()
     history: tuple[float, ...] = ()
     verdict: Verdict = UNFITTED
 

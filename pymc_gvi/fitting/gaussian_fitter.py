@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pymc_gvi.objective.group_loss import GroupLoss
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.centring import Centring
@@ -23,8 +22,6 @@ MAX_STEPS, STEPS_PER_ROUND = 80, 6
 FEW_STEPS = 20
 #: A robust loss's power is raised by about this much at a time, in at most this many stages.
 POWER_STEP, MAX_POWER_STAGES = 0.3, 4
-#: The power of a second start for the losses on groups.
-HARSH_POWER = 2.0
 #: A loss is anchored anew if the fit moved by this many sds, and at most this many times.
 ANCHOR_TOLERANCE, MAX_ANCHORS = 0.3, 12
 #: The log ratio within which an automatic weight has settled.
@@ -129,19 +126,6 @@ class GaussianFitter:
             q = (yield from self.settle(replace(target, powers=powers), q, steps=STEPS_PER_ROUND)).q
         q = yield from self.loosened(target, q, steps=MAX_STEPS)
         return (yield from self.anchored(target, q))
-
-    def discounting(self, found: Optimum, groups: tuple[GroupLoss, ...]) -> NewtonSteps:
-        """Bring in the losses on groups, at an optimum of the rest."""
-        target = replace(found.target, groups=groups)
-        best = yield from self.anchored(target, found.q)
-        if any(x.loss.redescends and x.loss.power < HARSH_POWER for x in groups):
-            # Odd groups can widen the population until they no longer look odd.
-            harsh = tuple(x.at_power(HARSH_POWER) for x in best.target.groups)
-            q = finish(self.settle(replace(best.target, groups=harsh), best.q, steps=FEW_STEPS)).q
-            other = finish(self.settle(best.target, q, [best]))
-            if other.settled and self.value(best.target, other.q) < best.value - 1:
-                best = yield from self.anchored(other.target, other.q)
-        return best
 
     def loosened(
         self, target: Target, q: Gaussian, steps: int = FEW_STEPS

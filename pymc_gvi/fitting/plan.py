@@ -73,7 +73,7 @@ class Search:
     starts
         How many starts to try, or None for as many as the model's cost allows.
     guess
-        The one start, if it was given.
+        The start, if it was given.
     again
         Search even if the fit is started, and keep its point only if that lies at the optimum.
     may_extend
@@ -153,7 +153,13 @@ def _starting(fit: Fit, search: Search) -> list[Stage]:
         if not (search.again and can_search):
             return []
         purpose = "Look for the optimum again, and keep the earlier fit if it lies there."
-        return [Stage("start", purpose, partial(start.search_again, starts=search.starts))]
+        return [
+            Stage(
+                "start",
+                purpose,
+                partial(start.search_again, starts=search.starts, guess=search.guess),
+            )
+        ]
     if problem.structure.is_network and search.guess is None:
         purpose = "Begin with narrow, random weights, so that the hidden units differ."
         return [Stage("start", purpose, train.cold_start)]

@@ -1,20 +1,24 @@
-"""Warn of another optimum that the draws do not reach."""
+"""Warn if the draws are not where the search ended, or miss another optimum that it found."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.outliers.explanations import APART
 from pymc_gvi.verdict import Finding
 
-#: Two optima are apart if some coordinate differs by this many sds.
-APART = 3.0
+OF_THE_SEARCH = ("breakdown", "rival", "lower_optimum")
 
 
 def rivals(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
+    """Yield every finding of the kinds in ``OF_THE_SEARCH``."""
+    mean = thetas.mean(axis=0)
+    for reference in fit.references:
+        yield from reference.breakdown(fit.graph, mean)
+        yield from reference.findings
     if fit.rival is None:
         return
-    mean = thetas.mean(axis=0)
     gaps = np.abs(fit.rival.mean - mean) / np.maximum(thetas.std(axis=0), fit.rival.sd)
     if gaps[column := int(gaps.argmax())] > APART:
         name = fit.graph.layout.name_at(column)

@@ -16,18 +16,20 @@ from pymc_gvi.fitting.gaussian_fitter import (
     Optimum,
     finish,
 )
-from pymc_gvi.fitting.rivals import APART
-from pymc_gvi.fitting.starts import dispersed_starts, first_point, held_scales, robust_starts
+from pymc_gvi.fitting.outliers.explanations import APART
+from pymc_gvi.fitting.outliers.holding import RIVAL_GAP, hold
+from pymc_gvi.fitting.outliers.rows import Rows
+from pymc_gvi.fitting.outliers.wording import Reference
+from pymc_gvi.fitting.starts import dispersed_starts, first_point, held_scales
 from pymc_gvi.fitting.thinning import on_all_rows, stand_in_size, subsample
 from pymc_gvi.losses import LogLoss
+from pymc_gvi.objective.data import LocalData
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian
 
-#: Another optimum is a rival if its objective is this near: it holds over 5% as much mass.
-RIVAL_GAP = 3.0
-#: The most starts that are tried unasked, under a loss that is bounded and under one that is not.
-MOST_ROBUST_STARTS, MOST_STARTS = 7, 4
+#: The most starts across the prior that are tried unasked.
+MOST_STARTS = 4
 #: Large data are searched on a subsample of this many rows, or this many for each parameter.
 SUBSAMPLE_ROWS, ROWS_PER_PARAMETER = 4000, 100
 #: The widths that are tried for the first guess.
@@ -38,20 +40,46 @@ class OptimumSearch:
     """Searches for the optimum of the Gibbs posterior that the final fit starts from."""
 
     def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator) -> None:
-        self._whole, self._starts, self._rng = problem, starts, rng
+        #: The problem, in which the search replaces each power of "auto".
+        self.problem = problem
+        # One start cannot show whether a power holds.
+        self._starts = None if starts == 1 and problem.chooses_power else starts
+        self._rng = rng
+        self._given: np.ndarray | None = None
         self._problem = problem.gathered(stand_in_size(problem), rng).without_groups()
         self._fitter = GaussianFitter(self._problem, rng)
         #: Another optimum that is nearly as good, if one was found.
         self.rival: Optimum | None = None
         #: The fit under the log loss.
         self.plain: Optimum | None = None
+        #: What the robust losses on rows and on groups are held against.
+        self.references: list[Reference] = []
 
     def search(self, q: Gaussian | None = None) -> NewtonSteps:
         """Yield the steps of the main start, ``q`` if given, and return the best optimum."""
+        graph, size = self.problem.graph, self.problem.family.size
+        if graph.started:
+            is_given = np.isin(np.arange(size), graph.layout.indices(graph.started))
+            self._given = np.where(is_given, graph.start[:size], np.nan)
+        elif q is not None and self.problem.redescends and self._starts != 1:
+            self._given, q = q.mean, None
         found = yield from self._search_rows(q)
-        if not self._whole.groups:
+        if not self.problem.groups:
             return found
-        return (yield from self._fitter.discounting(found, self._whole.groups))
+        target = replace(found.target, groups=self.problem.groups)
+        rows = Rows.of_groups(target := target.anchored_at(found.q.mean, found.q.sd))
+        usual = yield from self._fitter.anchored(target, found.q)
+        return usual if q is not None else (yield from self._held(rows, found.q, usual))
+
+    def _held(self, rows: Rows, plain: Gaussian, usual: Optimum) -> NewtonSteps:
+        if not rows.parts:
+            return usual
+        options = self._given, self._starts, self._rng
+        found, reference = yield from hold(self._fitter, rows, plain, usual, *options)
+        self.references.append(reference)
+        self.problem = self.problem.at_powers(found.target.all_powers)
+        # This changes no power, but puts a number in the place of "auto".
+        return replace(found, target=found.target.at_power([x.name for x in rows.parts], 1.0))
 
     def _search_rows(self, q: Gaussian | None) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter
@@ -72,25 +100,25 @@ class OptimumSearch:
 
         target = replace(problem.target(), subset=plain.subset)
         if any(loss.redescends for loss in target.data.losses.values()):
-            main = yield from self._robust_fit(target, first.q)
-            best = self._best(
-                main, target, robust_starts(fitter, target, first, self._rng), MOST_ROBUST_STARTS
-            )
+            best = yield from fitter.continued(target, first.q)
+            if isinstance(target.data, LocalData):
+                rows = Rows.of_data(plain, target.data, plain.subset)
+                best = yield from self._held(rows, first.q, best)
         else:
             is_plain = all(loss == LogLoss() for loss in target.data.losses.values())
             main = replace(first, target=target)
             if not is_plain:
                 main = yield from fitter.anchored(target, first.q)
             starts = dispersed_starts(fitter, main, self._starts, self._rng)
-            best = self._best(main, main.target, starts, MOST_STARTS)
+            best = self._best(main, starts)
         if best.value == np.inf:
             self._refuse(best.target, best.q)
         return (yield from self._on_all_rows(best))
 
     def _on_all_rows(self, found: Optimum) -> NewtonSteps:
-        if not found.target.subset and self._problem.data is self._whole.data:
+        if not found.target.subset and self._problem.likelihood is self.problem.likelihood:
             return found
-        return (yield from on_all_rows(self._fitter, found, self._whole, self._rng))
+        return (yield from on_all_rows(self._fitter, found, self.problem, self._rng))
 
     def _from_scratch(self, target: Target) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter
@@ -111,29 +139,18 @@ class OptimumSearch:
             self._refuse(target, guesses[-1])
         return guesses[int(np.argmin(values))]
 
-    def _robust_fit(self, target: Target, plain: Gaussian) -> NewtonSteps:
-        graph = self._problem.graph
-        if not graph.started:
-            return self._fitter.continued(target, plain)
-        # The log-loss fit has one optimum, and would forget where the user asked to start.
-        mean, given = plain.mean.copy(), graph.layout.indices(graph.started)
-        mean[given] = graph.start[given]
-        return self._fitter.anchored(target, plain.at(mean))
-
-    def _best(
-        self, main: Optimum, target: Target, starts: Iterator[Gaussian], most: int
-    ) -> Optimum:
-        """Settle each start, and compare the sound optima under one set of weights."""
-        affordable = 1 + int(DEAR_STEP // (self._fitter.cost(main.target) + 1))
+    def _best(self, main: Optimum, starts: Iterator[Gaussian]) -> Optimum:
+        """Settle each start, and compare the optima under one set of weights."""
+        target, affordable = main.target, 1 + int(DEAR_STEP // (self._fitter.cost(main.target) + 1))
         found = [main]
-        for q in islice(starts, (self._starts or min(most, affordable)) - 1):
+        for q in islice(starts, (self._starts or min(MOST_STARTS, affordable)) - 1):
             optimum = finish(self._fitter.anchored(target, q, [x for x in found if x.settled]))
             if not any(optimum is x for x in found):
                 mean = self._problem.graph.wrapped(optimum.q.mean, main.q.mean)
                 found.append(replace(optimum, q=optimum.q.at(mean)))
         if len(found) == 1:
             return main
-        sound = [x for x in found if x.settled and not _ignores_most(x)]
+        sound = [x for x in found if x.settled]
         if not main.settled and not main.target.automatic:
             # Newton's method may be slow where L-BFGS is not, so the main start stays in the race.
             sound.append(main)
@@ -170,9 +187,3 @@ def _has_ridge(target: Target, one: np.ndarray, other: np.ndarray) -> bool:
     """Say whether the energy rises between two points, as it does not along one long valley."""
     energies = target.energy(np.linspace(one, other, 17), gradient=False)[0]
     return bool(energies.max() > energies[[0, -1]].max() + 0.5)
-
-
-def _ignores_most(optimum: Optimum) -> bool:
-    target = optimum.target
-    shares = target.data.ignored(target.complete(optimum.q.mean[None]), target.subset)
-    return any(share[0] > 0.5 for share in shares.values())

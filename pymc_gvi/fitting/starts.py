@@ -1,15 +1,12 @@
 """Places to start: the initial point, across the prior, or fits that outliers have not moved."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
 from pymc_gvi.fitting.accuracy import on_own_scale
-from pymc_gvi.fitting.gaussian_fitter import FEW_STEPS, GaussianFitter, Optimum, finish
-from pymc_gvi.objective.data import LocalData, Subset
+from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, Optimum
 from pymc_gvi.objective.problem import Problem
-from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian
 
 #: The sd of the noise that moves a start off a saddle.
@@ -76,51 +73,3 @@ def _slopes_down(optimum: Optimum, point: np.ndarray) -> bool:
     line = optimum.q.mean + shares * (point - optimum.q.mean)
     energies = np.minimum(optimum.target.energy(line, gradient=False)[0], 1e300)
     return bool(np.all(energies <= np.minimum.accumulate(energies) + 0.5))
-
-
-def robust_starts(
-    fitter: GaussianFitter, target: Target, plain: Optimum, rng: np.random.Generator
-) -> Iterator[Gaussian]:
-    """Yield fits that outliers are less likely to have moved than ``plain``, the log-loss fit."""
-    if fitter.problem.graph.started:
-        yield finish(fitter.continued(target, plain.q)).q
-    harsher = {name: max(x + 0.5, 2) if x > 1 else x for name, x in target.powers.items()}
-    yield finish(fitter.settle(replace(target, powers=harsher), plain.q, steps=FEW_STEPS)).q
-    if not isinstance(target.data, LocalData):
-        return
-    # Leave out the rows that move the fit most, whether by their residual or their leverage.
-    draws = plain.target.complete(fitter.draws(plain.q))
-    calm = _lowest(fitter, plain.target, draws, lambda losses: losses.var(axis=0))
-    yield _trimmed(fitter, plain, calm)
-    count = max(2 * len(plain.q.mean), 6)
-    while True:
-        yield _trimmed(fitter, plain, {n: rng.permutation(x)[:count] for n, x in calm.items()})
-
-
-def _trimmed(fitter: GaussianFitter, plain: Optimum, subset: Subset) -> Gaussian:
-    """Fit the log loss to some rows, and then twice to the rows that fit best."""
-    q = plain.q
-    for _ in range(3):
-        target = replace(plain.target, subset=subset)
-        q = finish(fitter.settle(target, q, steps=8)).q
-        subset = _lowest(fitter, plain.target, target.complete(q.mean[None]), lambda x: x[0])
-    return q
-
-
-def _lowest(
-    fitter: GaussianFitter,
-    plain: Target,
-    thetas: np.ndarray,
-    score: Callable[[np.ndarray], np.ndarray],
-) -> Subset:
-    """Keep the three quarters of the robustly scored rows whose log losses score lowest."""
-    data, subset = plain.data, dict(plain.subset)
-    assert isinstance(data, LocalData)
-    for name, loss in fitter.problem.data.losses.items():
-        if loss.redescends and data.rows[name] > 3:
-            rows = subset.get(name, np.arange(data.rows[name]))
-            (losses,) = data.terms[name].pointwise(["loss"], thetas, rows=rows)
-            with np.errstate(invalid="ignore", over="ignore"):
-                scores = score(losses.reshape(len(thetas), len(rows), -1).sum(axis=-1))
-            subset[name] = np.sort(rows[np.argsort(scores)[: 3 * len(rows) // 4]])
-    return subset

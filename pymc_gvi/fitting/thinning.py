@@ -39,7 +39,7 @@ def on_all_rows(
     """Carry an optimum that was found on some of the rows over to all of ``problem``'s."""
     sample = found.target.data
     data = problem.data if problem.partitions else sample
-    whole, q = replace(found.target, data=data, subset={}), found.q
+    whole, q = replace(found.target, data=data, subset={}, fences=()), found.q
     subset = subsample(sample, stand_in_size(problem), rng)
     if (subset or sample is not data) and not data.anchored and not whole.states.size:
         target = replace(whole, stand_in=StandIn(sample, subset, {}))

@@ -149,12 +149,16 @@ class Term:
         power: float = 1.0,
         rows: Rows = ALL_ROWS,
         gradient: Gradient = True,
+        shares: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the summed loss of each draw and its gradient, which is zero if not asked for.
 
-        The sum over some of the rows is scaled up to all of them. A draw with invalid parameters
-        has an infinite loss.
+        The sum over some of the rows is scaled up to all of them, unless ``shares`` says how much
+        each of their losses counts at each draw. A draw with invalid parameters has an infinite
+        loss.
         """
+        if shares is not None:
+            return self._sum(self._shared_gradient, thetas, power, rows, shares)
         values, slopes = self._sum(self._total_function(gradient), thetas, power, rows)
         if np.isnan(slopes).any():
             lost = np.flatnonzero(np.isnan(slopes).any(axis=1) & (values < np.inf))
@@ -165,7 +169,12 @@ class Term:
         return values, slopes
 
     def _sum(
-        self, function: Function, thetas: np.ndarray, power: float, rows: Rows
+        self,
+        function: Function,
+        thetas: np.ndarray,
+        power: float,
+        rows: Rows,
+        shares: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.zeros(len(thetas)), np.zeros((len(thetas), self._size))
         is_whole = rows is ALL_ROWS
@@ -177,6 +186,8 @@ class Term:
         def run(chunk: Chunk) -> list[np.ndarray]:
             times = np.ones(len(range(count)[chunk[2]])) if counts is None else counts[chunk[2]]
             arguments = self._arguments(thetas[chunk[0]], power, chunk[1], times)
+            if shares is not None:
+                arguments.append(shares[chunk[0], chunk[2]])
             return function(*arguments, same=same)
 
         with np.errstate(invalid="ignore", over="ignore"):
@@ -185,7 +196,9 @@ class Term:
                 for slot, part in zip(self._continuous, parts, strict=False):
                     slopes[draws, slot.columns] += part.reshape(len(part), slot.size)
             scale = self.scale if is_whole else self.scale * self.rows / max(count, 1)
-            return (values, slopes) if scale == 1 else (values * scale, slopes * scale)
+            if scale == 1 or shares is not None:
+                return values, slopes
+            return values * scale, slopes * scale
 
     @cached_property
     def _pooled(self) -> tuple[Rows, np.ndarray | None]:
@@ -277,6 +290,16 @@ class Term:
         """The gradient where the unused branch of a switch has an infinite slope."""
         batched = [slot.input for slot in self._slots]
         return Program(self._inputs(), self._with_gradient(tidy=False), batched, zero_wins=True)
+
+    @cached_property
+    def _shared_gradient(self) -> Function:
+        """The total and its gradient with a share for each loss, where none means no say at all."""
+        shares = pt.tensor(dtype="float64", shape=[None] * len(self.shape))
+        total = pt.switch(shares > 0, shares * self._graphs["loss"], 0.0).sum()
+        inputs = [slot.input for slot in self._continuous]
+        outputs = with_gradient(total, inputs, [self._valid], tidy=False)
+        batched = [*(slot.input for slot in self._slots), shares]
+        return Program([*self._inputs(), shares], outputs, batched, zero_wins=True)
 
     @cached_property
     def _loss_program(self) -> Program:

@@ -1,8 +1,8 @@
 """What every loss provides."""
 
 from abc import ABC, abstractmethod
-from dataclasses import fields
-from typing import Any, ClassVar, Literal
+from dataclasses import fields, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,6 +13,9 @@ from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rewrites import by_value
 
 Weight = float | Literal["auto"]
+
+#: Where a power of "auto" begins.
+LOWEST_POWER = 1.25
 
 
 class Loss(ABC):
@@ -40,7 +43,17 @@ class Loss(ABC):
     @property
     def power(self) -> float:
         """The number that :meth:`rows` gets as a graph input."""
+        if self.chooses_power:
+            return LOWEST_POWER
         return getattr(self, self.power_field) if self.power_field else 1.0
+
+    @property
+    def chooses_power(self) -> bool:
+        """Whether the power is ``"auto"``, which the search for an optimum replaces."""
+        return bool(self.power_field) and isinstance(getattr(self, self.power_field or ""), str)
+
+    def at_power(self, power: float) -> Self:
+        return replace(self, **{self.power_field: power}) if self.power_field else self
 
     def shares_graph(self, other: "Loss") -> bool:
         """Say whether ``other`` differs only in what is an input of the graph."""

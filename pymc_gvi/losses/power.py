@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from numbers import Real
+from typing import Literal
 
 import pytensor.tensor as pt
 from pytensor.graph import Variable
@@ -17,13 +18,15 @@ class _PowerLoss(Loss):
     redescends = True
     trusts_likelihood = True
 
-    def _check_power(self, name: str, value: float) -> None:
+    def _check_power(self, name: str, value: float | str) -> None:
+        if isinstance(value, str) and value == "auto":
+            return
         if isinstance(value, Real) and value <= 1:
             raise GVIError(
                 f"{name} must exceed 1, got {value}. Basu's alpha is {name} - 1, so an alpha of "
                 f"0.25 is {type(self).__name__}(1.25). For {name} = 1, use LogLoss()."
             )
-        check_number(name, value, above=1)
+        check_number(f"{name}, unless 'auto',", value, above=1)
 
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         logp, log_integral = density_and_integral(observation, power, self.weight == "auto")
@@ -49,12 +52,13 @@ class BetaLoss(_PowerLoss):
     ----------
     beta
         Above 1, where the loss tends to the log loss. 1.25 ignores gross outliers at little cost,
-        and 1.5 ignores nearer ones.
+        and 1.5 ignores nearer ones. ``"auto"`` takes the lowest of 1.25, 1.5, 1.75, 2 and 2.5 at
+        which no cluster of outliers draws the fit away, and the result records it.
     weight
         Multiplies the loss. A fixed number makes the fit depend on the units of the data.
     """
 
-    beta: float = 1.25
+    beta: float | Literal["auto"] = 1.25
     weight: Weight = "auto"
 
     power_field = "beta"
@@ -78,12 +82,12 @@ class GammaLoss(_PowerLoss):
     Parameters
     ----------
     gamma
-        Above 1, where the loss tends to the log loss.
+        Above 1, where the loss tends to the log loss, or ``"auto"`` as in :class:`BetaLoss`.
     weight
         Multiplies the loss. A fixed number makes the fit depend on the units of the data.
     """
 
-    gamma: float = 1.25
+    gamma: float | Literal["auto"] = 1.25
     weight: Weight = "auto"
 
     power_field = "gamma"

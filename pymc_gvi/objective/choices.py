@@ -118,6 +118,19 @@ def losses_by_name(
     return losses
 
 
+def at_powers(loss: LossChoice, powers: Mapping[str, float]) -> LossChoice:
+    """Put the power of its variable, if that is listed, in the place of each ``"auto"``."""
+
+    def settled(choice: Loss, *names: str) -> Loss:
+        found = [powers[name] for name in names if name in powers]
+        return choice.at_power(max(found)) if choice.chooses_power and found else choice
+
+    if isinstance(loss, Loss):
+        return settled(loss, *powers)
+    names = {key: getattr(key, "name", key) for key in loss}
+    return {key: settled(loss[key], name, f"{name}_observed") for key, name in names.items()}
+
+
 def effect_losses(graph: ModelGraph, loss: LossChoice) -> dict[str, Loss]:
     """Return the losses that are given to group effects."""
     named = {} if isinstance(loss, Loss) else {getattr(k, "name", k): x for k, x in loss.items()}

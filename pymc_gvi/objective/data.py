@@ -77,7 +77,7 @@ class LocalData:
         observations: Mapping[str, Observation],
         losses: Mapping[str, Loss],
         backend: str,
-        scale: float = 1.0,
+        scale: float | None = None,
     ) -> None:
         self.observations = dict(observations)
         self.anchor = next((x.anchor for x in observations.values()), np.zeros(0))
@@ -87,6 +87,8 @@ class LocalData:
         self._calibrations: dict[str, Calibration] = {}
         #: If a variable is listed, only these rows of it count.
         self.kept: Subset = {}
+        #: Or only these rows, each with a share: the same at all draws, or one for each.
+        self.counted: Mapping[str, tuple[np.ndarray, np.ndarray]] = {}
         self._build(losses, None)
         self.rows = {name: term.rows for name, term in self.terms.items()}
 
@@ -101,6 +103,11 @@ class LocalData:
         """Return the data with only the given rows of the given variables."""
         other = copy(self)
         other.kept = rows
+        return other
+
+    def counting(self, counted: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> "LocalData":
+        other = copy(self)
+        other.counted = counted
         return other
 
     def _build(self, losses: Mapping[str, Loss], anchor: np.ndarray | None) -> None:
@@ -119,6 +126,11 @@ class LocalData:
             self._calibrations[name] = Calibration(loss, observation, term)
         self.losses, self.anchor = dict(losses), self.anchor if anchor is None else anchor
         self.anchored = any(self.observations[name].anchored for name in losses)
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether the rows were drawn from partitions, and so have lost their labels."""
+        return self._scale is not None
 
     @property
     def without_gradient(self) -> list[str]:
@@ -148,11 +160,14 @@ class LocalData:
         values, slopes = np.zeros(len(thetas)), np.zeros(())
         for name, weight in weights.items():
             term, rows = self.terms[name], subset.get(name, ALL_ROWS)
-            weight *= self._scale
-            if name in self.kept:
+            shares, weight = None, weight * (1 if name in self.counted else self._scale or 1)
+            if name in self.counted:
+                rows, shares = self.counted[name]
+                shares = shares.repeat(len(thetas) // len(shares), axis=0)
+            elif name in self.kept:
                 rows = np.intersect1d(self.kept[name], np.arange(term.rows)[rows])
                 weight *= len(self.kept[name]) / term.rows
-            value, slope = term.total(thetas, powers[name], rows, gradient)
+            value, slope = term.total(thetas, powers[name], rows, gradient, shares)
             values, slopes = values + weight * value, slopes + weight * slope
         return values, slopes
 

@@ -62,8 +62,9 @@ class GroupLoss:
         return {self.name: self.loss.power}
 
     def at_power(self, power: float) -> "GroupLoss":
-        field = self.loss.power_field
-        return replace(self, loss=replace(self.loss, **{field: power})) if field else self
+        loss = self.loss.at_power(power)
+        studies = self.studies and self.studies.rebuilt({self.name: loss})
+        return replace(self, loss=loss, studies=studies)
 
     def anchored(self, gradient: Callable, centre: np.ndarray, sd: np.ndarray) -> "GroupLoss":
         """Measure the evidence by the ``gradient`` of the energy without this loss."""

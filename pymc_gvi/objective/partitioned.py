@@ -143,10 +143,14 @@ class PartitionedData:
             )
         return other
 
-    def sample(self, size: int, rng: np.random.Generator) -> LocalData | None:
-        """Bring rows to the client to stand for all, if there are far more than ``size``."""
+    def sample(self, size: int, rng: np.random.Generator, insists: bool) -> LocalData | None:
+        """Bring rows to the client to stand for all, if there are far more than ``size``.
+
+        If it ``insists``, then fewer come whole.
+        """
         total, dask = sum(self._sizes), import_extra("dask", "dask")
-        if total <= 3 * size or size * len(self._source.frame.columns) > MAX_GATHERED:
+        is_few, size = total <= 3 * size, min(size, total)
+        if (is_few and not insists) or size * len(self._source.frame.columns) > MAX_GATHERED:
             return None
         counts = rng.multivariate_hypergeometric(self._sizes, size, method="marginals")
         parts = [

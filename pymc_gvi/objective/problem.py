@@ -19,10 +19,10 @@ from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.graph.series import find_sums
 from pymc_gvi.graph.structure import Structure, find_structure
 from pymc_gvi.graph.term import Term
-from pymc_gvi.losses import CustomLoss, LogLoss
+from pymc_gvi.losses import CustomLoss, LogLoss, Loss
 from pymc_gvi.objective import choices, family_choice
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
-from pymc_gvi.objective.data import Data, LocalData
+from pymc_gvi.objective.data import Data, LocalData, Numbers
 from pymc_gvi.objective.group_loss import GroupLoss, group_losses
 from pymc_gvi.objective.objective import Objective
 from pymc_gvi.objective.partitioned import Partitioned, PartitionedData
@@ -103,6 +103,17 @@ class Problem:
                 )
         return other
 
+    def at_powers(self, powers: Numbers) -> "Problem":
+        """Return the problem with these powers, by name, in the place of each ``"auto"``."""
+        if not self.chooses_power:
+            return self
+        other = copy(self)
+        other.loss = choices.at_powers(self.loss, powers)
+        other.data = self.data.rebuilt(choices.losses_by_name(self.graph, other.loss, self.labels))
+        losses = choices.effect_losses(self.graph, other.loss)
+        other.groups = tuple(replace(x, loss=losses[x.name]) for x in self.groups)
+        return other
+
     def in_family(self, family: str | Family) -> "Problem":
         other = copy(self)
         other._bind(family)
@@ -131,9 +142,14 @@ class Problem:
         return other
 
     def gathered(self, rows: int, rng: np.random.Generator) -> "Problem":
-        """Return the problem on a sample in memory, if it is partitioned and has far more rows."""
+        """Return the problem on a sample in memory, if it is partitioned and has far more rows.
+
+        A bounded loss always gets one, since outliers are looked for row by row.
+        """
         remote = self.likelihood
-        if not isinstance(remote, PartitionedData) or (local := remote.sample(rows, rng)) is None:
+        if not isinstance(remote, PartitionedData):
+            return self
+        if (local := remote.sample(rows, rng, insists=self.redescends)) is None:
             return self
         other = self.with_data(local.rebuilt(self.data.losses))
         other.likelihood = local
@@ -142,8 +158,15 @@ class Problem:
     @property
     def redescends(self) -> bool:
         """Whether some loss is bounded, and so flat far from the data."""
-        losses = [*self.data.losses.values(), *(x.loss for x in self.groups)]
-        return any(loss.redescends for loss in losses)
+        return any(loss.redescends for loss in self._losses)
+
+    @property
+    def chooses_power(self) -> bool:
+        return any(loss.chooses_power for loss in self._losses)
+
+    @property
+    def _losses(self) -> list[Loss]:
+        return [*self.data.losses.values(), *(x.loss for x in self.groups)]
 
     @property
     def has_gradient(self) -> bool:

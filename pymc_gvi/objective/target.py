@@ -1,6 +1,6 @@
 """The weighted loss plus the prior's energy, as a function of the continuous variables."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy import special
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.data import LOW_WEIGHT, Data, LocalData, Numbers, Subset
+from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.group_loss import GroupLoss
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
@@ -44,6 +45,8 @@ class Target:
         If a variable is listed, these rows stand for all of it.
     held
         Some coordinates and the values that they are held at, while the others find their place.
+    fences
+        They bar the way to optima that go through outliers.
     """
 
     prior: Term
@@ -56,6 +59,7 @@ class Target:
     held: tuple[np.ndarray, np.ndarray] | None = None
     stand_in: StandIn | None = None
     groups: tuple[GroupLoss, ...] = ()
+    fences: tuple[Fence, ...] = ()
 
     @classmethod
     def of(cls, prior: Term, data: Data, states: np.ndarray, temperature: float = 1.0) -> "Target":
@@ -88,6 +92,26 @@ class Target:
     def all_weights(self) -> dict[str, float]:
         """The weights of the losses on rows and on groups."""
         return {**self.weights, **{x.name: x.weight for x in self.groups}}
+
+    @property
+    def all_powers(self) -> dict[str, float]:
+        return {**self.powers, **{key: x.loss.power for x in self.groups for key in x.keys}}
+
+    def at_power(self, names: Collection[str], power: float) -> "Target":
+        """Raise the named losses, on rows or on groups, to at least this power."""
+        raised = {
+            name: max(x, power) if name in names else x for name, x in self.all_powers.items()
+        }
+        losses = {
+            name: x.at_power(raised[name]) if name in names else x
+            for name, x in self.data.losses.items()
+        }
+        return replace(
+            self,
+            data=self.data.rebuilt(losses),
+            powers={name: raised[name] for name in self.powers},
+            groups=tuple(x.at_power(raised[x.name]) for x in self.groups),
+        )
 
     def weighted(self, weights: Numbers) -> "Target":
         """Invert :attr:`all_weights`."""
@@ -168,7 +192,7 @@ class Target:
 
     def anchored_at(self, mean: np.ndarray, sd: np.ndarray) -> "Target":
         """Rebuild the losses that hold fixed numbers from the fit, for a q with these moments."""
-        target = replace(self, groups=())
+        target = replace(self, groups=(), fences=())
         if self.data.anchored:
             anchor = self.complete(mean[None])[0]
             target = replace(target, data=self.data.rebuilt(self.data.losses, anchor))
@@ -176,7 +200,7 @@ class Target:
         for group in self.groups:
             anchored = group.anchored(lambda x, rest=steady: rest.energy(x)[1], mean, sd)
             steady = replace(steady, groups=(*steady.groups, anchored))
-        return replace(target, groups=steady.groups)
+        return replace(target, groups=steady.groups, fences=self.fences)
 
     def _without_ignored_rows(self, theta: np.ndarray) -> "Target":
         """Put the log loss of the rows that count in the place of each bounded loss.
@@ -236,6 +260,8 @@ class Target:
                 slopes += weights[name] * tilt
             for group in (x for x in self.groups if x.studies):
                 more_values, more_slopes = group.total(thetas, self.temperature, gradient)
+                values, slopes = values + more_values, slopes + more_slopes
+            for more_values, more_slopes in (x.energy(thetas) for x in self.fences):
                 values, slopes = values + more_values, slopes + more_slopes
             values += losses
             slopes += loss_slopes

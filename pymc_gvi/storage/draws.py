@@ -17,10 +17,11 @@ from pymc_gvi.fitting.importance import LEVEL, MAX_PARETO_K
 from pymc_gvi.fitting.plan import Checks, corrects_unasked
 from pymc_gvi.fitting.progress import progress_bar
 from pymc_gvi.fitting.stages.check import Correction, correct
+from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
 from pymc_gvi.storage.calibration import calibrated, clusters_of
-from pymc_gvi.storage.groups import labelled, pointwise_groups, row_groups, stored_names
+from pymc_gvi.storage.groups import pointwise_groups, row_groups, stored_names
 from pymc_gvi.verdict import Finding
 
 #: Proposals for each draw that importance resampling keeps.

@@ -1,20 +1,15 @@
 """Turn draws into labelled ArviZ data."""
 
-from collections.abc import Mapping, Sequence
-from itertools import product
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
-import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 from pymc.backends.arviz import find_constants
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import substitute
-from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.objective.data import LocalData
+from pymc_gvi.objective.labels import by_group, by_row, labelled
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 
@@ -52,44 +47,6 @@ def stored_names(
     return free + derived
 
 
-def labelled(
-    model: pm.Model, arrays: Mapping[str, np.ndarray], chains: int | None = None
-) -> xr.Dataset:
-    """Give arrays the model's dims and coords. With ``chains``, their first axis is the draws."""
-    variables = {}
-    coords: dict[str | None, np.ndarray] = {}
-    for name, array in arrays.items():
-        dims = []
-        if chains:
-            array = array.reshape(chains, len(array) // chains, *array.shape[1:])
-            dims = ["chain", "draw"]
-            coords |= {"chain": np.arange(chains), "draw": np.arange(array.shape[1])}
-        named = model.named_vars_to_dims.get(name, ())
-        for axis, length in enumerate(array.shape[len(dims) :]):
-            dim = named[axis] if axis < len(named) else None
-            labels = model.coords.get(dim)
-            known = labels if labels is not None else coords.get(dim, range(length))
-            if dim is None or len(known) != length:
-                dim, labels = f"{name}_dim_{axis}", None
-            coords[dim] = np.arange(length) if labels is None else _labels(labels)
-            dims.append(dim)
-        variables[name] = (dims, array)
-    return xr.Dataset(variables, coords)
-
-
-def entry_labels(variable: xr.DataArray) -> list[str]:
-    """Label each entry of a variable as ArviZ does: ``a``, or ``a[north, slope]``."""
-    axes = [map(str, variable[x].to_index()) for x in variable.dims if x not in ("chain", "draw")]
-    name = str(variable.name)
-    return [f"{name}[{', '.join(place)}]" for place in product(*axes)] if axes else [name]
-
-
-def _labels(values: Sequence) -> np.ndarray:
-    if all(isinstance(value, str | tuple) for value in values):
-        return np.array([str(value) for value in values])
-    return pd.Index(values).to_numpy()
-
-
 def row_groups(problem: Problem, target: Target, thetas: np.ndarray) -> dict[str, xr.Dataset]:
     """Return the groups that hold the data, and how fully each row of it counted."""
     graph = problem.graph
@@ -110,38 +67,13 @@ def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Datase
     assert isinstance(target.data, LocalData)
     weights = target.data.row_weights(thetas[:: -(-len(thetas) // count)], {})
     arrays = {name: np.atleast_1d(weights[name].mean(axis=0)) for name in graph.observations}
-    dataset = labelled(graph.labels, arrays)
-    for name, array in arrays.items():
-        if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:
-            dataset = dataset.assign_coords({dataset[name].dims[0]: labels})
+    dataset = by_row(graph, arrays)
     for group in (x for x in target.groups if x.studies):
         assert group.studies
         found = group.studies.row_weights(thetas[:: -(-len(thetas) // count)], {})[group.name]
         for key, effect in zip(group.keys, group.groups.names, strict=True):
-            dim, labels = _group_labels(graph, (key, effect), found.shape[1])
-            dataset[key] = xr.DataArray(found.mean(axis=0), {dim: labels}, dim)
-    return with_row_labels(dataset, graph.model)
-
-
-def _group_labels(graph: ModelGraph, names: Sequence[str], count: int) -> tuple[str, np.ndarray]:
-    """Return the dimension of the groups, from the first of these variables that names it."""
-    model = graph.labels
-    for dim in (x for name in names for x in model.named_vars_to_dims.get(name, ())):
-        if len(model.coords.get(dim) or ()) == count:
-            return dim, _labels(model.coords[dim])
-    return f"{names[0]}_dim_0", np.arange(count)
-
-
-def _observed_labels(graph: ModelGraph, name: str) -> np.ndarray | None:
-    """Return the labels of the rows that are present, for a variable that has missing ones."""
-    model, whole = graph.model, name.removesuffix("_observed")
-    if whole == name or f"{whole}_unobserved" not in model.named_vars or model[whole].ndim != 1:
-        return None
-    present, missing = model[name], model[f"{whole}_unobserved"]
-    marks = {x: pt.full(x.shape, int(x is present), dtype=x.dtype) for x in (present, missing)}
-    (mask,) = graph.observe(graph.express(substitute([model[whole]], marks)))
-    rows = labelled(graph.labels, {whole: mask})[whole]
-    return rows[rows.dims[0]].to_numpy()[mask == 1]
+            dataset[key] = by_group(graph, (key, effect), found.mean(axis=0))
+    return dataset
 
 
 def pointwise_groups(

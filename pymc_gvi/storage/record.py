@@ -152,6 +152,7 @@ def write(fit: Fit) -> xr.Dataset:
         "solver": problem.solver,
         "weights": dict(fit.weights),
         "anchor": data.anchor.tolist() if data.anchored else None,
+        "fences": [[x.normal.tolist(), x.offset] for x in fit.target.fences],
         "is_kl": not problem.blocks,
         "kl_weight": problem.temperature,
         "is_automatic": problem.is_automatic,

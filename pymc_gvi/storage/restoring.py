@@ -1,5 +1,7 @@
 """Rebuild a fit from its ArviZ data and its model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import xarray as xr
@@ -9,10 +11,11 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.objective.choices import DivergenceChoice, LossChoice, check_kinds
+from pymc_gvi.objective.fence import Fence
+from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.partitioned import Partitioned, read_model
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.storage import record
-from pymc_gvi.storage.groups import labelled
 
 
 def restore_fit(
@@ -46,10 +49,11 @@ def restore_fit(
     if settings["anchor"] is not None:
         anchor = np.array(settings["anchor"])
         problem = problem.with_data(problem.data.rebuilt(problem.data.losses, anchor))
+    fences = tuple(Fence(np.array(x), offset) for x, offset in settings.get("fences", ()))
     fit = Fit(
         problem,
         problem.q.params_from(saved.parameters),
-        problem.target().weighted(settings["weights"]),
+        replace(problem.target(), fences=fences).weighted(settings["weights"]),
         is_started=True,
         history=tuple(saved.history),
         verdict=saved.verdict,

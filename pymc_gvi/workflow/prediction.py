@@ -23,7 +23,8 @@ from pymc_gvi.graph.rewrites import by_value
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.objective.data import LOW_WEIGHT
-from pymc_gvi.storage.groups import MAX_ELEMENTS, labelled
+from pymc_gvi.objective.labels import labelled
+from pymc_gvi.storage.groups import MAX_ELEMENTS
 from pymc_gvi.workflow.draws import Names, posterior_of, select
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData

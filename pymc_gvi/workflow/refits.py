@@ -49,6 +49,8 @@ def refit(
     if rows is not None:
         problem = problem.with_data(fit.data.rebuilt(problem.data.losses).keeping(rows))
     start, guess = continuing(fit, problem)
+    if loss is None and not searches_again:
+        start = start.but(target=replace(start.target, fences=fit.target.fences))
     search = Search(starts, None if searches_again else guess, searches_again, checks=checks)
     return Run(start, search, np.random.default_rng(seed).spawn(1)[0]).advance(None, progressbar)
 

@@ -18,9 +18,9 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.stages.doubt import MOST_ROWS, TOO_NARROW
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.objective.data import LOW_WEIGHT
+from pymc_gvi.objective.labels import entry_labels
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage import record
-from pymc_gvi.storage.groups import entry_labels
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.verdict import Finding
 from pymc_gvi.workflow.conflict import COLUMNS, CONFLICT, conflict_table

@@ -20,8 +20,8 @@ from pymc_gvi.graph.interpreter import Program
 from pymc_gvi.graph.rewrites import split_checks
 from pymc_gvi.graph.term import Term
 from pymc_gvi.inputs import Columns, as_matrix
+from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.storage.groups import labelled
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import (

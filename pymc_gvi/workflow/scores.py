@@ -19,7 +19,7 @@ from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.importance import MAX_PARETO_K
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.storage.groups import entry_labels
+from pymc_gvi.objective.labels import entry_labels
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance, kfold
 from pymc_gvi.workflow.draws import (

@@ -10,7 +10,7 @@ from pymc_gvi.fitting.accuracy import SMALL_ERROR, Error, errors_against
 from pymc_gvi.fitting.chains import ShortChains, least_work
 from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.gaussian_fitter import finish
-from pymc_gvi.fitting.rivals import rivals
+from pymc_gvi.fitting.rivals import OF_THE_SEARCH, rivals
 from pymc_gvi.fitting.stages.polish import polish
 from pymc_gvi.verdict import Finding, Verdict
 
@@ -153,9 +153,9 @@ def _measure(
     # Draws outside the support stay a fault, whatever q's moments.
     guessed = [x for x in fit.verdict.about("q") if x.kind != "outside_support"]
     fit = fit.judged(checked="chains").finding(faults, guessed)
-    if fit.rival:
-        # What looked like a rival may lie in the same curved valley, which the chains go along.
-        before = [x for x in fit.verdict.findings if x.kind == "rival"]
+    if fit.rival or fit.references:
+        # The chains may go along a curved valley to what looked like a rival, or to the outliers.
+        before = [x for x in fit.verdict.findings if x.kind in OF_THE_SEARCH]
         fit = fit.finding(rivals(fit, batches.reshape(-1, batches.shape[-1])), before)
     return fit, errors
 

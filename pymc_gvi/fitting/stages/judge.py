@@ -65,7 +65,7 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
         "importance sampling" if found.is_right else f"none: {reason}",
         found.is_near,
         found.is_right,
-        is_broken=bool(faults) and not fit.is_optimal,
+        is_broken=any(x.scope == "fit" for x in faults) and not fit.is_optimal,
     )
 
 

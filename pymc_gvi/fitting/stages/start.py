@@ -29,9 +29,14 @@ def search(
         if np.isfinite(iterate.value):
             yield (fit := fit.stepped(iterate.q, iterate.value))
     if not problem.without_gradient:
-        fit = fit.but(target=optimum.target)
+        # Another divergence moves q away from this optimum, and has no chains to keep in.
+        fit = fit.but(
+            target=replace(optimum.target, fences=()) if problem.blocks else optimum.target
+        )
     return fit.but(
+        problem=searcher.problem,
         point=optimum.q,
+        references=tuple(searcher.references),
         is_started=True,
         unsettled=() if optimum.settled and not problem.without_gradient else fit.unsettled,
         rival=searcher.rival and searcher.rival.q,
@@ -39,11 +44,13 @@ def search(
     )
 
 
-def search_again(fit: Fit, rng: np.random.Generator, starts: int | None) -> Steps:
+def search_again(
+    fit: Fit, rng: np.random.Generator, starts: int | None, guess: Gaussian | None
+) -> Steps:
     """Search afresh, and keep the earlier point if it is within an sd of what was found."""
     pattern = fit.problem.family.noise
     noise = pattern.noise(rng, pattern.min_draws)
-    found = yield from search(fit.but(is_started=False), rng, starts)
+    found = yield from search(fit.but(is_started=False), rng, starts, guess)
     is_near = largest_shifts(shifts(found, fit, noise)).max(initial=0) < 1
     return found.but(point=fit.params) if is_near else found
 

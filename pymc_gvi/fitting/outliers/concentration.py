@@ -1,0 +1,132 @@
+"""Crude fits that half of the rows support, from many starts in one batch.
+
+Each start is refitted on the half of the rows that it explains best (the concentration steps of
+Rousseeuw and Van Driessen, 2006), and then takes back every row that is near.
+"""
+
+import numpy as np
+
+from pymc_gvi.fitting.outliers.rows import Rows
+from pymc_gvi.objective.problem import Problem
+from pymc_gvi.solvers.batch import minimise_each
+from pymc_gvi.solvers.gaussian import Gaussian
+
+#: A row counts if it lies within this distance, which for a Normal is in sds.
+NEAR = 2.8
+#: The most refits on half of the rows and on the near ones, and the gradients in one refit.
+HALF_ROUNDS, NEAR_ROUNDS, STEPS = 3, 5, 10
+#: The draws over which rows are seen to move together, and the components that split them.
+DRAWS, COMPONENTS = 64, 3
+
+
+class Concentration:
+    """Point estimates on masks of ``rows``. ``q`` is the fit to them all, and sets the units."""
+
+    def __init__(self, problem: Problem, rows: Rows, q: Gaussian) -> None:
+        self._rows, self._q = rows, q
+        layout, structure = problem.graph.layout, problem.structure
+        self._is_scale = np.isin(np.arange(len(q.mean)), layout.indices(structure.scales))
+        if rows.are_groups:
+            self._is_free = self._known_from_groups(problem)
+        else:
+            # A point estimate of a group's scale would be zero.
+            held = {*structure.group_scales, *(structure.scales & set(structure.effects))}
+            self._is_free = ~np.isin(np.arange(len(q.mean)), layout.indices(held))
+        #: The rows that a fit can pass through exactly.
+        self.freedom = min(int((self._is_free & ~self._is_scale).sum()), rows.size // 2)
+
+    def masks(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Return sets of rows, of which some are likely to be free of outliers.
+
+        Rows whose log likelihoods rise and fall together over draws are a cluster, whatever the
+        model (compare Peña and Yohai, 1999). Halves leave those out, or the rows on one side of
+        the fit, and the other sets are small and random.
+        """
+        q, size = self._q, self._rows.size
+        steps = q.scale(rng.standard_normal((DRAWS, len(q.pattern.order))))
+        # A scale moves all the rows alike, and would hide the cluster.
+        moving = self._is_free & ~self._is_scale
+        logps = self._rows.logps(q.mean + steps * (moving if moving.any() else self._is_free))
+        logps -= logps.mean(axis=0)
+        pulls = np.linalg.norm(logps, axis=0)
+        shapes = logps / (pulls + 1e-300)
+        strengths, directions = np.linalg.eigh(shapes @ shapes.T)
+        components = directions.T[::-1] @ shapes
+        residuals = self._rows.residuals(q.mean)
+        scores = [np.abs(residuals), strengths[::-1] @ components**2, residuals, -residuals, pulls]
+        for x in components[:COMPONENTS]:
+            scores += [np.abs(x), x, -x]
+        halves = self._lowest(np.array(scores[:count]), 0.5)
+        few = self._lowest(rng.random((count - len(halves), size)), (self.freedom + 1) / size)
+        return np.vstack([halves, few])
+
+    def fits(
+        self, masks: np.ndarray, points: np.ndarray, given: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the distinct fits that these masks and points lead to, and the rows of each.
+
+        The coordinates that are not NaN in ``given`` are held there while a half is chosen.
+        """
+        starts, is_free = np.tile(self._q.mean, (len(masks), 1)), self._is_free
+        if given is not None:
+            starts, is_free = np.where(np.isnan(given), starts, given), is_free & np.isnan(given)
+        # On so few rows, a scale would collapse and the prior would count for too much.
+        starts = self._refit(starts, masks / masks.mean(1)[:, None], is_free & ~self._is_scale)
+        share = (1 + (self.freedom + 1) / self._rows.size) / 2
+        # A start that says where all of the fit lies may well point to a minority.
+        share /= 1 if given is None or (is_free & ~self._is_scale).any() else 2
+        for _ in range(HALF_ROUNDS):
+            starts, masks = _distinct(starts, self._lowest(-self._rows.logps(starts), share))
+            starts = self._refit(starts, masks, is_free)
+        starts = np.vstack([starts, points])
+        masks = np.vstack([masks, np.ones((len(points), masks.shape[1]), dtype=bool)])
+        for _ in range(NEAR_ROUNDS):
+            before, masks = masks, self.distances(starts, masks) < NEAR
+            is_steady = np.array_equal(before, masks)
+            starts, masks = _distinct(starts, masks)
+            starts = self._refit(starts, masks, self._is_free)
+            if is_steady:
+                break
+        return starts, masks
+
+    def distances(self, points: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """Return the rows' distances, allowing for a fit being closer to the rows that it saw."""
+        unused = 1 - np.minimum(self.freedom / (masks.sum(axis=1, keepdims=True) + 1), 0.5)
+        return self._rows.distances(points) * np.where(masks, 1, unused)
+
+    def _refit(self, points: np.ndarray, masks: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+        q = self._q
+
+        def precondition(slopes: np.ndarray) -> np.ndarray:
+            core, blocks = q.whiten(np.where(is_free, slopes, 0.0))
+            return is_free * q.scale(np.hstack([core, blocks.reshape(-1, len(slopes)).T]))
+
+        # The loss of groups has their effects integrated out, and the rest of the model has not.
+        rows = self._rows
+        energy = rows.loss(masks) if rows.are_groups else rows.counting(masks).energy
+        return minimise_each(energy, points, precondition, STEPS)
+
+    def _lowest(self, scores: np.ndarray, share: float) -> np.ndarray:
+        """Keep this share of each part's rows, by each row of ``scores``."""
+        return np.hstack(
+            [
+                x.argsort(axis=1).argsort(axis=1) < share * x.shape[1]
+                for _, x in self._rows.split(scores)
+            ]
+        )
+
+    def _known_from_groups(self, problem: Problem) -> np.ndarray:
+        """Say which coordinates owe much of their precision to the comparison of the groups."""
+        q, names = self._q, {x for part in self._rows.parts for x in part.term.variables}
+        columns = problem.graph.layout.indices(names)
+        columns = columns[columns < len(q.mean)]
+        steps = np.zeros((len(columns) + 1, len(q.mean)))
+        steps[np.arange(len(columns)), columns] = 0.1 * q.sd[columns]
+        slopes = self._rows.loss(np.ones(self._rows.size))(q.mean + steps)[1]
+        shares = ((slopes - slopes[-1]) * steps).sum(axis=1)[:-1] / 0.1**2
+        return np.isin(np.arange(len(q.mean)), columns[shares > 0.2])
+
+
+def _distinct(points: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    firsts = list({mask.tobytes(): i for i, mask in reversed(list(enumerate(masks)))}.values())
+    return points[firsts], masks[firsts]

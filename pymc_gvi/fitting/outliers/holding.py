@@ -1,0 +1,125 @@
+"""Take a robust loss to the optimum that is nearest to the best explanation of the data.
+
+This is how MM-estimators work (Yohai, 1987). The loss cannot be the judge, since its lowest optimum
+may go through a cluster of outliers.
+"""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, Optimum, finish
+from pymc_gvi.fitting.outliers import wording
+from pymc_gvi.fitting.outliers.concentration import Concentration
+from pymc_gvi.fitting.outliers.explanations import Explanation, contests, explain, shortlist
+from pymc_gvi.fitting.outliers.rows import Rows
+from pymc_gvi.fitting.outliers.wording import Reference
+from pymc_gvi.objective.fence import Fence
+from pymc_gvi.objective.target import Target
+from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.solvers.newton import Iterate
+
+#: The powers that are tried, in turn, for a fit that does not hold.
+POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
+#: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
+RIVAL_GAP = 3.0
+#: The most and the fewest starts that are tried unasked, and the elements of one batch of them.
+MOST_STARTS, FEWEST_STARTS, BATCH_COST = 24, 6, 2e6
+#: The crude fits use a sample of this many rows, or this many for each parameter.
+CRUDE_ROWS, ROWS_PER_PARAMETER = 400, 30
+
+
+def hold(
+    fitter: GaussianFitter,
+    rows: Rows,
+    plain: Gaussian,
+    usual: Optimum,
+    given: np.ndarray | None,
+    starts: int | None,
+    rng: np.random.Generator,
+) -> Generator[tuple[Target, Iterate], None, tuple[Optimum, Reference]]:
+    """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there.
+
+    ``given`` is the user's start, with NaN where there is none. It settles any doubt.
+    """
+    own = Explanation.of(rows, usual.q, fitter.draws(usual.q))
+    best, *others = _explanations(fitter, plain, own, given, starts, rng)
+    if best is own:
+        return _fenced(usual, own, [plain]), Reference(own)
+    found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
+    if _is_sound(usual) and not _is_sound(found) and _holds(usual, best):
+        found = usual
+    holds_at, is_automatic = None, all(part.loss.chooses_power for part in rows.parts)
+    if not _holds(found, best):
+        for power in (x for x in POWERS if x > min(part.loss.power for part in rows.parts)):
+            harsher = found.target.at_power([part.name for part in rows.parts], power)
+            if _holds(trial := finish(fitter.anchored(harsher, best.q)), best) and _is_sound(trial):
+                found, holds_at = (trial, None) if is_automatic else (found, power)
+                break
+        else:
+            # The loss prefers other rows at every power, so it has an explanation of its own.
+            own = Explanation.of(rows, found.q, fitter.draws(found.q))
+            return found, Reference(own, findings=(wording.rival(fitter.problem.graph, own, best),))
+
+    graph, findings = fitter.problem.graph, []
+    least = best.evidence + (-RIVAL_GAP if given is None else RIVAL_GAP)
+    if rival := next((x for x in others if x.evidence > least and x.differs_from(best)), None):
+        findings.append(wording.rival(graph, best, rival))
+    is_same_loss = found.target.all_powers == usual.target.all_powers
+    if is_same_loss and _holds(found, best) and not _holds(usual, best):
+        gap = fitter.value(found.target, found.q) - fitter.value(found.target, usual.q)
+        findings += [wording.lower_optimum(graph, best, usual.q, gap)] * (gap > 0)
+    found = _fenced(found, best, [usual.q, *(x.q for x in others), plain])
+    return found, Reference(best, holds_at, tuple(findings))
+
+
+def _explanations(
+    fitter: GaussianFitter,
+    plain: Gaussian,
+    own: Explanation,
+    given: np.ndarray | None,
+    starts: int | None,
+    rng: np.random.Generator,
+) -> list[Explanation]:
+    """Return the explanations, with the user's or else the best first.
+
+    If nothing contests ``own``, that is the only one.
+    """
+    problem, rows = fitter.problem, own.rows
+    few = rows.thinned(max(CRUDE_ROWS, ROWS_PER_PARAMETER * len(plain.mean)), rng)
+    crude = Concentration(problem, few, plain)
+    count = starts or int(np.clip(BATCH_COST // few.cost, FEWEST_STARTS, MOST_STARTS))
+    masks, found = crude.masks(count, rng), []
+    if count > 1:
+        points = shortlist(few, crude, *crude.fits(masks, own.q.mean[None]))
+        if contenders := [x for x in points if contests(rows, x, own)]:
+            found = [explain(fitter, rows, plain, x) for x in (own.q.mean, *contenders)]
+            found = sorted((x for x in found if x.evidence > -np.inf), key=lambda x: -x.evidence)
+    if given is not None:
+        points, kept = crude.fits(masks, np.zeros((0, len(given))), given)
+        point = [*shortlist(few, crude, points, kept), *points][0]
+        found.insert(0, explain(fitter, rows, plain, point))
+    return found or [own]
+
+
+def _fenced(optimum: Optimum, explanation: Explanation, others: list[Gaussian]) -> Optimum:
+    """Bar the way from an optimum that holds to the outliers that other fits go through."""
+    target, q = optimum.target, optimum.q
+    # On more rows than these, the optimum moves and the ridge around it is far too high to cross.
+    if target.subset or not _holds(optimum, explanation):
+        return optimum
+    clusters = {x.tobytes(): x for other in others if (x := explanation.taken_in(other.mean)).any()}
+    normals = (explanation.rows.approach(q.mean, x) for x in clusters.values())
+    fences = (Fence.across(target.energy, q, x) for x in normals if 0 < x @ x < np.inf)
+    return replace(optimum, target=replace(target, fences=(*target.fences, *fences)))
+
+
+def _holds(optimum: Optimum, explanation: Explanation) -> bool:
+    return not explanation.taken_in(optimum.q.mean).any()
+
+
+def _is_sound(optimum: Optimum) -> bool:
+    target = optimum.target
+    shares = target.ignored(target.complete(optimum.q.mean[None]))
+    return optimum.settled and all(share[0] <= 0.5 for share in shares.values())
