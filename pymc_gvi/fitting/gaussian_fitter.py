@@ -67,8 +67,11 @@ class GaussianFitter:
         self._noise = pattern.noise(rng, max(pattern.min_draws, 32))
         self._scales, self._loose = problem.family.pilot_scales, problem.loosened_prior()
 
+    def centring(self, q: Gaussian) -> Centring:
+        return Centring(q, self._scales)
+
     def draws(self, q: Gaussian) -> np.ndarray:
-        return Centring(q, self._scales).draws(self._noise)
+        return self.centring(q).draws(self._noise)
 
     def value(self, target: Target, q: Gaussian) -> float:
         return float(target.energy(self.draws(q), False)[0].mean() - q.entropy)
@@ -87,7 +90,7 @@ class GaussianFitter:
             is_steady = max(changes.values(), default=0) < WEIGHT_TOLERANCE
             if last and is_steady and last.error < self._tolerance:
                 return Optimum(target, q, last.value, settled=True)
-            target, taken, centring = calibrated, 0, Centring(q, self._scales)
+            target, taken, centring = calibrated, 0, self.centring(q)
             energy = centring.energy(target.energy)
             iterates = newton(energy, centring.q, self._noise, self._tolerance)
             has_pauses = changes or (self._scales >= 0).any()

@@ -15,8 +15,8 @@ def rivals(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     """Yield every finding of the kinds in ``OF_THE_SEARCH``."""
     mean = thetas.mean(axis=0)
     for reference in fit.references:
-        yield from reference.breakdown(fit.graph, mean)
-        yield from reference.findings
+        found = [*reference.breakdown(fit.graph, mean), *reference.findings]
+        yield from {x.kind: x for x in reversed(found)}.values()
     if fit.rival is None:
         return
     gaps = np.abs(fit.rival.mean - mean) / np.maximum(thetas.std(axis=0), fit.rival.sd)

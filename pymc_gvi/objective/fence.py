@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.solvers.centring import Centring
 from pymc_gvi.solvers.newton import Energy
 
 #: The distances, in sds, at which a fence may stand. No mass that matters lies beyond the last.
@@ -17,20 +17,25 @@ STIFFNESS = 50.0
 class Fence:
     """Energy that rises beyond the plane ``normal @ theta = offset``, and is zero before it.
 
-    ``normal`` is scaled so that the distance from the plane is in the fit's sds.
+    ``normal`` is scaled so that the distance from the plane is in the fit's sds. ``height`` is
+    how far the energy has risen from the optimum to the plane.
     """
 
     normal: np.ndarray
     offset: float
+    height: float = np.inf
 
     @classmethod
-    def across(cls, energy: Energy, q: Gaussian, normal: np.ndarray) -> "Fence":
-        """Stop q from moving along ``normal``, at the ridge of the cheapest way to do so."""
+    def across(cls, energy: Energy, centring: Centring, normal: np.ndarray) -> "Fence":
+        """Stop a fit from moving along ``normal``, at the ridge of the cheapest way to do so."""
+        q = centring.tangent(centring.q)
         whitened = np.hstack([x.reshape(1, -1) for x in q.whiten(normal[None])])
         sd = float(np.linalg.norm(whitened))
-        line = q.mean + PLACES * q.scale(whitened / sd)
-        ridge = max(int(energy(line)[0].argmax()), len(line) // 3)
-        return cls(normal / sd, float(normal @ line[ridge] / sd))
+        noise = PLACES * whitened / sd
+        energies = centring.energy(energy)(centring.q.mean + centring.q.scale(noise))[0]
+        ridge = max(int(energies.argmax()), len(noise) // 3)
+        offset = float(normal @ centring.draws(noise)[ridge] / sd)
+        return cls(normal / sd, offset, float(energies[ridge] - energies[: ridge + 1].min()))
 
     def energy(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         beyond = (thetas[:, : len(self.normal)] @ self.normal - self.offset).clip(0)

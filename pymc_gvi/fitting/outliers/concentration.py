@@ -17,6 +17,8 @@ NEAR = 2.8
 HALF_ROUNDS, NEAR_ROUNDS, STEPS = 3, 5, 10
 #: The draws over which rows are seen to move together, and the components that split them.
 DRAWS, COMPONENTS = 64, 3
+#: The halves that are stretches of like predictors. One leaves out any run of up to a third.
+STRETCHES = 6
 
 
 class Concentration:
@@ -39,8 +41,8 @@ class Concentration:
         """Return sets of rows, of which some are likely to be free of outliers.
 
         Rows whose log likelihoods rise and fall together over draws are a cluster, whatever the
-        model (compare Peña and Yohai, 1999). Halves leave those out, or the rows on one side of
-        the fit, and the other sets are small and random.
+        model (compare Peña and Yohai, 1999). Halves leave those out, or a stretch of like
+        predictors, or one side of the fit, and the other sets are small and random.
         """
         q, size = self._q, self._rows.size
         steps = q.scale(rng.standard_normal((DRAWS, len(q.pattern.order))))
@@ -53,7 +55,9 @@ class Concentration:
         strengths, directions = np.linalg.eigh(shapes @ shapes.T)
         components = directions.T[::-1] @ shapes
         residuals = self._rows.residuals(q.mean)
-        scores = [np.abs(residuals), strengths[::-1] @ components**2, residuals, -residuals, pulls]
+        places = np.concatenate([part.places for part in self._rows.parts])
+        scores = [np.abs(residuals), *((places + i / STRETCHES) % 1 for i in range(STRETCHES))]
+        scores += [strengths[::-1] @ components**2, residuals, -residuals, pulls]
         for x in components[:COMPONENTS]:
             scores += [np.abs(x), x, -x]
         halves = self._lowest(np.array(scores[:count]), 0.5)

@@ -10,6 +10,8 @@ from pymc_gvi.fitting.outliers.concentration import NEAR, Concentration
 from pymc_gvi.fitting.outliers.rows import Rows
 from pymc_gvi.solvers.gaussian import Gaussian
 
+#: A row within this distance, which for a Normal is in sds, pulls on a fit under a mild loss.
+PULLING = 4.5
 #: Two fits are apart if some coordinate differs by this many sds.
 APART = 3.0
 #: The least share of the rows that an explanation keeps: half, less the tails of that half.
@@ -51,13 +53,10 @@ class Explanation:
         is_apart = self.gaps(mean).max(initial=0) > APART
         return is_apart & _taken_in(self.distances, self.rows.distances(mean[None])[0])
 
-    def differs_from(self, other: "Explanation") -> bool:
-        return bool(self.taken_in(other.q.mean).any() or other.taken_in(self.q.mean).any())
-
 
 def _taken_in(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     # Under heavy tails, a milder loss takes in a few more rows, but does not halve their distance.
-    return (before > NEAR) & (after < np.minimum(before / 2, NEAR))
+    return (before > NEAR) & (after < np.minimum(before / 2, PULLING))
 
 
 def _disagree(one: np.ndarray, other: np.ndarray) -> bool:

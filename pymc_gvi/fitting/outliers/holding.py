@@ -11,9 +11,9 @@ import numpy as np
 
 from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, Optimum, finish
 from pymc_gvi.fitting.outliers import wording
-from pymc_gvi.fitting.outliers.concentration import Concentration
+from pymc_gvi.fitting.outliers.concentration import NEAR, Concentration
 from pymc_gvi.fitting.outliers.explanations import Explanation, contests, explain, shortlist
-from pymc_gvi.fitting.outliers.rows import Rows
+from pymc_gvi.fitting.outliers.rows import Part, Rows
 from pymc_gvi.fitting.outliers.wording import Reference
 from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.target import Target
@@ -25,7 +25,7 @@ POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
 #: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
 RIVAL_GAP = 3.0
 #: The most and the fewest starts that are tried unasked, and the elements of one batch of them.
-MOST_STARTS, FEWEST_STARTS, BATCH_COST = 24, 6, 2e6
+MOST_STARTS, FEWEST_STARTS, BATCH_COST = 32, 8, 2e6
 #: The crude fits use a sample of this many rows, or this many for each parameter.
 CRUDE_ROWS, ROWS_PER_PARAMETER = 400, 30
 
@@ -45,33 +45,53 @@ def hold(
     """
     own = Explanation.of(rows, usual.q, fitter.draws(usual.q))
     best, *others = _explanations(fitter, plain, own, given, starts, rng)
-    if best is own:
-        return _fenced(usual, own, [plain]), Reference(own)
-    found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
-    if _is_sound(usual) and not _is_sound(found) and _holds(usual, best):
-        found = usual
-    holds_at, is_automatic = None, all(part.loss.chooses_power for part in rows.parts)
-    if not _holds(found, best):
-        for power in (x for x in POWERS if x > min(part.loss.power for part in rows.parts)):
-            harsher = found.target.at_power([part.name for part in rows.parts], power)
-            if _holds(trial := finish(fitter.anchored(harsher, best.q)), best) and _is_sound(trial):
-                found, holds_at = (trial, None) if is_automatic else (found, power)
-                break
-        else:
+    graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
+    if best is not own:
+        found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
+        if _is_sound(usual) and not _is_sound(found) and _holds(usual, best):
+            found = usual
+    found, holds_at = _fenced(fitter, found, best, elsewhere), None
+    odd = [part for part, x in rows.split(best.distances > NEAR) if x.any()]
+    is_automatic = all(part.loss.chooses_power for part in odd)
+    if odd and not (_is_firm(found, best) if is_automatic else _holds(found, best)):
+        if harsher := _harsher(fitter, found, best, odd, elsewhere):
+            power = harsher.target.all_powers[odd[0].name]
+            found, holds_at = (harsher, None) if is_automatic else (found, power)
+        elif not _holds(found, best):
             # The loss prefers other rows at every power, so it has an explanation of its own.
             own = Explanation.of(rows, found.q, fitter.draws(found.q))
-            return found, Reference(own, findings=(wording.rival(fitter.problem.graph, own, best),))
+            return found, Reference(own, findings=(wording.rival(graph, own, best),))
 
-    graph, findings = fitter.problem.graph, []
     least = best.evidence + (-RIVAL_GAP if given is None else RIVAL_GAP)
-    if rival := next((x for x in others if x.evidence > least and x.differs_from(best)), None):
-        findings.append(wording.rival(graph, best, rival))
+    findings = [wording.rival(graph, best, x) for x in others if _is_rival(x, best, least)][:1]
     is_same_loss = found.target.all_powers == usual.target.all_powers
     if is_same_loss and _holds(found, best) and not _holds(usual, best):
-        gap = fitter.value(found.target, found.q) - fitter.value(found.target, usual.q)
+        open_target = replace(found.target, fences=usual.target.fences)
+        gap = fitter.value(open_target, found.q) - fitter.value(open_target, usual.q)
         findings += [wording.lower_optimum(graph, best, usual.q, gap)] * (gap > 0)
-    found = _fenced(found, best, [usual.q, *(x.q for x in others), plain])
     return found, Reference(best, holds_at, tuple(findings))
+
+
+def _harsher(
+    fitter: GaussianFitter,
+    found: Optimum,
+    best: Explanation,
+    parts: list[Part],
+    elsewhere: list[Gaussian],
+) -> Optimum | None:
+    """Return the fit at the lowest higher power of these parts that holds firmly, if any does."""
+    for power in (x for x in POWERS if x > min(part.loss.power for part in parts)):
+        target = replace(found.target, fences=()).at_power([part.name for part in parts], power)
+        trial = _fenced(fitter, finish(fitter.anchored(target, best.q)), best, elsewhere)
+        if _is_firm(trial, best) and _is_sound(trial):
+            return trial
+    return None
+
+
+def _is_rival(other: Explanation, best: Explanation, least: float) -> bool:
+    # In clean data too, some more rows can be left out with only a small loss of evidence.
+    is_better = other.evidence > best.evidence and other.taken_in(best.q.mean).any()
+    return other.evidence > least and bool(is_better or best.taken_in(other.q.mean).any())
 
 
 def _explanations(
@@ -103,7 +123,9 @@ def _explanations(
     return found or [own]
 
 
-def _fenced(optimum: Optimum, explanation: Explanation, others: list[Gaussian]) -> Optimum:
+def _fenced(
+    fitter: GaussianFitter, optimum: Optimum, explanation: Explanation, others: list[Gaussian]
+) -> Optimum:
     """Bar the way from an optimum that holds to the outliers that other fits go through."""
     target, q = optimum.target, optimum.q
     # On more rows than these, the optimum moves and the ridge around it is far too high to cross.
@@ -111,12 +133,20 @@ def _fenced(optimum: Optimum, explanation: Explanation, others: list[Gaussian]) 
         return optimum
     clusters = {x.tobytes(): x for other in others if (x := explanation.taken_in(other.mean)).any()}
     normals = (explanation.rows.approach(q.mean, x) for x in clusters.values())
-    fences = (Fence.across(target.energy, q, x) for x in normals if 0 < x @ x < np.inf)
+    fences = (
+        Fence.across(target.energy, fitter.centring(q), x) for x in normals if 0 < x @ x < np.inf
+    )
     return replace(optimum, target=replace(target, fences=(*target.fences, *fences)))
 
 
 def _holds(optimum: Optimum, explanation: Explanation) -> bool:
     return not explanation.taken_in(optimum.q.mean).any()
+
+
+def _is_firm(optimum: Optimum, explanation: Explanation) -> bool:
+    """Say whether it holds, and so would nearly all of its posterior with no fence."""
+    fences = optimum.target.fences
+    return _holds(optimum, explanation) and all(x.height > RIVAL_GAP for x in fences)
 
 
 def _is_sound(optimum: Optimum) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import stats
 from scipy.cluster import hierarchy
+from scipy.cluster.vq import vq
 
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.term import Term
@@ -58,14 +59,26 @@ class Part:
         return is_discrete(self.robust.observations[self.name].rv)
 
     @cached_property
+    def _predictors(self) -> np.ndarray:
+        table = self.term.predictors(self.rows) if len(self.shape) == 1 else np.zeros((0, 0))
+        return stats.zscore(table) if table.size else table
+
+    @cached_property
     def tour(self) -> np.ndarray:
         """Some or all of the rows, in an order that keeps those with like predictors together."""
-        if len(self.shape) > 1:
+        if not self._predictors.size:
             return np.arange(0)
         chosen = np.random.default_rng(0).permutation(len(self.rows))[:MOST_TOURED]
-        if not (table := self.term.predictors(self.rows[chosen])).size:
-            return np.arange(0)
-        return chosen[hierarchy.leaves_list(hierarchy.ward(stats.zscore(table)))]
+        return chosen[hierarchy.leaves_list(hierarchy.ward(self._predictors[chosen]))]
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each entry lies on the tour, from 0 to 1, or in the data if there is no tour."""
+        if not self.tour.size:
+            return np.linspace(0, 1, np.prod(self.shape), endpoint=False)
+        nearest = vq(self._predictors, self._predictors[self.tour], check_finite=False)[0]
+        nearest[self.tour] = np.arange(len(self.tour))
+        return nearest / len(self.tour)
 
     def logps(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
         term = self.plain.terms[self.name]

@@ -15,6 +15,8 @@ from pymc_gvi.fitting.outliers.rows import Part, Rows
 MOST_MASS = 0.2
 #: Strays are taken to be spread over at least this many sds of the rows that count.
 LEAST_SPREAD = 0.2
+#: The prior probability of a number of strays, or of runs of them, falls with this power of it.
+RARITY = 3
 
 
 def log_probabilities(rows: Rows, points: np.ndarray, masks: np.ndarray) -> np.ndarray:
@@ -37,14 +39,17 @@ def log_probabilities(rows: Rows, points: np.ndarray, masks: np.ndarray) -> np.n
 def _log_prior(part: Part, kept: np.ndarray) -> np.ndarray:
     """Strays are either scattered over the rows, or come in runs of rows with like predictors."""
 
-    def any_set(marks: np.ndarray) -> np.ndarray:
-        # Every number of marks is as likely as any other, and so is every set of that size.
-        return special.betaln(marks.sum(axis=1) + 1, (~marks).sum(axis=1) + 1)
+    def any_set(marks: np.ndarray, per_event: int) -> np.ndarray:
+        # Few events are likelier than many, and every set of one size is as likely as any other.
+        count, size = marks.sum(axis=1), marks.shape[1]
+        sets = -np.log1p(size) - special.betaln(count + 1, size - count + 1)
+        return -RARITY * np.log1p(np.ceil(count / per_event)) - sets
 
+    scattered = any_set(~kept, 1)
     if len(part.tour) < 2:
-        return any_set(kept)
-    in_runs = any_set(np.diff(kept[:, part.tour], prepend=True)) * kept.shape[1] / len(part.tour)
-    return np.logaddexp(any_set(kept), in_runs) - np.log(2)
+        return scattered
+    ends = np.diff(kept[:, part.tour], prepend=True)
+    return np.logaddexp(scattered, any_set(ends, 2) * kept.shape[1] / len(part.tour)) - np.log(2)
 
 
 def _as_residuals(part: Part, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -38,6 +38,13 @@ class Reference:
         explanation = self.explanation
         if not (is_taken := explanation.taken_in(mean)).any():
             return
+        now = Explanation(
+            explanation.rows, explanation.q.at(mean), explanation.rows.distances(mean[None])[0]
+        )
+        if not self.holds_at and now.taken_in(explanation.q.mean).any():
+            # The search held, and the draws have since traded its outliers for others.
+            yield rival(graph, now, explanation)
+            return
         loss = next(part.loss for part, x in explanation.rows.split(is_taken) if x.any())
         label, size, change = _largest_gap(graph, explanation, mean)
         remedy = f"Use a higher {loss.power_field}, or leave them out."
