@@ -1,7 +1,8 @@
 """Robust Bayesian regression and classification as scikit-learn estimators."""
 
+import json
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ BATCH = 256
 
 
 class _Estimator(BaseEstimator):
-    beta: float
+    beta: float | Literal["auto"]
     calibrate: bool
     random_state: Any
 
@@ -49,6 +50,7 @@ class _Estimator(BaseEstimator):
             random_seed=check_random_state(self.random_state),
             progressbar=False,
         )
+        self.beta_ = json.loads(self.idata_["posterior"].attrs["powers"])["y"]
         self.row_weights_ = observation_weights(self.idata_)["y"].to_numpy()
 
     def _rows(self, X: ArrayLike) -> np.ndarray:
@@ -68,7 +70,8 @@ class GVIRegressor(RegressorMixin, _Estimator):
     Parameters
     ----------
     beta
-        The power of :class:`~pymc_gvi.BetaLoss`. At 1 it is ordinary Bayesian inference.
+        The power of :class:`~pymc_gvi.BetaLoss`, or ``"auto"`` for the lowest that withstands the
+        outliers. At 1 it is ordinary Bayesian inference.
     calibrate
         Give the coefficients their sandwich spread, as in :func:`~pymc_gvi.sample`.
     random_state
@@ -78,6 +81,8 @@ class GVIRegressor(RegressorMixin, _Estimator):
     ----------
     coef_, intercept_
         The posterior means, in raw units.
+    beta_
+        The power that was used.
     row_weights_
         How fully each training row counted, from 0 to 1.
     idata_
@@ -85,7 +90,11 @@ class GVIRegressor(RegressorMixin, _Estimator):
     """
 
     def __init__(
-        self, beta: float = 1.25, *, calibrate: bool = False, random_state: Any = None
+        self,
+        beta: float | Literal["auto"] = 1.25,
+        *,
+        calibrate: bool = False,
+        random_state: Any = None,
     ) -> None:
         self.beta, self.calibrate, self.random_state = beta, calibrate, random_state
 
@@ -119,8 +128,8 @@ class GVIClassifier(ClassifierMixin, _Estimator):
     Parameters
     ----------
     beta
-        The power of :class:`~pymc_gvi.BetaLoss`. Wrong labels are mild outliers, so it is higher
-        than a regression's. At 1 it is ordinary Bayesian inference.
+        The power of :class:`~pymc_gvi.BetaLoss`, or ``"auto"``. Wrong labels are mild outliers, so
+        it is higher than a regression's. At 1 it is ordinary Bayesian inference.
     calibrate, random_state
         As for :class:`GVIRegressor`.
 
@@ -128,13 +137,17 @@ class GVIClassifier(ClassifierMixin, _Estimator):
     ----------
     classes_
         The sorted labels.
-    coef_, intercept_, row_weights_, idata_
+    coef_, intercept_, beta_, row_weights_, idata_
         As for :class:`GVIRegressor`, with a row of coefficients for each class if there are more
         than two.
     """
 
     def __init__(
-        self, beta: float = 1.5, *, calibrate: bool = False, random_state: Any = None
+        self,
+        beta: float | Literal["auto"] = 1.5,
+        *,
+        calibrate: bool = False,
+        random_state: Any = None,
     ) -> None:
         self.beta, self.calibrate, self.random_state = beta, calibrate, random_state
 

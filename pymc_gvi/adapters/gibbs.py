@@ -17,7 +17,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.losses import LogLoss
-from pymc_gvi.objective.choices import Labels, LossChoice, effect_losses, losses_by_name
+from pymc_gvi.objective.choices import Labels, LossChoice, at_powers, effect_losses, losses_by_name
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.verdict import warn_of_each
 
@@ -60,7 +60,7 @@ def gibbs_model(
             potentials = {potential.name: "prior" for potential in pymc_model(model).potentials}
         choices = Choices(loss, model=model, potentials=potentials, random_seed=random_seed)
         run = prepare(choices, checks="never")
-        fitted = run.advance() if run.fit.is_adaptive else run.fit
+        fitted = run.advance() if run.fit.is_adaptive or run.fit.problem.chooses_power else run.fit
         warn_of_each(fitted.verdict.about("fit") if fitted.is_started else (), stacklevel=2)
 
     problem, graph, data = fitted.problem, fitted.graph, fitted.data
@@ -71,7 +71,7 @@ def gibbs_model(
             f"A loss on the groups of {quoted(effects)} is built from the fit, so it has no model "
             "for pm.sample. To check such a fit by chains, use gvi.sample(correct=True)."
         )
-    losses = losses_by_name(graph, loss, problem.labels)
+    losses = losses_by_name(graph, at_powers(loss, fitted.target.all_powers), problem.labels)
     for name, choice in losses.items():
         if choice.weight == "auto" and choice != data.losses[name]:
             raise GVIError(

@@ -56,9 +56,11 @@ class GVI(Inference):
     potentials
         ``"prior"`` or ``"data"`` for each Potential. Not needed under the log loss with KL.
     starts
-        How many starts to try. ``"auto"`` tries up to seven, as the model's cost allows.
+        How many starts to try. ``"auto"`` tries up to four, or under a robust loss up to 32 sets
+        of rows, as the model's cost allows.
     start
-        Values that override the model's initial point.
+        Values that override the model's initial point. Under a robust loss, the fit stays at the
+        optimum nearest to them.
     backend
         ``"numpy"`` interprets the model; ``"numba"``, ``"c"`` and ``"jax"`` compile it. ``"auto"``
         compiles only what would loop in Python, such as a ``scan``.

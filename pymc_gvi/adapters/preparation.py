@@ -77,6 +77,12 @@ def prepare(choices: Choices, checks: Checks = "always") -> Run:
             "and compare fits from several seeds or values of start."
         )
 
+    if problem.chooses_power and (has_one_start or not problem.has_gradient):
+        raise GVIError(
+            "A power of 'auto' is chosen by a search for clusters of outliers, which a network or "
+            "a model with no gradient does not get. Give the loss a number, such as 1.25."
+        )
+
     guess = None
     if earlier is not None and earlier.graph.layout.shapes == problem.graph.layout.shapes:
         fit, guess = continuing(earlier, problem)

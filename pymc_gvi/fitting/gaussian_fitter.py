@@ -3,10 +3,11 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.centring import Centring
@@ -58,6 +59,27 @@ def finish(steps: Generator[Any, None, Result], tick: Callable[[], None] = lambd
         tick()
 
 
+class Fitter(Protocol):
+    """What takes a start to an optimum, by Newton's method on a Gaussian or by Laplace's."""
+
+    problem: Problem
+
+    def draws(self, q: Gaussian) -> np.ndarray: ...
+
+    def value(self, target: Target, q: Gaussian) -> float:
+        """Return minus the log evidence, as nearly as ``q`` gives it."""
+
+    def settle(
+        self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS
+    ) -> Generator[Any, None, Optimum]: ...
+
+    def anchored(
+        self, target: Target, q: Gaussian, known: Sequence[Optimum] = ()
+    ) -> Generator[Any, None, Optimum]: ...
+
+    def fence(self, target: Target, q: Gaussian, normal: np.ndarray) -> Fence | None: ...
+
+
 class GaussianFitter:
     """Newton's method on one set of draws, so that the values of all starts can be compared."""
 
@@ -75,6 +97,9 @@ class GaussianFitter:
 
     def value(self, target: Target, q: Gaussian) -> float:
         return float(target.energy(self.draws(q), False)[0].mean() - q.entropy)
+
+    def fence(self, target: Target, q: Gaussian, normal: np.ndarray) -> Fence | None:
+        return Fence.across(target.energy, self.centring(q), normal)
 
     def cost(self, target: Target) -> int:
         """Return the number of elements computed in a step."""

@@ -111,10 +111,10 @@ class Laplace:
         self._to_steps = family.to_steps if (family.before >= 0).any() else None
 
     def energies(self, target: Target, points: np.ndarray) -> np.ndarray:
-        return target.energy(self._steps(points), gradient=False)[0]
+        return target.energy(self.steps(points), gradient=False)[0]
 
     def slopes(self, target: Target, points: np.ndarray) -> np.ndarray:
-        slopes = target.energy(self._steps(points), gradient="only")[1]
+        slopes = target.energy(self.steps(points), gradient="only")[1]
         return slopes if self._to_steps is None else slopes @ self._to_steps
 
     def mode(self, target: Target, point: np.ndarray, steps: np.ndarray | None) -> Mode:
@@ -144,7 +144,7 @@ class Laplace:
         assert factor is not None
         return Mode(point, float(values[best] - factor.log_volume), factor, sds)
 
-    def _steps(self, points: np.ndarray) -> np.ndarray:
+    def steps(self, points: np.ndarray) -> np.ndarray:
         if self._to_steps is None:
             return points
         return np.ascontiguousarray(points @ self._to_steps.T)

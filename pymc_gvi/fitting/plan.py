@@ -94,7 +94,7 @@ def make_plan(fit: Fit, search: Search) -> Plan:
     problem = fit.problem
     solver, reason = _solver(fit)
     is_corrected = search.checks == "later" or (search.checks == "auto" and corrects_unasked(fit))
-    solving = _solving(fit, solver, is_corrected and problem.family.overfits)
+    solving = _solving(fit, solver, is_corrected and problem.family.overfits, search.again)
     stages = [*_starting(fit, search), *solving]
     is_small_gaussian = problem.family.name == "fullrank" and problem.family.size <= extend.MAX_SIZE
     if search.may_extend and is_small_gaussian and solver == "deterministic" and not problem.blocks:
@@ -167,6 +167,8 @@ def _starting(fit: Fit, search: Search) -> list[Stage]:
         return []
     origin = "the given approximation" if search.guess else "one or more starts"
     purpose = f"Fit a Gaussian by Newton's method from {origin}, to find the best optimum."
+    if problem.redescends:
+        purpose = "Find the rows that the model explains best, and the loss's optimum nearest them."
     run = partial(start.search, starts=search.starts, guess=search.guess)
     return [Stage("start", purpose, run)]
 
@@ -184,13 +186,13 @@ def _checking(fit: Fit, solver: str) -> list[Stage]:
     return []
 
 
-def _solving(fit: Fit, solver: str, is_brief: bool) -> tuple[Stage, ...]:
+def _solving(fit: Fit, solver: str, is_brief: bool, again: bool = False) -> tuple[Stage, ...]:
     problem, stages = fit.problem, []
     if problem.structure.is_network:
         stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
     elif problem.family.is_rough:
         purpose = "Fit the hyperparameters, with the rest integrated out by Laplace's method."
-        stages.append(Stage("integrate", purpose, integrate.integrate))
+        stages.append(Stage("integrate", purpose, partial(integrate.integrate, again=again)))
     elif solver == "stochastic":
         stages.append(Stage("descend", "Run Adam on fresh draws at every step.", descend.descend))
     else:

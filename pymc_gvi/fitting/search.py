@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -16,6 +17,7 @@ from pymc_gvi.fitting.gaussian_fitter import (
     Optimum,
     finish,
 )
+from pymc_gvi.fitting.outliers.concentration import explanations
 from pymc_gvi.fitting.outliers.explanations import APART
 from pymc_gvi.fitting.outliers.holding import RIVAL_GAP, hold
 from pymc_gvi.fitting.outliers.rows import Rows
@@ -74,12 +76,11 @@ class OptimumSearch:
     def _held(self, rows: Rows, plain: Gaussian, usual: Optimum) -> NewtonSteps:
         if not rows.parts:
             return usual
-        options = self._given, self._starts, self._rng
-        found, reference = yield from hold(self._fitter, rows, plain, usual, *options)
+        contest = partial(explanations, self._fitter, plain, self._given, self._starts, self._rng)
+        found, reference = yield from hold(self._fitter, rows, plain, usual, contest)
         self.references.append(reference)
         self.problem = self.problem.at_powers(found.target.all_powers)
-        # This changes no power, but puts a number in the place of "auto".
-        return replace(found, target=found.target.at_power([x.name for x in rows.parts], 1.0))
+        return found
 
     def _search_rows(self, q: Gaussian | None) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter

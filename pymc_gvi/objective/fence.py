@@ -33,7 +33,8 @@ class Fence:
         sd = float(np.linalg.norm(whitened))
         noise = PLACES * whitened / sd
         energies = centring.energy(energy)(centring.q.mean + centring.q.scale(noise))[0]
-        ridge = max(int(energies.argmax()), len(noise) // 3)
+        first = len(noise) // 3
+        ridge = first + int(np.argmax(np.r_[np.diff(energies[first:]) < 0, True]))
         offset = float(normal @ centring.draws(noise)[ridge] / sd)
         return cls(normal / sd, offset, float(energies[ridge] - energies[: ridge + 1].min()))
 

@@ -18,6 +18,7 @@ from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import BoundFamily
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.objective.choices import at_powers
 from pymc_gvi.storage import families
 from pymc_gvi.verdict import Finding, Verdict, by_harm
 from pymc_gvi.version import __version__
@@ -69,6 +70,8 @@ class Record:
         saved = self.settings[name]
         if given is None:
             return _decode(saved, losses if name == "loss" else divergences)
+        if name == "loss":
+            given = at_powers(given, self.settings.get("powers", {}))
         found = _encode(given)
         if isinstance(found, list) and isinstance(saved, list):
             found, saved = (sorted(x, key=lambda pair: str(pair[0])) for x in (found, saved))
@@ -91,6 +94,7 @@ def attributes(fit: Fit, verdict: Verdict) -> dict[str, str | int | float]:
         "family": problem.family.name,
         "gradient": "score" if problem.by_score else "reparameterization",
         "weights": json.dumps(dict(fit.weights)),
+        "powers": json.dumps(fit.target.all_powers),
         "converged": int(verdict.converged),
         "findings": ",".join(dict.fromkeys(x.kind for x in verdict.doubts)),
         "finding_details": json.dumps(_details(verdict), default=float),
@@ -151,6 +155,7 @@ def write(fit: Fit) -> xr.Dataset:
         "potentials": dict(problem.potentials or {}),
         "solver": problem.solver,
         "weights": dict(fit.weights),
+        "powers": fit.target.all_powers,
         "anchor": data.anchor.tolist() if data.anchored else None,
         "fences": [[x.normal.tolist(), x.offset] for x in fit.target.fences],
         "is_kl": not problem.blocks,

@@ -6,19 +6,60 @@ Rousseeuw and Van Driessen, 2006), and then takes back every row that is near.
 
 import numpy as np
 
-from pymc_gvi.fitting.outliers.rows import Rows
+from pymc_gvi.fitting.gaussian_fitter import GaussianFitter
+from pymc_gvi.fitting.outliers import strays
+from pymc_gvi.fitting.outliers.explanations import (
+    ROUGH_GAP,
+    Explanation,
+    disagree,
+    explain,
+)
+from pymc_gvi.fitting.outliers.rows import NEAR, Rows
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.solvers.batch import minimise_each
 from pymc_gvi.solvers.gaussian import Gaussian
 
-#: A row counts if it lies within this distance, which for a Normal is in sds.
-NEAR = 2.8
+#: The most and the fewest starts that are tried unasked, and the elements of one batch of them.
+MOST_STARTS, FEWEST_STARTS, BATCH_COST = 32, 8, 2e6
+#: The crude fits use a sample of this many rows, or this many for each parameter.
+CRUDE_ROWS, ROWS_PER_PARAMETER = 400, 30
+#: The most crude fits that are weighed in earnest.
+SHORTLIST = 3
 #: The most refits on half of the rows and on the near ones, and the gradients in one refit.
 HALF_ROUNDS, NEAR_ROUNDS, STEPS = 3, 5, 10
 #: The draws over which rows are seen to move together, and the components that split them.
 DRAWS, COMPONENTS = 64, 3
 #: The halves that are stretches of like predictors. One leaves out any run of up to a third.
 STRETCHES = 6
+
+
+def explanations(
+    fitter: GaussianFitter,
+    plain: Gaussian,
+    given: np.ndarray | None,
+    starts: int | None,
+    rng: np.random.Generator,
+    own: Explanation,
+) -> tuple[list[Explanation], Explanation | None]:
+    """Return the explanations that contest ``own``, and the one that the user's start leads to.
+
+    ``plain`` is the log-loss fit. ``given`` is the start, with NaN where there is none.
+    """
+    rows = own.rows
+    few = rows.thinned(max(CRUDE_ROWS, ROWS_PER_PARAMETER * len(plain.mean)), rng)
+    crude = Concentration(fitter.problem, few, plain)
+    count = starts or int(np.clip(BATCH_COST // few.cost, FEWEST_STARTS, MOST_STARTS))
+    masks = crude.masks(count, rng)
+
+    def explained(point: np.ndarray) -> Explanation:
+        return explain(fitter, rows, plain if rows.are_groups else crude.narrowed(point), point)
+
+    points = crude.shortlist(*crude.fits(masks, own.q.mean[None])) if count > 1 else masks[:0]
+    found = [explained(point) for point in points if own.is_contested_by(point)]
+    if given is None:
+        return found, None
+    points, kept = crude.fits(masks, np.zeros((0, len(given))), given)
+    return found, explained([*crude.shortlist(points, kept), *points][0])
 
 
 class Concentration:
@@ -97,6 +138,33 @@ class Concentration:
         """Return the rows' distances, allowing for a fit being closer to the rows that it saw."""
         unused = 1 - np.minimum(self.freedom / (masks.sum(axis=1, keepdims=True) + 1), 0.5)
         return self._rows.distances(points) * np.where(masks, 1, unused)
+
+    def shortlist(self, points: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """Return the most probable of some fits, which all disagree about some outlier."""
+        rows = self._rows
+        is_majority = rows.are_majorities(masks)
+        points, masks = points[is_majority], masks[is_majority]
+        if len(points) < 2:
+            return points
+        # The restricted likelihood of a regression, which charges a fit for the rows it uses up.
+        counts = masks.sum(axis=1)
+        spare = np.maximum(counts - self.freedom, counts / 2)
+        means = np.where(masks, rows.logps(points), 0).sum(axis=1) / counts
+        scores = spare * (means - np.log(counts / spare) / 2)
+        scores += strays.log_probabilities(rows, points, masks)
+        distances, chosen = self.distances(points, masks), list[int]()
+        for i in np.argsort(-scores):
+            is_new = all(disagree(distances[i], distances[j]) for j in chosen)
+            if is_new and scores[i] > np.nanmax(scores) - ROUGH_GAP:
+                chosen.append(i)
+        return points[chosen[:SHORTLIST]]
+
+    def narrowed(self, point: np.ndarray) -> Gaussian:
+        """Move q to ``point``, and narrow it by as much as the near rows' density rises."""
+        before, after = self._rows.logps(np.stack([self._q.mean, point]))
+        rise = np.median(np.sort(after - before)[len(after) // 2 :]) / self._rows.parts[0].width
+        factors = np.where(self._is_scale, 1.0, np.exp(-np.clip(rise, 0, 20)))
+        return self._q.stretched(factors).at(point)
 
     def _refit(self, points: np.ndarray, masks: np.ndarray, is_free: np.ndarray) -> np.ndarray:
         q = self._q

@@ -4,47 +4,38 @@ This is how MM-estimators work (Yohai, 1987). The loss cannot be the judge, sinc
 may go through a cluster of outliers.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, Optimum, finish
+from pymc_gvi.fitting.gaussian_fitter import Fitter, Optimum, finish
 from pymc_gvi.fitting.outliers import wording
-from pymc_gvi.fitting.outliers.concentration import NEAR, Concentration
-from pymc_gvi.fitting.outliers.explanations import Explanation, contests, explain, shortlist
-from pymc_gvi.fitting.outliers.rows import Part, Rows
+from pymc_gvi.fitting.outliers.explanations import Explanation, explain
+from pymc_gvi.fitting.outliers.rows import NEAR, Part, Rows
 from pymc_gvi.fitting.outliers.wording import Reference
-from pymc_gvi.objective.fence import Fence
-from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian
-from pymc_gvi.solvers.newton import Iterate
 
 #: The powers that are tried, in turn, for a fit that does not hold.
 POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
 #: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
 RIVAL_GAP = 3.0
-#: The most and the fewest starts that are tried unasked, and the elements of one batch of them.
-MOST_STARTS, FEWEST_STARTS, BATCH_COST = 32, 8, 2e6
-#: The crude fits use a sample of this many rows, or this many for each parameter.
-CRUDE_ROWS, ROWS_PER_PARAMETER = 400, 30
+
+#: Finds the explanations that contest the one given, and the user's choice if there is one.
+Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]
 
 
 def hold(
-    fitter: GaussianFitter,
-    rows: Rows,
-    plain: Gaussian,
-    usual: Optimum,
-    given: np.ndarray | None,
-    starts: int | None,
-    rng: np.random.Generator,
-) -> Generator[tuple[Target, Iterate], None, tuple[Optimum, Reference]]:
-    """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there.
-
-    ``given`` is the user's start, with NaN where there is none. It settles any doubt.
-    """
+    fitter: Fitter, rows: Rows, plain: Gaussian, usual: Optimum, contest: Contest
+) -> Generator[Any, None, tuple[Optimum, Reference]]:
+    """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there."""
     own = Explanation.of(rows, usual.q, fitter.draws(usual.q))
-    best, *others = _explanations(fitter, plain, own, given, starts, rng)
+    others, chosen = contest(own)
+    if others:
+        others.append(explain(fitter, rows, plain if rows.are_groups else usual.q, usual.q.mean))
+        others = sorted((x for x in others if x.evidence > -np.inf), key=lambda x: -x.evidence)
+    best = chosen or (others.pop(0) if others else own)
     graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
     if best is not own:
         found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
@@ -60,20 +51,27 @@ def hold(
         elif not _holds(found, best):
             # The loss prefers other rows at every power, so it has an explanation of its own.
             own = Explanation.of(rows, found.q, fitter.draws(found.q))
-            return found, Reference(own, findings=(wording.rival(graph, own, best),))
+            return _decided(found, rows), Reference(
+                own, findings=(wording.rival(graph, own, best, wording.UNREACHED),)
+            )
 
-    least = best.evidence + (-RIVAL_GAP if given is None else RIVAL_GAP)
+    least = best.evidence + (-RIVAL_GAP if chosen is None else RIVAL_GAP)
     findings = [wording.rival(graph, best, x) for x in others if _is_rival(x, best, least)][:1]
     is_same_loss = found.target.all_powers == usual.target.all_powers
     if is_same_loss and _holds(found, best) and not _holds(usual, best):
         open_target = replace(found.target, fences=usual.target.fences)
         gap = fitter.value(open_target, found.q) - fitter.value(open_target, usual.q)
-        findings += [wording.lower_optimum(graph, best, usual.q, gap)] * (gap > 0)
-    return found, Reference(best, holds_at, tuple(findings))
+        findings += [wording.lower_optimum(graph, best, usual.q, gap)] if gap > 0 else []
+    return _decided(found, rows), Reference(best, holds_at, tuple(findings))
+
+
+def _decided(found: Optimum, rows: Rows) -> Optimum:
+    """Put the power that was used in the place of each ``"auto"``."""
+    return replace(found, target=found.target.at_power([part.name for part in rows.parts], 1.0))
 
 
 def _harsher(
-    fitter: GaussianFitter,
+    fitter: Fitter,
     found: Optimum,
     best: Explanation,
     parts: list[Part],
@@ -94,37 +92,8 @@ def _is_rival(other: Explanation, best: Explanation, least: float) -> bool:
     return other.evidence > least and bool(is_better or best.taken_in(other.q.mean).any())
 
 
-def _explanations(
-    fitter: GaussianFitter,
-    plain: Gaussian,
-    own: Explanation,
-    given: np.ndarray | None,
-    starts: int | None,
-    rng: np.random.Generator,
-) -> list[Explanation]:
-    """Return the explanations, with the user's or else the best first.
-
-    If nothing contests ``own``, that is the only one.
-    """
-    problem, rows = fitter.problem, own.rows
-    few = rows.thinned(max(CRUDE_ROWS, ROWS_PER_PARAMETER * len(plain.mean)), rng)
-    crude = Concentration(problem, few, plain)
-    count = starts or int(np.clip(BATCH_COST // few.cost, FEWEST_STARTS, MOST_STARTS))
-    masks, found = crude.masks(count, rng), []
-    if count > 1:
-        points = shortlist(few, crude, *crude.fits(masks, own.q.mean[None]))
-        if contenders := [x for x in points if contests(rows, x, own)]:
-            found = [explain(fitter, rows, plain, x) for x in (own.q.mean, *contenders)]
-            found = sorted((x for x in found if x.evidence > -np.inf), key=lambda x: -x.evidence)
-    if given is not None:
-        points, kept = crude.fits(masks, np.zeros((0, len(given))), given)
-        point = [*shortlist(few, crude, points, kept), *points][0]
-        found.insert(0, explain(fitter, rows, plain, point))
-    return found or [own]
-
-
 def _fenced(
-    fitter: GaussianFitter, optimum: Optimum, explanation: Explanation, others: list[Gaussian]
+    fitter: Fitter, optimum: Optimum, explanation: Explanation, others: list[Gaussian]
 ) -> Optimum:
     """Bar the way from an optimum that holds to the outliers that other fits go through."""
     target, q = optimum.target, optimum.q
@@ -133,10 +102,8 @@ def _fenced(
         return optimum
     clusters = {x.tobytes(): x for other in others if (x := explanation.taken_in(other.mean)).any()}
     normals = (explanation.rows.approach(q.mean, x) for x in clusters.values())
-    fences = (
-        Fence.across(target.energy, fitter.centring(q), x) for x in normals if 0 < x @ x < np.inf
-    )
-    return replace(optimum, target=replace(target, fences=(*target.fences, *fences)))
+    fences = [fitter.fence(target, q, x) for x in normals if 0 < x @ x < np.inf]
+    return replace(optimum, target=replace(target, fences=(*target.fences, *filter(None, fences))))
 
 
 def _holds(optimum: Optimum, explanation: Explanation) -> bool:

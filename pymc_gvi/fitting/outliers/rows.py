@@ -16,6 +16,10 @@ from pymc_gvi.objective.data import LocalData, Subset
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.newton import Energy
 
+#: A row counts if it lies within this distance, which for a Normal is in sds.
+NEAR = 2.8
+#: The least share of the rows that an explanation keeps: half, less the tails of that half.
+MAJORITY = 0.45
 #: The power at which a row's typical density is read off the loss's integral.
 MILD_POWER = 1.25
 #: The most rows that are sorted by their predictors, which takes the square of their number.
@@ -30,12 +34,15 @@ class Part:
     ----------
     robust, plain
         The data under the user's loss, and under the log loss.
+    is_in_order
+        Whether neighbouring rows are neighbours in time or space.
     """
 
     name: str
     robust: LocalData
     plain: LocalData
     rows: np.ndarray
+    is_in_order: bool = False
 
     @property
     def term(self) -> Term:
@@ -60,25 +67,33 @@ class Part:
 
     @cached_property
     def _predictors(self) -> np.ndarray:
-        table = self.term.predictors(self.rows) if len(self.shape) == 1 else np.zeros((0, 0))
+        if len(self.shape) > 1:
+            return np.zeros((0, 0))
+        table = np.column_stack([self.term.predictors(self.rows), *[self.rows] * self.is_in_order])
         return stats.zscore(table) if table.size else table
 
     @cached_property
-    def tour(self) -> np.ndarray:
-        """Some or all of the rows, in an order that keeps those with like predictors together."""
+    def tours(self) -> np.ndarray:
+        """Orders of some or all of the rows, which keep those with like predictors together.
+
+        The first is by all the predictors at once, and the others are by one each.
+        """
         if not self._predictors.size:
-            return np.arange(0)
+            return np.zeros((0, 0), dtype=int)
         chosen = np.random.default_rng(0).permutation(len(self.rows))[:MOST_TOURED]
-        return chosen[hierarchy.leaves_list(hierarchy.ward(self._predictors[chosen]))]
+        table = self._predictors[chosen]
+        by_all = [hierarchy.leaves_list(hierarchy.ward(table))] if table.shape[1] > 1 else []
+        return chosen[np.vstack([*by_all, table.T.argsort(kind="stable")])]
 
     @property
     def places(self) -> np.ndarray:
-        """Where each entry lies on the tour, from 0 to 1, or in the data if there is no tour."""
-        if not self.tour.size:
+        """Where each entry lies on the first tour, from 0 to 1, or in the data if there is none."""
+        if not self.tours.size:
             return np.linspace(0, 1, np.prod(self.shape), endpoint=False)
-        nearest = vq(self._predictors, self._predictors[self.tour], check_finite=False)[0]
-        nearest[self.tour] = np.arange(len(self.tour))
-        return nearest / len(self.tour)
+        tour = self.tours[0]
+        nearest = vq(self._predictors, self._predictors[tour], check_finite=False)[0]
+        nearest[tour] = np.arange(len(tour))
+        return nearest / len(tour)
 
     def logps(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
         term = self.plain.terms[self.name]
@@ -119,14 +134,17 @@ class Rows:
     parts: tuple[Part, ...]
 
     @classmethod
-    def of_data(cls, plain: Target, robust: LocalData, subset: Subset) -> "Rows":
+    def of_data(
+        cls, plain: Target, robust: LocalData, subset: Subset, is_series: bool = False
+    ) -> "Rows":
         assert isinstance(plain.data, LocalData)
         parts = []
         for name, loss in robust.losses.items():
             rows = subset.get(name, np.arange(robust.rows[name]))
             rows = np.intersect1d(rows, robust.kept.get(name, rows))
             if loss.redescends and "log_integral" in robust.terms[name].names and len(rows) > 1:
-                parts.append(Part(name, robust, plain.data, rows))
+                is_in_order = is_series or robust.observations[name].is_first is not None
+                parts.append(Part(name, robust, plain.data, rows, is_in_order))
         return cls(replace(plain, subset=subset), tuple(parts))
 
     @classmethod
@@ -189,6 +207,17 @@ class Rows:
             x.slopes(full) if x.width == 1 else np.ones((1, np.prod(x.shape))) for x in self.parts
         ]
         return np.copysign(self.distances(theta[None]), np.hstack(sides))[0]
+
+    def are_majorities(self, masks: np.ndarray) -> np.ndarray:
+        """Say which masks keep enough of every part, and leave the model something to explain."""
+        found = np.ones(len(masks), dtype=bool)
+        for part, kept in self.split(masks):
+            found &= kept.mean(axis=1) >= MAJORITY
+            # A fit to the zeros alone is perfect, but says nothing.
+            values = part.term.data[part.rows].reshape(kept.shape[1], -1)
+            if part.is_count and np.ptp(values, axis=0).any():
+                found &= [len(np.unique(values[mask], axis=0)) > 1 for mask in kept]
+        return found
 
     def counting(self, masks: np.ndarray) -> Target:
         """Return the posterior of the rows that count: one mask for all draws, or one for each."""

@@ -10,9 +10,6 @@ from scipy.spatial import KDTree
 
 from pymc_gvi.fitting.outliers.rows import Part, Rows
 
-#: The most probability that a stray count, or a value on the edge of the support, is given. With
-#: more, a fit could leave out every success of a Bernoulli and explain the rest perfectly.
-MOST_MASS = 0.2
 #: Strays are taken to be spread over at least this many sds of the rows that count.
 LEAST_SPREAD = 0.2
 #: The prior probability of a number of strays, or of runs of them, falls with this power of it.
@@ -23,16 +20,28 @@ def log_probabilities(rows: Rows, points: np.ndarray, masks: np.ndarray) -> np.n
     """Return, for each fit, that of which rows it leaves out and of their values."""
     totals, full = np.zeros(len(points)), rows.target.complete(points)
     for part, kept in rows.split(masks):
-        left_out = (~kept).sum(axis=1)
         totals += _log_prior(part, kept)
-        if not left_out.any():
+        if kept.all():
             continue
-        places, log_slopes = _as_residuals(part, full) if part.width == 1 else _whitened(part, kept)
-        for i in np.flatnonzero(left_out):
-            is_inside = ~kept[i] & np.isfinite(log_slopes[i])
-            logps = _log_densities(places[i, is_inside], left_out[i]) + log_slopes[i, is_inside]
-            totals[i] += (logps.clip(max=np.log(MOST_MASS)) if part.is_count else logps).sum()
-            totals[i] += (left_out[i] - is_inside.sum()) * np.log(MOST_MASS)
+        # Strays may have like values, or lie alike beside what the fit expects of each.
+        views = [_whitened(part, kept)]
+        edges = np.zeros(kept.shape)
+        if part.width == 1:
+            distances, slopes = part.distances(full), part.slopes(full)
+            with np.errstate(all="ignore"):
+                log_slopes = np.log(np.abs(slopes) / distances)
+            views.append((np.copysign(distances, slopes)[..., None], log_slopes))
+            edges = np.where(np.isfinite(slopes), 0, np.copysign(1, slopes))
+        for i in np.flatnonzero(~kept.all(axis=1)):
+            inside, count = ~kept[i] & (edges[i] == 0), int((~kept[i]).sum())
+            totals[i] += max(
+                _log_density(places[i, inside], log_slopes[i, inside], count, part.is_count)
+                for places, log_slopes in views
+            )
+            # A value on an edge of the support, such as a censored one, has a mass and no density.
+            shares = np.bincount((edges[i, ~kept[i]] + 1).astype(int), minlength=3)
+            totals[i] += special.xlogy(shares, shares / count)[::2].sum()
+            totals[i] -= np.log1p(count) * shares[::2].any()
     return totals
 
 
@@ -41,22 +50,19 @@ def _log_prior(part: Part, kept: np.ndarray) -> np.ndarray:
 
     def any_set(marks: np.ndarray, per_event: int) -> np.ndarray:
         # Few events are likelier than many, and every set of one size is as likely as any other.
-        count, size = marks.sum(axis=1), marks.shape[1]
+        count, size = marks.sum(axis=-1), marks.shape[-1]
         sets = -np.log1p(size) - special.betaln(count + 1, size - count + 1)
-        return -RARITY * np.log1p(np.ceil(count / per_event)) - sets
+        # Which low counts are left out says nearly as much as their values, and so costs more.
+        return -RARITY * np.log1p(np.ceil(count / per_event)) - sets - count * part.is_count
 
     scattered = any_set(~kept, 1)
-    if len(part.tour) < 2:
+    if not part.tours.size:
         return scattered
-    ends = np.diff(kept[:, part.tour], prepend=True)
-    return np.logaddexp(scattered, any_set(ends, 2) * kept.shape[1] / len(part.tour)) - np.log(2)
-
-
-def _as_residuals(part: Part, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's signed distance, and the log of its slope in the row's value."""
-    distances, slopes = part.distances(thetas), part.slopes(thetas)
-    with np.errstate(all="ignore"):
-        return np.copysign(distances, slopes)[..., None], np.log(np.abs(slopes) / distances)
+    count, length = part.tours.shape
+    in_runs = any_set(np.diff(kept[:, part.tours], prepend=True), 2) * kept.shape[1] / length
+    # The tour by all the predictors has as much prior probability as the others together.
+    shares = np.r_[1, np.full(count - 1, 1 / max(count - 1, 1))] / min(count, 2)
+    return np.logaddexp(scattered, special.logsumexp(in_runs, axis=1, b=shares)) - np.log(2)
 
 
 def _whitened(part: Part, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -77,13 +83,18 @@ def _whitened(part: Part, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.array(places), np.array(log_slopes)
 
 
-def _log_densities(places: np.ndarray, count: int) -> np.ndarray:
+def _log_density(places: np.ndarray, log_slopes: np.ndarray, count: int, is_count: bool) -> float:
     """Estimate each place's density from its nearest others (Kozachenko and Leonenko, 1987)."""
     k, width = max(2, int(np.sqrt(len(places)))), places.shape[1]
+    if is_count:
+        # Spread each count over its unit, or ties would have no distance between them.
+        within = np.random.default_rng(0).uniform(-0.5, 0.5, places.shape)
+        places = places + within * np.exp(log_slopes / width)[:, None]
     places = places.clip(-1e100, 1e100)
     # Two more points at the centre give even a single stray a density, with heavy tails.
     tree = KDTree(np.vstack([places, np.zeros((2, width))]))
     radii = tree.query(places, [k + 1], p=np.inf)[0][:, 0]
     with np.errstate(divide="ignore"):
         logps = special.digamma(k) - special.digamma(count + 2) - width * np.log(2 * radii)
-    return logps.clip(max=-width * np.log(LEAST_SPREAD))
+    logps = logps.clip(max=-width * np.log(LEAST_SPREAD)) + log_slopes
+    return float((logps.clip(max=0) if is_count else logps).sum())

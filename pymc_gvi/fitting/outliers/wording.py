@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_gvi.fitting.outliers.concentration import NEAR
 from pymc_gvi.fitting.outliers.explanations import Explanation
-from pymc_gvi.fitting.outliers.rows import Rows
+from pymc_gvi.fitting.outliers.rows import NEAR, Rows
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.objective.labels import by_group, by_row
 from pymc_gvi.solvers.gaussian import Gaussian
@@ -15,6 +14,9 @@ from pymc_gvi.verdict import Finding
 
 #: The most labels that a message lists.
 MOST_LABELS = 10
+#: Why a rival is one.
+TIED = "which explains the data about as well or better"
+UNREACHED = "which explains the data better, but the loss does not stay near it"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Reference:
         )
         if not self.holds_at and now.taken_in(explanation.q.mean).any():
             # The search held, and the draws have since traded its outliers for others.
-            yield rival(graph, now, explanation)
+            yield rival(graph, now, explanation, UNREACHED)
             return
         loss = next(part.loss for part, x in explanation.rows.split(is_taken) if x.any())
         label, size, change = _largest_gap(graph, explanation, mean)
@@ -62,12 +64,12 @@ class Reference:
         )
 
 
-def rival(graph: ModelGraph, best: Explanation, other: Explanation) -> Finding:
+def rival(graph: ModelGraph, best: Explanation, other: Explanation, why: str = TIED) -> Finding:
     label, size, change = _largest_gap(graph, best, other.q.mean)
     here, there = best.distances >= NEAR, other.distances >= NEAR
     return Finding(
         "rival",
-        "There is a rival fit, and the data cannot rule it out. This fit discounts "
+        f"There is a rival fit, {why}. This fit discounts "
         f"{_named(graph, best.rows, here & ~there)} that the rival keeps, and the rival discounts "
         f"{_named(graph, best.rows, there & ~here)} that this one keeps. That moves {label!r} by "
         f"{size:.0f} sds, {change}.",
