@@ -19,14 +19,16 @@ class _PowerLoss(Loss):
     trusts_likelihood = True
 
     def _check_power(self, name: str, value: float | str) -> None:
-        if isinstance(value, str) and value == "auto":
-            return
+        if isinstance(value, str):
+            if value == "auto":
+                return
+            raise GVIError(f"{name} must be a number above 1, or 'auto', got {value!r}.")
         if isinstance(value, Real) and value <= 1:
             raise GVIError(
                 f"{name} must exceed 1, got {value}. Basu's alpha is {name} - 1, so an alpha of "
                 f"0.25 is {type(self).__name__}(1.25). For {name} = 1, use LogLoss()."
             )
-        check_number(f"{name}, unless 'auto',", value, above=1)
+        check_number(name, value, above=1)
 
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         logp, log_integral = density_and_integral(observation, power, self.weight == "auto")

@@ -48,6 +48,24 @@ def minimise_each(
     return points
 
 
+def inverse_curvatures(
+    energy: Energy, points: np.ndarray, columns: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Return the inverse of each point's Hessian in some columns, by differences over ``steps``."""
+    curvatures = np.zeros((len(points), len(columns), len(columns)))
+    if not columns.size:
+        return curvatures
+    with np.errstate(all="ignore"):
+        slopes = energy(points)[1]
+        for i, (column, step) in enumerate(zip(columns, steps, strict=True)):
+            moved = points + step * (np.arange(points.shape[1]) == column)
+            curvatures[:, i] = (energy(moved)[1] - slopes)[:, columns] * steps
+    values, vectors = np.linalg.eigh(np.nan_to_num(curvatures, posinf=0, neginf=0))
+    # A direction with no curvature at all is left to the caller's own guess.
+    gains = np.divide(1, np.abs(values), np.zeros_like(values), where=np.abs(values) > 1e-15)
+    return steps[:, None] * (vectors * gains[:, None] @ vectors.mT) * steps
+
+
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", a, b)[:, None]
 

@@ -6,7 +6,7 @@ Rousseeuw and Van Driessen, 2006), and then takes back every row that is near.
 
 import numpy as np
 
-from pymc_gvi.fitting.gaussian_fitter import GaussianFitter
+from pymc_gvi.fitting.gaussian_fitter import FEW_STEPS, GaussianFitter, finish
 from pymc_gvi.fitting.outliers import strays
 from pymc_gvi.fitting.outliers.explanations import (
     ROUGH_GAP,
@@ -16,7 +16,7 @@ from pymc_gvi.fitting.outliers.explanations import (
 )
 from pymc_gvi.fitting.outliers.rows import NEAR, Rows
 from pymc_gvi.objective.problem import Problem
-from pymc_gvi.solvers.batch import minimise_each
+from pymc_gvi.solvers.batch import inverse_curvatures, minimise_each
 from pymc_gvi.solvers.gaussian import Gaussian
 
 #: The most and the fewest starts that are tried unasked, and the elements of one batch of them.
@@ -25,6 +25,8 @@ MOST_STARTS, FEWEST_STARTS, BATCH_COST = 32, 8, 2e6
 CRUDE_ROWS, ROWS_PER_PARAMETER = 400, 30
 #: The most crude fits that are weighed in earnest.
 SHORTLIST = 3
+#: The most coordinates whose curvature is measured for each start.
+MOST_MEASURED = 50
 #: The most refits on half of the rows and on the near ones, and the gradients in one refit.
 HALF_ROUNDS, NEAR_ROUNDS, STEPS = 3, 5, 10
 #: The draws over which rows are seen to move together, and the components that split them.
@@ -54,7 +56,15 @@ def explanations(
     def explained(point: np.ndarray) -> Explanation:
         return explain(fitter, rows, plain if rows.are_groups else crude.narrowed(point), point)
 
-    points = crude.shortlist(*crude.fits(masks, own.q.mean[None])) if count > 1 else masks[:0]
+    points = own.q.mean[None]
+    if count > 1 and fitter.problem.structure.effects and not rows.are_groups:
+        # Crude fits hold the scales of priors, which the rows that pull hardest may have set.
+        pulls = rows.logps(fitter.draws(plain)).std(axis=0)
+        calm = fitter.settle(
+            rows.counting(pulls <= np.quantile(pulls, 0.75)), plain, steps=FEW_STEPS
+        )
+        points = np.vstack([points, finish(calm).q.mean])
+    points = crude.shortlist(*crude.fits(masks, points)) if count > 1 else points
     found = [explained(point) for point in points if own.is_contested_by(point)]
     if given is None:
         return found, None
@@ -69,6 +79,7 @@ class Concentration:
         self._rows, self._q = rows, q
         layout, structure = problem.graph.layout, problem.structure
         self._is_scale = np.isin(np.arange(len(q.mean)), layout.indices(structure.scales))
+        self._is_effect = np.isin(np.arange(len(q.mean)), layout.indices(structure.effects))
         if rows.are_groups:
             self._is_free = self._known_from_groups(problem)
         else:
@@ -116,7 +127,9 @@ class Concentration:
         if given is not None:
             starts, is_free = np.where(np.isnan(given), starts, given), is_free & np.isnan(given)
         # On so few rows, a scale would collapse and the prior would count for too much.
-        starts = self._refit(starts, masks / masks.mean(1)[:, None], is_free & ~self._is_scale)
+        starts = self._refit(
+            starts, masks / masks.mean(1)[:, None], is_free & ~self._is_scale, True
+        )
         share = (1 + (self.freedom + 1) / self._rows.size) / 2
         # A start that says where all of the fit lies may well point to a minority.
         share /= 1 if given is None or (is_free & ~self._is_scale).any() else 2
@@ -166,16 +179,23 @@ class Concentration:
         factors = np.where(self._is_scale, 1.0, np.exp(-np.clip(rise, 0, 20)))
         return self._q.stretched(factors).at(point)
 
-    def _refit(self, points: np.ndarray, masks: np.ndarray, is_free: np.ndarray) -> np.ndarray:
-        q = self._q
+    def _refit(
+        self, points: np.ndarray, masks: np.ndarray, is_free: np.ndarray, measures: bool = False
+    ) -> np.ndarray:
+        """Minimise in q's units. If it ``measures``, also in those of each mask's own curvature."""
+        q, rows = self._q, self._rows
+        # The loss of groups has their effects integrated out, and the rest of the model has not.
+        energy = rows.loss(masks) if rows.are_groups else rows.counting(masks).energy
+        # Without a row of great leverage, a slope may be a million times less certain than in q.
+        columns = np.flatnonzero(is_free & ~self._is_effect)[: MOST_MEASURED * measures]
+        inverses = inverse_curvatures(energy, points, columns, q.sd[columns])
 
         def precondition(slopes: np.ndarray) -> np.ndarray:
             core, blocks = q.whiten(np.where(is_free, slopes, 0.0))
-            return is_free * q.scale(np.hstack([core, blocks.reshape(-1, len(slopes)).T]))
+            steps = is_free * q.scale(np.hstack([core, blocks.reshape(-1, len(slopes)).T]))
+            steps[:, columns] += (inverses @ slopes[:, columns, None])[..., 0]
+            return steps
 
-        # The loss of groups has their effects integrated out, and the rest of the model has not.
-        rows = self._rows
-        energy = rows.loss(masks) if rows.are_groups else rows.counting(masks).energy
         return minimise_each(energy, points, precondition, STEPS)
 
     def _lowest(self, scores: np.ndarray, share: float) -> np.ndarray:

@@ -44,16 +44,12 @@ def hold(
     found, holds_at = _fenced(fitter, found, best, elsewhere), None
     odd = [part for part, x in rows.split(best.distances > NEAR) if x.any()]
     is_automatic = all(part.loss.chooses_power for part in odd)
-    if odd and not (_is_firm(found, best) if is_automatic else _holds(found, best)):
-        if harsher := _harsher(fitter, found, best, odd, elsewhere):
-            power = harsher.target.all_powers[odd[0].name]
-            found, holds_at = (harsher, None) if is_automatic else (found, power)
+    if odd and (not _holds(found, best) or (is_automatic and _barrier(found) < RIVAL_GAP)):
+        harsher = _harsher(fitter, found, best, odd, elsewhere)
+        if harsher and is_automatic:
+            found = harsher
         elif not _holds(found, best):
-            # The loss prefers other rows at every power, so it has an explanation of its own.
-            own = Explanation.of(rows, found.q, fitter.draws(found.q))
-            return _decided(found, rows), Reference(
-                own, findings=(wording.rival(graph, own, best, wording.UNREACHED),)
-            )
+            holds_at = harsher.target.all_powers[odd[0].name] if harsher else np.inf
 
     least = best.evidence + (-RIVAL_GAP if chosen is None else RIVAL_GAP)
     findings = [wording.rival(graph, best, x) for x in others if _is_rival(x, best, least)][:1]
@@ -77,13 +73,16 @@ def _harsher(
     parts: list[Part],
     elsewhere: list[Gaussian],
 ) -> Optimum | None:
-    """Return the fit at the lowest higher power of these parts that holds firmly, if any does."""
+    """Return the fit at the lowest higher power that holds firmly, or else at the firmest."""
+    holding = []
     for power in (x for x in POWERS if x > min(part.loss.power for part in parts)):
         target = replace(found.target, fences=()).at_power([part.name for part in parts], power)
         trial = _fenced(fitter, finish(fitter.anchored(target, best.q)), best, elsewhere)
-        if _is_firm(trial, best) and _is_sound(trial):
-            return trial
-    return None
+        if _holds(trial, best) and _is_sound(trial):
+            holding.append(trial)
+            if _barrier(trial) > RIVAL_GAP:
+                break
+    return max(holding, key=_barrier, default=None)
 
 
 def _is_rival(other: Explanation, best: Explanation, least: float) -> bool:
@@ -110,10 +109,9 @@ def _holds(optimum: Optimum, explanation: Explanation) -> bool:
     return not explanation.taken_in(optimum.q.mean).any()
 
 
-def _is_firm(optimum: Optimum, explanation: Explanation) -> bool:
-    """Say whether it holds, and so would nearly all of its posterior with no fence."""
-    fences = optimum.target.fences
-    return _holds(optimum, explanation) and all(x.height > RIVAL_GAP for x in fences)
+def _barrier(optimum: Optimum) -> float:
+    """Return the lowest ridge on the way to the outliers. If it is low, a fence cuts off mass."""
+    return min((fence.height for fence in optimum.target.fences), default=np.inf)
 
 
 def _is_sound(optimum: Optimum) -> bool:

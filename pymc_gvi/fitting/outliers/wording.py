@@ -26,7 +26,7 @@ class Reference:
     Attributes
     ----------
     holds_at
-        If the search saw the fit leave it, the lowest power at which it stays.
+        If the search saw the fit leave it, the lowest power at which it stays, or infinity.
     findings
         What else the search found.
     """
@@ -43,14 +43,16 @@ class Reference:
         now = Explanation(
             explanation.rows, explanation.q.at(mean), explanation.rows.distances(mean[None])[0]
         )
-        if not self.holds_at and now.taken_in(explanation.q.mean).any():
-            # The search held, and the draws have since traded its outliers for others.
+        if self.holds_at in (None, np.inf) and now.taken_in(explanation.q.mean).any():
+            # The draws have traded these outliers for others, and a higher power is no remedy.
             yield rival(graph, now, explanation, UNREACHED)
             return
         loss = next(part.loss for part, x in explanation.rows.split(is_taken) if x.any())
         label, size, change = _largest_gap(graph, explanation, mean)
         remedy = f"Use a higher {loss.power_field}, or leave them out."
-        if self.holds_at:
+        if self.holds_at == np.inf:
+            remedy = f"No {loss.power_field} holds. Leave them out, or add a term for them."
+        elif self.holds_at:
             name = type(loss).__name__
             remedy = f"{name}({self.holds_at:g}) holds, and {name}('auto') finds that by itself."
         yield Finding(
