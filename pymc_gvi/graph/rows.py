@@ -189,7 +189,8 @@ class Table:
         """Return the distinct columns that vary over these rows, as one matrix."""
         parts = [np.moveaxis(x.take(rows, axis), axis, -1) for x, axis in self._arrays[1:]]
         table = np.vstack([np.zeros(len(rows)), *(x.reshape(-1, len(rows)) for x in parts)])
-        distinct = {x.tobytes(): x for x in table[np.ptp(table, axis=1) > 0]}
+        varies = np.ptp(table, axis=1) > 1e-12 * np.abs(table).max(axis=1)
+        distinct = {x.tobytes(): x for x in table[varies]}
         return np.array(list(distinct.values())).reshape(-1, len(rows)).T
 
     def distinct(self, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

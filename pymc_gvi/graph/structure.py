@@ -133,7 +133,9 @@ def find_structure(graph: ModelGraph) -> Structure:
                 else not (graph.start[slot.columns].any() and graph.default_start[slot.name].any())
             )
             is_larger = slot.size > 1 and all(layout[name].size <= slot.size for name in others)
-            if is_scaled and is_offset and is_larger and not slot.discrete:
+            # A factor behind a link, as in shape / exp(X @ b), is no multiple of the variable.
+            is_linked = _is_bounded(factor, uses, graph.constrained[slot.name])
+            if is_scaled and is_offset and is_larger and not (slot.discrete or is_linked):
                 effects[slot.name] = effects.get(slot.name, NONE) | others
     is_network = bool(inputs) or has_inducing_points
     scaled_by = np.full(layout.size, -1)
@@ -225,9 +227,10 @@ def _bare(variable: Variable) -> Variable:
     return variable
 
 
-def _is_bounded(constrained: Variable, uses: Uses) -> bool:
-    bounding = (ps.Exp, ps.Sigmoid, ps.Softplus)
-    return any(is_elementwise(x, bounding) and uses.get(x) for x in ancestors([constrained]))
+def _is_bounded(variable: Variable, uses: Uses, since: Variable | None = None) -> bool:
+    """Say whether a free variable is squashed on its way here, other than within ``since``."""
+    way = set(ancestors([variable])) - set(ancestors([] if since is None else [since]))
+    return any(is_elementwise(x, (ps.Exp, ps.Sigmoid, ps.Softplus)) and uses.get(x) for x in way)
 
 
 def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
