@@ -14,18 +14,22 @@ import pytest
 
 import pymc_gvi as gvi
 from pymc_gvi import errors, estimators
-from pymc_gvi.fitting.plan import Plan, Stage
+from pymc_gvi.planning.plan import Plan, Stage
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 LAYERS = [
     {"plots", "estimators"},
     {"workflow"},
     {"adapters"},
-    {"storage"},
+    {"planning"},
+    {"storage", "checks"},
+    {"sampling"},
     {"fitting"},
     {"objective"},
     {"losses", "divergences", "families"},
+    {"structure"},
     {"graph", "models"},
+    {"execute"},
     {"conjugate"},
     {"features"},
     {"inputs", "solvers", "bambi_models", "spreads"},

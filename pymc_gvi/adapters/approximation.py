@@ -9,7 +9,7 @@ from pymc.util import RandomState
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError
-from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.planning.drawing import Request, draw
 from pymc_gvi.storage.record import findings_of
 from pymc_gvi.verdict import warn_of_each
 

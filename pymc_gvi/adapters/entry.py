@@ -10,7 +10,7 @@ from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import check_count
-from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.planning.drawing import Request, draw
 from pymc_gvi.storage.record import findings_of
 from pymc_gvi.verdict import warn_of_each
 

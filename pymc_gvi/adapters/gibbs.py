@@ -14,8 +14,8 @@ from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.bambi_models import pymc_model
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.execute.rewrites import substitute
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.choices import Labels, LossChoice, at_powers, effect_losses, losses_by_name
 from pymc_gvi.storage.restoring import restore_fit

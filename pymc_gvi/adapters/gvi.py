@@ -14,15 +14,15 @@ from rich.theme import Theme
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.opvi import GVIOperator, read_fit, write_fit
 from pymc_gvi.adapters.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
+from pymc_gvi.checks.judge import judge_unfinished
 from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
-from pymc_gvi.fitting.plan import Plan, run_stages, until_weighed
-from pymc_gvi.fitting.stages.judge import judge_unfinished
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.objective.partitioned import Partitioned
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.planning.plan import Plan, run_stages, until_weighed
 from pymc_gvi.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding, warn_of_each
 

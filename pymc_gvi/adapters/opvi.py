@@ -13,10 +13,10 @@ from pytensor.graph import Apply, Variable
 
 from pymc_gvi.compat import OpWithPullback
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.execute.interpreter import evaluate
 from pymc_gvi.families.base import Params
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.stages.train import minibatches
-from pymc_gvi.graph.interpreter import evaluate
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.solvers.gaussian import Gaussian
 

@@ -17,8 +17,6 @@ from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.plan import Checks, Search
-from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice, check_kinds, check_rows
@@ -26,6 +24,8 @@ from pymc_gvi.objective.family_choice import options_of
 from pymc_gvi.objective.partitioned import Partitioned, read_model
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.planning.plan import Checks, Search
+from pymc_gvi.planning.run import Run
 from pymc_gvi.solvers.gaussian import Gaussian
 
 # Compared by identity, to tell a choice that was left out from one that was made.

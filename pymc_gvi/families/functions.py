@@ -9,9 +9,9 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.link.c.type import Generic
 
+from pymc_gvi.execute.callback import Callback
+from pymc_gvi.execute.interpreter import Program
 from pymc_gvi.families.base import BoundFamily, Params
-from pymc_gvi.graph.callback import Callback
-from pymc_gvi.graph.interpreter import Program
 from pymc_gvi.solvers.hamiltonian import Force, Potential
 
 Moments = tuple[np.ndarray, np.ndarray]

@@ -6,11 +6,11 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
+from pymc_gvi.execute.triangular import factorise
 from pymc_gvi.families.base import Params
 from pymc_gvi.families.sparse_density import BoundSparse
-from pymc_gvi.graph.sparsity import Curvature, HessianProbe
-from pymc_gvi.graph.triangular import factorise
 from pymc_gvi.objective.target import Target
+from pymc_gvi.structure.sparsity import Curvature, HessianProbe
 
 #: Newton's method stops once it expects to gain less than this many nats, or after this many steps.
 TOLERANCE, MAX_STEPS = 1e-3, 40

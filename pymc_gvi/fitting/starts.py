@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymc_gvi.fitting.accuracy import on_own_scale
 from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, Optimum
+from pymc_gvi.objective.labels import on_own_scale
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.solvers.gaussian import Gaussian
 

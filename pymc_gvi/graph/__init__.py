@@ -1,1 +1,1 @@
-"""A PyMC model as a prior and per-row terms, evaluated at many draws at once."""
+"""A model as its parts: variables, a prior, and terms with one entry for each row."""

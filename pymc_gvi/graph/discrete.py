@@ -9,9 +9,9 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.interpreter import evaluate
+from pymc_gvi.execute.interpreter import evaluate
+from pymc_gvi.execute.rewrites import depends_on
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import depends_on
 
 MAX_STATES = 2048
 _ADVICE = (

@@ -28,11 +28,8 @@ from pytensor.tensor.shape import Shape, Shape_i
 from scipy.sparse import issparse
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.distributions import as_distribution, is_discrete
-from pymc_gvi.graph.interpreter import evaluate, simulate
-from pymc_gvi.graph.layout import Layout
-from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import (
+from pymc_gvi.execute.interpreter import evaluate, simulate
+from pymc_gvi.execute.rewrites import (
     by_value,
     infer_shapes,
     is_elementwise,
@@ -41,6 +38,9 @@ from pymc_gvi.graph.rewrites import (
     substitute,
     with_dims_of,
 )
+from pymc_gvi.graph.distributions import as_distribution, is_discrete
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.steps import as_series
 
 #: The distributions whose log density may be constant because the user wants a flat prior.

@@ -12,11 +12,9 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Variable, ancestors
 
-from pymc_gvi.graph.backend import Function, build
-from pymc_gvi.graph.interpreter import Program
-from pymc_gvi.graph.layout import Layout
-from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rewrites import (
+from pymc_gvi.execute.backend import Function, build
+from pymc_gvi.execute.interpreter import Program
+from pymc_gvi.execute.rewrites import (
     by_value,
     is_elementwise,
     merge_branches,
@@ -24,6 +22,8 @@ from pymc_gvi.graph.rewrites import (
     stabilise,
     with_gradient,
 )
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
 
 #: Elements in the largest array of a chunk. At this size the arrays stay in the processor's cache.

@@ -8,6 +8,8 @@ from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
+from pymc_gvi.execute.random_kernels import sampler
+from pymc_gvi.execute.rewrites import depends_on
 from pymc_gvi.graph.distributions import (
     MIXTURES,
     atoms,
@@ -18,8 +20,6 @@ from pymc_gvi.graph.distributions import (
     spread_parts,
 )
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.random_kernels import sampler
-from pymc_gvi.graph.rewrites import depends_on
 from pymc_gvi.graph.rows import ALL_ROWS, Rows
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses.closed_forms import closed_form

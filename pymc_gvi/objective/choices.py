@@ -11,8 +11,8 @@ from pymc_gvi.divergences.block import BlockPrior
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
-from pymc_gvi.graph.structure import Structure, is_hard_constraint
 from pymc_gvi.losses import LogLoss, Loss
+from pymc_gvi.structure.roles import Structure, is_hard_constraint
 
 LossChoice = Loss | Mapping[str, Loss]
 DivergenceChoice = Divergence | Mapping[str | tuple[str, ...], Divergence]

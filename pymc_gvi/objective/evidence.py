@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.groups import Groups
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.structure.groups import Groups
 
 #: The step, in sds of q, over which derivatives are taken.
 STEP = 0.2

@@ -14,16 +14,16 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.coupling import Gradient as Slopes
-from pymc_gvi.graph.groups import Groups, effect_behind, find_groups
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.prior import prior_term
-from pymc_gvi.graph.structure import Structure
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.losses import Loss
 from pymc_gvi.objective.data import LocalData
 from pymc_gvi.objective.evidence import Evidence, check_size, measure
+from pymc_gvi.structure.coupling import Gradient as Slopes
+from pymc_gvi.structure.groups import Groups, effect_behind, find_groups
+from pymc_gvi.structure.roles import Structure
 
 #: A group whose squared distance from the population, in sds, is past this plus twice its number
 #: of effects is shrunk less and less, down to this share of the usual pull.

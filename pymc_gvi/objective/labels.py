@@ -9,8 +9,8 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
+from pymc_gvi.execute.rewrites import substitute
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.models.table import with_row_labels
 
 
@@ -37,6 +37,13 @@ def labelled(
             dims.append(dim)
         variables[name] = (dims, array)
     return xr.Dataset(variables, coords)
+
+
+def on_own_scale(graph: ModelGraph, thetas: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each continuous variable at each draw, with its entries in a row."""
+    names = [slot.name for slot in graph.layout.continuous if slot.size]
+    draws = graph.draws(names, graph.with_start_state(thetas), np.random.default_rng(0))
+    return {name: x.reshape(len(x), -1) for name, x in draws.items()}
 
 
 def entry_labels(variable: xr.DataArray) -> list[str]:

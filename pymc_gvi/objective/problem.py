@@ -8,16 +8,14 @@ import numpy as np
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, log, quoted
+from pymc_gvi.execute.backend import check_backend
 from pymc_gvi.families import Family
 from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.functions import FamilyFunctions
-from pymc_gvi.graph.backend import check_backend
 from pymc_gvi.graph.discrete import joint_states
 from pymc_gvi.graph.distributions import is_truncated
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
-from pymc_gvi.graph.series import find_sums
-from pymc_gvi.graph.structure import Structure, find_structure
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses import CustomLoss, LogLoss, Loss
 from pymc_gvi.objective import choices, family_choice
@@ -27,6 +25,8 @@ from pymc_gvi.objective.group_loss import GroupLoss, group_losses
 from pymc_gvi.objective.objective import Objective
 from pymc_gvi.objective.partitioned import Partitioned, PartitionedData
 from pymc_gvi.objective.target import Target
+from pymc_gvi.structure.roles import Structure, find_structure
+from pymc_gvi.structure.series import find_sums
 
 GRADIENTS = ("auto", "reparameterization", "score")
 SOLVERS = ("auto", "deterministic", "stochastic")

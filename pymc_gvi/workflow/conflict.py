@@ -9,12 +9,11 @@ from scipy import stats
 
 from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.fitting.accuracy import on_own_scale
+from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.model import MAY_BE_FLAT
 from pymc_gvi.graph.prior import Prior, prior_term
-from pymc_gvi.graph.rewrites import split_checks
-from pymc_gvi.objective.labels import entry_labels, labelled
+from pymc_gvi.objective.labels import entry_labels, labelled, on_own_scale
 from pymc_gvi.objective.runtime import fit_settings
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow.draws import own_thetas

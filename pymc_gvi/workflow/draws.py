@@ -11,11 +11,11 @@ import xarray as xr
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.sandwich import DRAWS
 from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.objective.labels import entry_labels
 from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.storage.draws import Request, unlabelled
+from pymc_gvi.planning.drawing import Request, unlabelled
+from pymc_gvi.sampling.sandwich import DRAWS
 
 Names: TypeAlias = str | Sequence[str] | None
 Fits: TypeAlias = Mapping[Any, ArviZData]

@@ -12,7 +12,7 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.storage.draws import Request, unlabelled
+from pymc_gvi.planning.drawing import Request, unlabelled
 from pymc_gvi.workflow.folds import Folds
 from pymc_gvi.workflow.parallel import run_each, warn_of
 from pymc_gvi.workflow.refits import refit

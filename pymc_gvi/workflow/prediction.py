@@ -18,8 +18,8 @@ from pymc_gvi import compat
 from pymc_gvi.bambi_models import in_pymc_terms, is_bambi
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.interpreter import simulate
-from pymc_gvi.graph.rewrites import by_value
+from pymc_gvi.execute.interpreter import simulate
+from pymc_gvi.execute.rewrites import by_value
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.objective.data import LOW_WEIGHT

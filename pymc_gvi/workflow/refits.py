@@ -11,12 +11,12 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.plan import Checks, Search
-from pymc_gvi.fitting.run import Run
 from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
 from pymc_gvi.objective.data import LocalData, Numbers
+from pymc_gvi.planning.plan import Checks, Search
+from pymc_gvi.planning.run import Run
 from pymc_gvi.solvers.lbfgs import lbfgs
 
 #: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.

@@ -12,14 +12,14 @@ import pymc as pm
 import xarray as xr
 
 from pymc_gvi.bambi_models import hides_centring, in_pymc_terms
+from pymc_gvi.checks.doubt import MOST_ROWS, TOO_NARROW
 from pymc_gvi.compat import ArviZData, from_arviz
-from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.stages.doubt import MOST_ROWS, TOO_NARROW
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.objective.data import LOW_WEIGHT
 from pymc_gvi.objective.labels import entry_labels
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.sampling import sandwich
 from pymc_gvi.storage import record
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.verdict import Finding

@@ -15,9 +15,9 @@ from pytensor.tensor.random.type import RandomType
 from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
+from pymc_gvi.execute.interpreter import Program
+from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.graph.interpreter import Program
-from pymc_gvi.graph.rewrites import split_checks
 from pymc_gvi.graph.term import Term
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.objective.labels import labelled

@@ -17,9 +17,9 @@ from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, Scores, from_arviz, to_arviz, to_scores
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.importance import MAX_PARETO_K
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.objective.labels import entry_labels
+from pymc_gvi.sampling.importance import MAX_PARETO_K
 from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.workflow import importance, kfold
 from pymc_gvi.workflow.draws import (

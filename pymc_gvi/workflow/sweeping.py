@@ -15,11 +15,11 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.plan import Checks
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.choices import check_kinds
-from pymc_gvi.storage.draws import Request, draw
+from pymc_gvi.planning.drawing import Request, draw
+from pymc_gvi.planning.plan import Checks
 from pymc_gvi.storage.record import findings_of
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of

@@ -7,8 +7,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pymc_gvi.graph.interpreter import CALLS_TO_SPECIALISE, Program
-from pymc_gvi.graph.rewrites import stabilise
+from pymc_gvi.execute.interpreter import CALLS_TO_SPECIALISE, Program
+from pymc_gvi.execute.rewrites import stabilise
 from pymc_gvi.graph.rows import RowSlicer
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pymc_gvi.graph.interpreter import CALLS_TO_SPECIALISE, Program
+from pymc_gvi.execute.interpreter import CALLS_TO_SPECIALISE, Program
 from pymc_gvi.graph.rows import RowSlicer
 
 ROWS = 5

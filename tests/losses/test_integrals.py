@@ -9,8 +9,8 @@ import pytest
 from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
+from pymc_gvi.execute.rewrites import substitute
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import substitute
 from pymc_gvi.losses.integrals import density_and_integral
 
 POWERS = [1.01, 1.5, 2.0]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.interweaving import Interweaving
+from pymc_gvi.sampling.interweaving import Interweaving
 from pymc_gvi.solvers.hamiltonian import Chains
 
 #: A call of NumPy costs as much as this many elements, and the chains' own steps this many calls.

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from rich.theme import Theme
 
+from pymc_gvi.checks.judge import judge_unfinished
 from pymc_gvi.fitting.fit import Fit, Steps
-from pymc_gvi.fitting.plan import Search, make_plan, run_stages
-from pymc_gvi.fitting.progress import progress_bar
-from pymc_gvi.fitting.stages.judge import judge_unfinished
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.planning.plan import Search, make_plan, run_stages
+from pymc_gvi.planning.progress import progress_bar
 from pymc_gvi.verdict import Finding, Verdict
 
 STOPPED = Finding("unfinished", "A callback stopped the fit before it converged.")

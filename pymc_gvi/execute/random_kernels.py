@@ -12,8 +12,8 @@ import numpy as np
 from pytensor.graph import Apply, Op
 from pytensor.tensor.random import basic
 
-from pymc_gvi.graph.elementwise import Kernel, working_dtype
-from pymc_gvi.graph.kernels import Flags, align, kernel
+from pymc_gvi.execute.elementwise import Kernel, working_dtype
+from pymc_gvi.execute.kernels import Flags, align, kernel
 
 #: NumPy refuses a higher rate, which a draw far from the posterior can have.
 MAX_RATE = 1e18

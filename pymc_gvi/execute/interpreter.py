@@ -24,12 +24,12 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.type import DenseTensorType
 
-from pymc_gvi.graph.elementwise import Kernel, elementwise, working_dtype
-from pymc_gvi.graph.kernels import Flags, kernel
-from pymc_gvi.graph.loops import Loop, can_loop
-from pymc_gvi.graph.random_kernels import new_seeds
-from pymc_gvi.graph.rewrites import by_value
-from pymc_gvi.graph.specialise import Schedule, Step, specialise
+from pymc_gvi.execute.elementwise import Kernel, elementwise, working_dtype
+from pymc_gvi.execute.kernels import Flags, kernel
+from pymc_gvi.execute.loops import Loop, can_loop
+from pymc_gvi.execute.random_kernels import new_seeds
+from pymc_gvi.execute.rewrites import by_value
+from pymc_gvi.execute.specialise import Schedule, Step, specialise
 
 #: Simplifying a program costs about as much as this many calls.
 CALLS_TO_SPECIALISE = 4

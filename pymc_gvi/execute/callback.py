@@ -5,8 +5,8 @@ from typing import Any
 
 from pytensor.graph import Apply, Op, Variable
 
-from pymc_gvi.graph.elementwise import Kernel
-from pymc_gvi.graph.kernels import Flags, kernel
+from pymc_gvi.execute.elementwise import Kernel
+from pymc_gvi.execute.kernels import Flags, kernel
 
 
 class Callback(Op):

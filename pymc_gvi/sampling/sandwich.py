@@ -12,9 +12,9 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.graph.coupling import MANY, probe
 from pymc_gvi.graph.term import Term
 from pymc_gvi.objective.data import LocalData
+from pymc_gvi.structure.coupling import MANY, probe
 
 Clusters = Mapping[str, np.ndarray]
 

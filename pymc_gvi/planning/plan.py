@@ -7,20 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from pymc_gvi.checks import doubt, judge
 from pymc_gvi.fitting.fit import Fit, Steps
-from pymc_gvi.fitting.stages import (
-    anneal,
-    check,
-    descend,
-    doubt,
-    extend,
-    integrate,
-    judge,
-    polish,
-    start,
-    train,
-    weigh,
-)
+from pymc_gvi.fitting.stages import anneal, descend, extend, integrate, polish, start, train, weigh
+from pymc_gvi.sampling import check
 from pymc_gvi.solvers.gaussian import Gaussian
 
 Checks = Literal["always", "never", "auto", "later"]

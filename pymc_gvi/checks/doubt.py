@@ -7,11 +7,11 @@ import pandas as pd
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from pymc_gvi.fitting import sandwich
+from pymc_gvi.execute.rewrites import by_value
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.distributions import location_and_scale
-from pymc_gvi.graph.rewrites import by_value
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.sampling import sandwich
 from pymc_gvi.verdict import Finding
 
 #: The rows that are looked at, and the parameters above which the spread is not checked unasked.

@@ -10,8 +10,8 @@ from pytensor.scan.op import Scan
 from pytensor.tensor import TensorType
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_gvi.graph.elementwise import working_dtype
-from pymc_gvi.graph.kernels import Flags
+from pymc_gvi.execute.elementwise import working_dtype
+from pymc_gvi.execute.kernels import Flags
 
 
 def can_loop(node: Apply, batched: Flags) -> bool:

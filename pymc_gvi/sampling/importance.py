@@ -6,8 +6,8 @@ import numpy as np
 from scipy import special
 
 from pymc_gvi.compat import smooth_weights
-from pymc_gvi.fitting.accuracy import SMALL_ERROR, weighted_error
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.sampling.accuracy import SMALL_ERROR, weighted_error
 
 #: Above this Pareto k, importance sampling from q cannot be relied on (Vehtari et al., 2024).
 MAX_PARETO_K = 0.7

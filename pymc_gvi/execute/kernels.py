@@ -33,7 +33,7 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 from scipy.linalg import lapack
 
 from pymc_gvi import compat
-from pymc_gvi.graph.elementwise import Kernel, library_function, working_dtype
+from pymc_gvi.execute.elementwise import Kernel, library_function, working_dtype
 
 Flags = Sequence[bool]
 ALL = slice(None)

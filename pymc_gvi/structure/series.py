@@ -4,10 +4,10 @@ import numpy as np
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor.extra_ops import CumOp
 
-from pymc_gvi.graph.interpreter import simulate
+from pymc_gvi.execute.interpreter import simulate
+from pymc_gvi.execute.rewrites import by_value, split_checks
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import by_value, split_checks
 
 
 def find_sums(graph: ModelGraph, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.fitting import sandwich
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.inputs import as_codes
+from pymc_gvi.sampling import sandwich
 from pymc_gvi.verdict import Finding
 
 

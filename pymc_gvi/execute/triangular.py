@@ -9,8 +9,8 @@ from scipy import sparse
 from scipy.sparse.linalg import SuperLU, splu
 
 from pymc_gvi.compat import OpWithPullback
-from pymc_gvi.graph.elementwise import Kernel
-from pymc_gvi.graph.kernels import Flags, kernel
+from pymc_gvi.execute.elementwise import Kernel
+from pymc_gvi.execute.kernels import Flags, kernel
 
 #: The most matrices that a triangle keeps.
 MAX_KEPT = 40

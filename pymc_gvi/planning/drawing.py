@@ -11,16 +11,16 @@ import pymc as pm
 from pymc_gvi.bambi_models import reported_names
 from pymc_gvi.compat import ArviZData, as_bambi_reports, smooth_weights, to_arviz
 from pymc_gvi.errors import GVIError, check_count
-from pymc_gvi.fitting import importance, sandwich
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.importance import LEVEL, MAX_PARETO_K
-from pymc_gvi.fitting.plan import Checks, corrects_unasked
-from pymc_gvi.fitting.progress import progress_bar
-from pymc_gvi.fitting.stages.check import Correction, correct
 from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.planning.plan import Checks, corrects_unasked
+from pymc_gvi.planning.progress import progress_bar
+from pymc_gvi.sampling import importance, sandwich
+from pymc_gvi.sampling.calibration import calibrated, clusters_of
+from pymc_gvi.sampling.check import Correction, correct
+from pymc_gvi.sampling.importance import LEVEL, MAX_PARETO_K
 from pymc_gvi.storage import record
-from pymc_gvi.storage.calibration import calibrated, clusters_of
 from pymc_gvi.storage.groups import pointwise_groups, row_groups, stored_names
 from pymc_gvi.verdict import Finding
 

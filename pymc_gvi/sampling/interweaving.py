@@ -12,12 +12,12 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import log
 
+from pymc_gvi.execute.interpreter import Program
+from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.distributions import location_and_scale, parameters
-from pymc_gvi.graph.interpreter import Program
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import split_checks
 
 #: The sizes of a step in a log scale, of which each proposal takes one.
 STEPS = (0.2, 0.7, 2.0, 2.0)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pymc_gvi.fitting import importance
-from pymc_gvi.fitting.accuracy import SMALL_ERROR, Error, errors_against
-from pymc_gvi.fitting.chains import ShortChains, least_work
 from pymc_gvi.fitting.fit import Fit, Steps
 from pymc_gvi.fitting.gaussian_fitter import finish
 from pymc_gvi.fitting.rivals import OF_THE_SEARCH, rivals
 from pymc_gvi.fitting.stages.polish import polish
+from pymc_gvi.sampling import importance
+from pymc_gvi.sampling.accuracy import SMALL_ERROR, Error, errors_against
+from pymc_gvi.sampling.chains import ShortChains, least_work
 from pymc_gvi.verdict import Finding, Verdict
 
 #: The draws that measure q's error, and the fewer that a costly model makes do with.

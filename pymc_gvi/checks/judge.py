@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.fitting import importance
-from pymc_gvi.fitting.accuracy import MAX_ERROR
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
 from pymc_gvi.fitting.rivals import rivals
 from pymc_gvi.fitting.shifts import next_shift
-from pymc_gvi.fitting.stages import check, train
+from pymc_gvi.fitting.stages import train
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.sampling import check, importance
+from pymc_gvi.sampling.accuracy import MAX_ERROR
 from pymc_gvi.verdict import Finding, Verdict
 
 #: A fit that another solver ran is near enough if its gradient puts it within this many sds.

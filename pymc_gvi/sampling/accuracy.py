@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.objective.labels import on_own_scale
 
 #: A mean that is off by this many sds, or an sd that is off by this log ratio, earns a warning.
 MAX_ERROR = 0.2
@@ -48,13 +49,6 @@ class Error:
         share = abs(np.expm1(np.sign(self.size) * self.at_least))
         side = "large" if self.size > 0 else "small"
         return f"the sd of {self.name!r} is at least {share:.0%} too {side}"
-
-
-def on_own_scale(graph: ModelGraph, thetas: np.ndarray) -> dict[str, np.ndarray]:
-    """Return each continuous variable at each draw, with its entries in a row."""
-    names = [slot.name for slot in graph.layout.continuous if slot.size]
-    draws = graph.draws(names, graph.with_start_state(thetas), np.random.default_rng(0))
-    return {name: x.reshape(len(x), -1) for name, x in draws.items()}
 
 
 def weighted_error(

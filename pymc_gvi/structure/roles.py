@@ -13,10 +13,10 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.compat import SOLVES, Cholesky
-from pymc_gvi.graph.interpreter import simulate
+from pymc_gvi.execute.interpreter import simulate
+from pymc_gvi.execute.rewrites import is_elementwise, split_checks
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import is_elementwise, split_checks
 
 Names = frozenset[str]
 NONE: Names = frozenset()

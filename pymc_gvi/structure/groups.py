@@ -13,11 +13,11 @@ from pytensor.tensor.shape import Shape, Shape_i
 from scipy import linalg
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.coupling import MANY, Gradient, probe
+from pymc_gvi.execute.rewrites import split_checks, substitute
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.rewrites import split_checks, substitute
-from pymc_gvi.graph.structure import MAX_TERMS, Structure
+from pymc_gvi.structure.coupling import MANY, Gradient, probe
+from pymc_gvi.structure.roles import MAX_TERMS, Structure
 
 #: With fewer groups, no majority can say which one is odd.
 MIN_GROUPS = 3

@@ -16,7 +16,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gvi.compat import DEFAULT_COMPILER
 from pymc_gvi.errors import GVIError, import_extra, log, quoted
-from pymc_gvi.graph.interpreter import Program
+from pymc_gvi.execute.interpreter import Program
 
 Function = Callable[..., list[np.ndarray]]
 

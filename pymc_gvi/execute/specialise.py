@@ -18,7 +18,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pymc_gvi import compat
-from pymc_gvi.graph.elementwise import Kernel
+from pymc_gvi.execute.elementwise import Kernel
 
 #: A constant is spread to the shape of a result this small, since NumPy is slow to broadcast.
 SMALL = 4096

@@ -1,0 +1,1 @@
+"""The stages that look for reasons not to trust a fit."""

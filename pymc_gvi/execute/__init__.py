@@ -1,0 +1,1 @@
+"""Running a PyTensor graph at many draws at once."""

@@ -1,0 +1,1 @@
+"""Which stages a call runs, and the running of them."""

@@ -1,0 +1,1 @@
+"""From q to draws: importance sampling, chains, modes and calibration."""

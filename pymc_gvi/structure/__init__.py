@@ -1,0 +1,1 @@
+"""What can be learnt of a model's shape: hierarchies, groups, series and sparsity."""
