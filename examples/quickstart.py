@@ -30,7 +30,7 @@ options = {"random_seed": 0, "progressbar": False}
 methods = {
     "NUTS": lambda: pm.sample(chains=4, cores=1, **options),
     "ADVI": lambda: pm.fit(30_000, **options).sample(4000, random_seed=0),
-    "GVI": lambda: gvi.sample(loss=gvi.BetaLoss(1.5), **options),
+    "GVI": lambda: gvi.sample(loss=gvi.BetaLoss("auto"), **options),
 }
 fits, table = {}, {}
 for name, method in methods.items():
