@@ -27,6 +27,7 @@ KINDS: dict[str, Scope] = {
     "bounded_divergence": "fit",
     "few_rows": "fit",
     "unclassified": "fit",
+    "modes": "q",
     "not_converged": "q",
     "not_mixed": "q",
     "poor_family": "q",
@@ -34,6 +35,8 @@ KINDS: dict[str, Scope] = {
     "not_resampled": "q",
     "too_narrow": "spread",
     "weak_calibration": "spread",
+    "mode_shares": "note",
+    "label_switching": "note",
     "lower_optimum": "note",
     "neighbours": "note",
 }

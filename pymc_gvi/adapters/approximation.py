@@ -9,7 +9,9 @@ from pymc.util import RandomState
 from pymc_gvi.adapters.opvi import FamilyApproximation, read_fit
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError
-from pymc_gvi.planning.drawing import Request, draw
+from pymc_gvi.objective.runtime import stoppable
+from pymc_gvi.planning.drawing import draw
+from pymc_gvi.sampling.request import Request
 from pymc_gvi.storage.record import findings_of
 from pymc_gvi.verdict import warn_of_each
 
@@ -79,7 +81,8 @@ class GVIApproximation(FamilyApproximation):
             include_transformed,
         )
         seed = self.rng.randint(2**30) if random_seed is None else random_seed
-        idata = draw(read_fit(self), request, as_generator(seed))
+        with stoppable():
+            idata = draw(read_fit(self), request, as_generator(seed))
         verdict = self._fit.verdict
         said = verdict.doubts if self._has_warned else verdict.about("fit", "spread")
         known = set(map(str, said))

@@ -4,37 +4,68 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import pymc as pm
 from numpy.typing import ArrayLike
+from pymc.util import RandomState
+from pymc.variational.opvi import Approximation
 
 from pymc_gvi.adapters.approximation import GVIApproximation
-from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.adapters.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import check_count
-from pymc_gvi.planning.drawing import Request, draw
+from pymc_gvi.families import Family
+from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
+from pymc_gvi.objective.partitioned import Partitioned
+from pymc_gvi.objective.runtime import stoppable
+from pymc_gvi.planning.drawing import check_request, draw
+from pymc_gvi.sampling.request import Request
 from pymc_gvi.storage.record import findings_of
 from pymc_gvi.verdict import warn_of_each
 
 
-def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
+def fit(
+    *,
+    loss: LossChoice = DEFAULT_LOSS,
+    divergence: DivergenceChoice = DEFAULT_DIVERGENCE,
+    family: str | Family | Approximation = "auto",
+    model: pm.Model | Partitioned | None = None,
+    random_seed: RandomState = None,
+    time_limit: float | None = None,
+    progressbar: bool = True,
+    **choices: Any,
+) -> GVIApproximation:
     """Fit a model by GVI, and return a PyMC ``Approximation``, as ``pm.fit`` does.
 
     Parameters
     ----------
+    loss
+        How each row is scored, such as ``BetaLoss("auto")`` against outliers.
+    divergence
+        How firmly the prior is held, such as ``Doubt()`` for one that may be wrong.
+    family
+        The form of the approximation q.
+    model
+        By default, the model in context.
+    random_seed
+        The same seed gives the same fit.
+    time_limit
+        Seconds. What there is by then comes back with a warning, as it does after Ctrl-C.
     progressbar
         Show a progress bar if the fit takes over a second.
     **choices
-        The arguments of :class:`GVI`: ``loss``, ``divergence``, ``family``, ``gradient``,
-        ``potentials``, ``starts``, ``start``, ``backend``, ``solver``, ``model`` and
-        ``random_seed``.
+        The other arguments of :class:`GVI`, which says more of these too: ``gradient``,
+        ``potentials``, ``starts``, ``start``, ``backend`` and ``solver``.
 
     Warns
     -----
     ConvergenceWarning
         If the fit should not be trusted. It is still returned.
     """
-    run = prepare(Choices.of(choices))
-    run.fit.problem.describe()
-    result = run.advance(progressbar=progressbar)
+    choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
+    with stoppable(time_limit):
+        run = prepare(Choices.of(choices | {"random_seed": random_seed}))
+        run.fit.problem.describe()
+        result = run.advance(progressbar=progressbar)
     warn_of_each(result.verdict.doubts, stacklevel=2)
     return GVIApproximation(result, run.seed)
 
@@ -42,6 +73,12 @@ def fit(*, progressbar: bool = True, **choices: Any) -> GVIApproximation:
 def sample(
     draws: int = 1000,
     *,
+    loss: LossChoice = DEFAULT_LOSS,
+    divergence: DivergenceChoice = DEFAULT_DIVERGENCE,
+    family: str | Family | Approximation = "auto",
+    model: pm.Model | Partitioned | None = None,
+    random_seed: RandomState = None,
+    time_limit: float | None = None,
     chains: int = 4,
     var_names: Sequence[str] | None = None,
     log_likelihood: bool = False,
@@ -55,6 +92,10 @@ def sample(
 
     Parameters
     ----------
+    loss
+        How each row is scored, such as ``BetaLoss("auto")`` against outliers.
+    divergence, family, model, random_seed
+        As in :func:`fit`. By default, the model is the one in context.
     draws, chains
         Draws per chain, and chains. Uncorrected draws are independent, so R-hat says nothing of
         them. Each corrected chain is several short ones end to end, and R-hat and ESS hold.
@@ -73,7 +114,7 @@ def sample(
         ``True`` gives the global parameters their sandwich spread, which holds even if the
         likelihood is wrong about the noise. With a label for each row, or a dict of those by
         observed variable, rows that share a label may also depend on each other.
-    progressbar, **choices
+    time_limit, progressbar, **choices
         As in :func:`fit`.
 
     Returns
@@ -89,13 +130,15 @@ def sample(
     """
     check_count("draws, the only argument without a keyword,", draws)
     request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
-    # Check the choices against the model and make the plan, before any work is done.
-    run = prepare(Choices.of(choices), request.checks)
-    request.check(run.fit)
-    run.fit.problem.describe()
-    # Run the plan's stages, which fit q and judge it.
-    result = run.advance(progressbar=progressbar)
-    # Draw from q, or from chains that start there, and label the draws.
-    idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
+    choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
+    with stoppable(time_limit):
+        # Check the choices against the model and make the plan, before any work is done.
+        run = prepare(Choices.of(choices | {"random_seed": random_seed}), request.checks)
+        check_request(run.fit, request)
+        run.fit.problem.describe()
+        # Run the plan's stages, which fit q and judge it.
+        result = run.advance(progressbar=progressbar)
+        # Draw from q, or from chains that start there, and label the draws.
+        idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
     warn_of_each(findings_of(idata), stacklevel=2)
     return idata

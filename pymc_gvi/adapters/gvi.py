@@ -21,8 +21,8 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
 from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.objective.partitioned import Partitioned
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.plan import Plan, run_stages, until_weighed
+from pymc_gvi.objective.runtime import fit_settings, stoppable
+from pymc_gvi.planning.plan import Plan, solve, until_weighed
 from pymc_gvi.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding, warn_of_each
 
@@ -56,14 +56,14 @@ class GVI(Inference):
     potentials
         ``"prior"`` or ``"data"`` for each Potential. Not needed under the log loss with KL.
     starts
-        How many starts to try. ``"auto"`` tries up to four, or under a robust loss up to 32 sets
+        How many starts to try. ``"auto"`` tries up to 48, or under a robust loss up to 32 sets
         of rows, as the model's cost allows.
     start
         Values that override the model's initial point. Under a robust loss, the fit stays at the
         optimum nearest to them.
     backend
         ``"numpy"`` interprets the model; ``"numba"``, ``"c"`` and ``"jax"`` compile it. ``"auto"``
-        compiles only what would loop in Python, such as a ``scan``.
+        compiles what would loop in Python, such as a ``scan``, and long chains if JAX is installed.
     solver
         ``"deterministic"`` minimises on fixed draws. ``"stochastic"`` runs Adam on fresh ones,
         and on minibatches for a network. ``"auto"`` takes it only for a network, a sparse GP or
@@ -192,7 +192,9 @@ class GVI(Inference):
             for callback in self._callbacks:
                 callback(approx, approx.hist[len(first.history) :], len(approx.hist))
 
-        self._adopt(self._run.advance(n, progressbar, theme, watch))
+        with stoppable():
+            fit = self._run.advance(n, progressbar, theme, watch)
+        self._adopt(fit)
 
     def _fit_in_pymc(
         self, n: int, score: bool | None, callbacks: Any, progressbar: bool, options: dict[str, Any]
@@ -200,7 +202,7 @@ class GVI(Inference):
         fit, self._callbacks = read_fit(self.approx), None
         if fit.is_adaptive or fit.problem.family.is_rough:
             with fit_settings():
-                weighed = finish(run_stages(until_weighed(self.plan).stages, fit, self._run.rng))
+                weighed = finish(solve(until_weighed(self.plan).stages, fit, self._run.rng))
             write_fit(self.approx, weighed.but(history=fit.history))
         if options.get("backend") is None and not {"fn_kwargs", "compile_kwargs"} & set(options):
             # The objective is one NumPy function, so there is nothing worth compiling.

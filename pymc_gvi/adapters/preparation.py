@@ -23,9 +23,10 @@ from pymc_gvi.objective.choices import DivergenceChoice, Labels, LossChoice, che
 from pymc_gvi.objective.family_choice import options_of
 from pymc_gvi.objective.partitioned import Partitioned, read_model
 from pymc_gvi.objective.problem import Problem
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.plan import Checks, Search
+from pymc_gvi.objective.runtime import fit_settings, untimed
+from pymc_gvi.planning.plan import Search
 from pymc_gvi.planning.run import Run
+from pymc_gvi.sampling.request import Checks
 from pymc_gvi.solvers.gaussian import Gaussian
 
 # Compared by identity, to tell a choice that was left out from one that was made.
@@ -60,6 +61,7 @@ class Choices:
         return cls(**keywords)
 
 
+@untimed()
 @fit_settings()
 def prepare(choices: Choices, checks: Checks = "always") -> Run:
     """Check the choices against the model, and make the plan."""
@@ -90,8 +92,7 @@ def prepare(choices: Choices, checks: Checks = "always") -> Run:
         guess = gaussian_of(previous, problem)
         fit = Fit(problem, guess, problem.target())
     else:
-        mean = problem.graph.start[: problem.family.size]
-        fit = Fit(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target())
+        fit = Fit.first(problem)
     starts = None if choices.starts == "auto" else int(choices.starts)
     again = previous is not None and problem.redescends and (starts != 1 or problem.chooses_power)
     if again:
@@ -126,7 +127,7 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         solver = before.solver if solver == "auto" else solver
     graph, partitions = read_model(model, choices.start)
     if not graph.bambi and hides_centring(graph.model):
-        warnings.warn(CENTRED, stacklevel=5)
+        warnings.warn(CENTRED, stacklevel=6)
     check_kinds(loss, divergence)
     check_rows(graph, loss)
     return Problem(

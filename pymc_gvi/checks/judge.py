@@ -7,7 +7,7 @@ import numpy as np
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
-from pymc_gvi.fitting.rivals import rivals
+from pymc_gvi.fitting.rivals import other_modes, rivals
 from pymc_gvi.fitting.shifts import next_shift
 from pymc_gvi.fitting.stages import train
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
@@ -52,7 +52,12 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
             fit.target.automatic[0],
         )
         return Verdict((runaway, *faults))
-    faults += [*rivals(fit, thetas), *_conflicts(fit, thetas), *train.cautions(problem, thetas)]
+    faults += [
+        *rivals(fit, thetas),
+        *other_modes(fit),
+        *_conflicts(fit, thetas),
+        *train.cautions(problem, thetas),
+    ]
     noise = np.zeros((1, len(problem.family.noise.order)))
     for block, caution in fit.objective.cautions(fit.params, noise):
         message = f"{block.divergence!r} on {quoted(block.names)} {caution}"
@@ -62,7 +67,7 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
     return Verdict(
         tuple(faults) if found.is_right else (*faults, *_solver(fit), *spills),
         found.pareto_k,
-        "importance sampling" if found.is_right else f"none: {reason}",
+        check.method(fit, "importance sampling") if found.is_right else f"none: {reason}",
         found.is_near,
         found.is_right,
         is_broken=any(x.scope == "fit" for x in faults) and not fit.is_optimal,

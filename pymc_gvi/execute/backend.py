@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import Variable, vectorize_graph
+from pytensor.graph import FunctionGraph, Variable, vectorize_graph
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gvi.compat import DEFAULT_COMPILER
 from pymc_gvi.errors import GVIError, import_extra, log, quoted
 from pymc_gvi.execute.interpreter import Program
+from pymc_gvi.execute.rewrites import rewrite
 
 Function = Callable[..., list[np.ndarray]]
 
@@ -30,11 +31,21 @@ def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise GVIError(f"backend must be one of {quoted(BACKENDS)}, got {backend!r}.")
     if backend == "jax":
-        config = import_extra("jax", "jax").config
-        # Importing PyTensor's dispatch turns double precision on for the whole process.
-        before = config.jax_enable_x64
-        import_module("pytensor.link.jax.dispatch")
-        config.update("jax_enable_x64", before)
+        _jax_dispatch()
+
+
+def _jax_dispatch() -> Callable:
+    config = import_extra("jax", "jax").config
+    # Importing PyTensor's dispatch turns double precision on for the whole process.
+    before, dispatch = config.jax_enable_x64, import_module("pytensor.link.jax.dispatch")
+    config.update("jax_enable_x64", before)
+    return dispatch.jax_funcify
+
+
+def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable:
+    """Return graphs as a function that JAX can trace."""
+    convert, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
+    return convert(FunctionGraph(list(inputs), outputs, clone=True))
 
 
 def build(
@@ -47,7 +58,7 @@ def build(
     if backend not in ("auto", "numpy"):
         return _Compiled(inputs, outputs, batched, backend)
     program = Program(inputs, outputs, batched)
-    if names := sorted({str(node.op) for node in program.one_by_one}):
+    if names := sorted({_name(node.op) for node in program.one_by_one}):
         _report(", ".join(names))
     if backend == "numpy":
         return program
@@ -56,6 +67,10 @@ def build(
     if any(isinstance(node.op, Scan | Elemwise) for node in program.one_by_one):
         return _Compiled(inputs, outputs, batched, DEFAULT_COMPILER)
     return _CompiledOnceItPays(program, inputs, outputs, batched) if program.loops else program
+
+
+def _name(op: Any) -> str:
+    return type(getattr(op, "scalar_op", getattr(op, "core_op", op))).__name__
 
 
 @cache

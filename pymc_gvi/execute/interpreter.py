@@ -31,6 +31,8 @@ from pymc_gvi.execute.random_kernels import new_seeds
 from pymc_gvi.execute.rewrites import by_value
 from pymc_gvi.execute.specialise import Schedule, Step, specialise
 
+#: A call of NumPy costs as much as computing this many elements.
+CALL_COST = 2000
 #: Simplifying a program costs about as much as this many calls.
 CALLS_TO_SPECIALISE = 4
 #: The most shapes of arguments that a program remembers.

@@ -26,7 +26,7 @@ from pytensor.tensor.basic import (
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, ProdWithoutZeros
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.sort import SortOp
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
@@ -118,6 +118,13 @@ def _reduce(op: Op, node: Apply, batched: Flags) -> Kernel | None:
         return ufunc.reduce(x, axis, dtype)
 
     return run
+
+
+@kernel.register(ProdWithoutZeros)
+def _product_without_zeros(op: Op, node: Apply, batched: Flags) -> Kernel:
+    axes = range(node.inputs[0].ndim) if op.axis is None else op.axis
+    axis = tuple(_from_end(a, node) for a in axes)
+    return lambda x: np.where(x == 0, 1, x).prod(axis) * x.any(axis)
 
 
 @kernel.register(CumOp)

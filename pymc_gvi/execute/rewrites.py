@@ -15,6 +15,7 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
+from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Constant, Variable, ancestors, rewrite_graph
 from pytensor.graph.basic import clone_get_equiv
 from pytensor.graph.traversal import graph_inputs, toposort
@@ -146,7 +147,8 @@ def _equals(variable: Variable, number: float) -> bool:
 def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
     """Write ``switch(c, f(a), f(b))`` as ``f(switch(c, a, b))``, so that f is computed once.
 
-    A Bernoulli's log density has this form, and f takes most of its time.
+    A Bernoulli's log density has this form, and f takes most of its time. Also write the chance
+    of a zero count, which a hurdle model takes from an incomplete beta function, as a power.
     """
     memo: dict[Variable, Variable] = {}
     for node in toposort(outputs):
@@ -154,6 +156,9 @@ def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
             merged = _merged(*substitute(node.inputs, memo) if memo else node.inputs)
             if merged is not None and merged.type == node.outputs[0].type:
                 memo[node.outputs[0]] = merged
+        elif is_elementwise(node.outputs[0], ps.BetaInc) and _equals(node.inputs[1], 1):
+            a, b, x = substitute(node.inputs, memo)
+            memo[node.outputs[0]] = x ** (a * b)
     return substitute(outputs, memo) if memo else list(outputs)
 
 
@@ -216,9 +221,29 @@ def with_gradient(
 
     To ``tidy`` the graph takes time, and saves more on large arrays.
     """
+    total = _with_differences(total)
     gradient = pt.grad(total, list(inputs), disconnected_inputs="ignore")
     outputs = [total, *extras, *gradient]
     return rewrite(outputs, "canonicalize") if tidy else outputs
+
+
+def _with_differences(total: Variable) -> Variable:
+    """Take the slopes of the incomplete beta and gamma functions in their shapes by differences.
+
+    PyTensor's own are loops over each element, which are a hundred times as dear.
+    """
+    memo: dict[Variable, Variable] = {}
+    for node in toposort([total]):
+        if is_elementwise(node.outputs[0], (ps.BetaInc, ps.GammaInc, ps.GammaIncC)):
+            *shapes, x = substitute(node.inputs, memo)
+            held = [disconnected_grad(y) for y in shapes]
+            result = node.op(*held, x)
+            for i in (i for i, y in enumerate(shapes) if not isinstance(y, Constant)):
+                step = 1e-5 * held[i] / pt.sqrt(1 + held[i])
+                up, down = (node.op(*held[:i], held[i] + y, *held[i + 1 :], x) for y in (step, -step))
+                result += (shapes[i] - held[i]) * disconnected_grad((up - down) / (2 * step))
+            memo[node.outputs[0]] = result
+    return substitute([total], memo)[0] if memo else total
 
 
 def with_dims_of(variable: Variable, tensor: Variable) -> Variable:

@@ -104,10 +104,6 @@ class BoundFamily(ABC):
     def from_gaussian(self, q: Gaussian) -> Params:
         """Return the member that is nearest to a Gaussian with the pilot's pattern."""
 
-    def for_chains(self, params: Params) -> Params:
-        """Return a member whose map from noise reaches far in every direction."""
-        return params
-
     def example(self) -> Params:
         """Return any member, for the shapes of the parameters."""
         return self.from_gaussian(Gaussian.independent(self.pilot, np.zeros(self.size), 1.0))
@@ -119,10 +115,6 @@ class BoundFamily(ABC):
     @abstractmethod
     def logq(self, params: Symbols, thetas: Variable) -> Variable:
         """Return the log density of any draws."""
-
-    def noise_of(self, params: Symbols, thetas: Variable) -> Variable | None:
-        """Invert :meth:`draw`, if that can be done cheaply."""
-        return None
 
     def own_logq(self, params: Symbols, noise: Variable) -> Variable:
         """Return the log density of the draws from this noise, which may need no inverse."""

@@ -111,14 +111,6 @@ class BoundConditional(BoundFamily):
             "driver_shift": np.zeros((g, g)),
         }
 
-    def for_chains(self, params: Params) -> Params:
-        """Take out thin tails and curves, which would hide from the chains what lies beyond."""
-        extra, slant = TAIL_RANGES * np.tanh(2 * params["tail"])
-        upper, lower = np.maximum([extra + slant, extra - slant], 0)
-        shares = np.array([upper + lower, upper - lower]) / 2 / TAIL_RANGES
-        flat = {name: 0 * params[name] for name in ("driver_shift", "quadratic")}
-        return params | flat | {"tail": np.arctanh(shares.clip(-0.99, 0.99)) / 2}
-
     def draw(self, params: Symbols, noise: Variable) -> Variable:
         g, r = self.drivers, len(self.core)
         columns, blocks = self._factors(params)

@@ -81,13 +81,6 @@ class FamilyFunctions:
         )
         return partial(program, energy), lambda points: slopes_only(points)[0]
 
-    def inverse(self, params: Params) -> Callable[[np.ndarray], list[np.ndarray]] | None:
-        """Return a function from draws to their noise, if the family has one."""
-        noise = self.family.noise_of(
-            {name: pt.constant(x) for name, x in params.items()}, self._thetas
-        )
-        return None if noise is None else Program([self._thetas], [noise])
-
     def slope(self, params: Params, thetas: np.ndarray) -> np.ndarray:
         """Return the gradient of log q with respect to each draw."""
         return self._slope(params, thetas)[0]

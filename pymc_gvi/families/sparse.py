@@ -8,7 +8,7 @@ from scipy.sparse import csgraph
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.execute.triangular import elimination
-from pymc_gvi.families.base import BoundFamily, Context
+from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.family import Family
 from pymc_gvi.families.sparse_density import BoundSparse, differences
 from pymc_gvi.structure.coupling import MAX_BLOCK, MAX_DENSE
@@ -54,7 +54,10 @@ def has_series(context: Context) -> bool:
         sizes = np.abs(changes - np.median(changes, axis=1, keepdims=True))
         met = (sizes > 1e-6 * sizes.max()).sum(axis=1)
         if (before[0, columns] >= 0).any() or 1 < met.max() <= MAX_NEIGHBOURS:
-            return True
+            # Laplace's method fails on steps with heavy tails, and a short series can do without.
+            far = context.prior_gradient(theta + 1e3 * nudges)[:, columns]
+            is_gaussian = np.allclose(far[1:] - far[0], 1e3 * changes, atol=sizes.max())
+            return is_gaussian or len(theta) > CHEAP_DENSE
     return False
 
 

@@ -24,6 +24,20 @@ UNFITTED = Verdict(
 
 
 @dataclass(frozen=True, eq=False)
+class Draws:
+    """Full flat draws, one chain after the other, with what was found in making them.
+
+    Only chains have ``stats``. ``calibrated`` holds the same draws with the sandwich spread.
+    """
+
+    thetas: np.ndarray
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    calibrated: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Fit:
     """A member of the family, the weights that it was fitted under, and what is known of it.
 
@@ -35,14 +49,18 @@ class Fit:
         Whether the search for an optimum is over, so that further fitting goes on from here.
     is_optimal
         Whether the solver met its stopping rule.
+    is_sketch
+        Whether q was left at the first Gaussian, since chains were to follow.
     error
         For each coordinate, how many sds the fit may be off through the solver's random draws.
     unsettled
         The observed variables whose automatic weight or anchor has not come to rest.
     log_loss_fit
         The Gaussian that was fitted under the log loss, to tell a collapse by.
-    rival
-        Another optimum that is nearly as good as the one that was chosen.
+    modes
+        A Gaussian at each mode that holds mass, the fit's own first, if there are several.
+    has_copies
+        Whether the posterior repeats a mode with its labels switched.
     references
         The explanations of the data that the robust losses are held against.
     history
@@ -54,13 +72,22 @@ class Fit:
     target: Target
     is_started: bool = False
     is_optimal: bool = False
+    is_sketch: bool = False
     error: np.ndarray = field(default_factory=lambda: np.zeros(0))
     unsettled: tuple[str, ...] = ()
     log_loss_fit: Gaussian | None = None
-    rival: Gaussian | None = None
+    modes: tuple[Gaussian, ...] = ()
+    has_copies: bool = False
     references: tuple[Reference, ...] = ()
     history: tuple[float, ...] = ()
     verdict: Verdict = UNFITTED
+    draws: Draws | None = None
+
+    @classmethod
+    def first(cls, problem: Problem) -> "Fit":
+        """Return a narrow Gaussian at the model's initial point."""
+        mean = problem.graph.start[: problem.family.size]
+        return cls(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target())
 
     def __deepcopy__(self, memo: dict) -> "Fit":
         return self  # It never changes, and copied graphs would lose track of their inputs.
@@ -102,6 +129,14 @@ class Fit:
             )
         return self.target.data
 
+    @property
+    def verdict_on_draws(self) -> Verdict:
+        """The verdict without the faults that chains or calibrating have mended."""
+        assert self.draws is not None
+        mended = self.verdict.about("q") if self.draws.stats else ()
+        mended += () if self.draws.calibrated is None else self.verdict.about("spread")
+        return self.verdict.revised(self.draws.findings, mended)
+
     def draw(self, noise: np.ndarray) -> np.ndarray:
         """Map rows of noise to unconstrained draws from q."""
         return self.problem.q.draw(self.params, noise)
@@ -125,6 +160,11 @@ class Fit:
     def finding(self, new: Iterable[Finding], old: Iterable[Finding] = ()) -> "Fit":
         """Return a copy whose verdict has ``new`` findings in the place of ``old`` ones."""
         return self.but(verdict=self.verdict.revised(new, old))
+
+    def with_modes(self, modes: tuple[Gaussian, ...]) -> "Fit":
+        """Keep some of the modes. With one or none, nothing is left to warn of."""
+        said = [x for x in self.verdict.findings if x.kind == "modes"]
+        return self.but(modes=modes) if modes[1:] else self.but(modes=()).finding((), said)
 
     def stepped(self, point: Params | Gaussian, value: float) -> "Fit":
         """Return the fit after a step that reached this value of the objective."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.outliers.explanations import APART
 from pymc_gvi.verdict import Finding
 
 OF_THE_SEARCH = ("breakdown", "rival", "lower_optimum")
@@ -17,18 +16,25 @@ def rivals(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     for reference in fit.references:
         found = [*reference.breakdown(fit.graph, mean), *reference.findings]
         yield from {x.kind: x for x in reversed(found)}.values()
-    if fit.rival is None:
-        return
-    gaps = np.abs(fit.rival.mean - mean) / np.maximum(thetas.std(axis=0), fit.rival.sd)
-    if gaps[column := int(gaps.argmax())] > APART:
-        name = fit.graph.layout.name_at(column)
+
+
+def other_modes(fit: Fit) -> Iterator[Finding]:
+    if fit.has_copies:
         yield Finding(
-            "rival",
+            "label_switching",
+            "The posterior is the same with some labels switched, and the draws keep to one order.",
+        )
+    if fit.modes:
+        own, other = fit.modes[:2]
+        gaps = np.abs(other.mean - own.mean) / np.maximum(own.sd, other.sd)
+        name = fit.graph.label_at(column := int(gaps.argmax()))
+        yield Finding(
+            "modes",
             f"There is a rival optimum, nearly as good as this one: {name!r} is "
-            f"{fit.rival.mean[column]:.3g} there and {mean[column]:.3g} here (unconstrained). The "
+            f"{other.mean[column]:.3g} there and {own.mean[column]:.3g} here (unconstrained). The "
             "draws cover one mode only.",
-            "Rule one out with a prior or an ordered transform, choose one with start= and "
-            "starts=1, or use pm.sample_smc.",
+            "Rule one out with a prior, or choose one with start= and starts=1. Under KL, "
+            "gvi.sample(correct=True) gives each its share.",
             name,
             gaps[column],
         )

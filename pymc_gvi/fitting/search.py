@@ -1,15 +1,12 @@
 """Find the right optimum cheaply, from several starts, before the final fit."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.gaussian_fitter import (
-    DEAR_STEP,
     FEW_STEPS,
     MAX_STEPS,
     GaussianFitter,
@@ -17,12 +14,12 @@ from pymc_gvi.fitting.gaussian_fitter import (
     Optimum,
     finish,
 )
+from pymc_gvi.fitting.modes import find_modes
 from pymc_gvi.fitting.outliers.concentration import explanations
-from pymc_gvi.fitting.outliers.explanations import APART
-from pymc_gvi.fitting.outliers.holding import RIVAL_GAP, hold
+from pymc_gvi.fitting.outliers.holding import hold
 from pymc_gvi.fitting.outliers.rows import Rows
 from pymc_gvi.fitting.outliers.wording import Reference
-from pymc_gvi.fitting.starts import dispersed_starts, first_point, held_scales
+from pymc_gvi.fitting.starts import first_point, held_scales
 from pymc_gvi.fitting.thinning import on_all_rows, stand_in_size, subsample
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.data import LocalData
@@ -30,8 +27,6 @@ from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian
 
-#: The most starts across the prior that are tried unasked.
-MOST_STARTS = 4
 #: Large data are searched on a subsample of this many rows, or this many for each parameter.
 SUBSAMPLE_ROWS, ROWS_PER_PARAMETER = 4000, 100
 #: The widths that are tried for the first guess.
@@ -41,17 +36,20 @@ FIRST_SDS = (0.5, 0.02, 1e-3, 1e-6)
 class OptimumSearch:
     """Searches for the optimum of the Gibbs posterior that the final fit starts from."""
 
-    def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator, is_brief: bool = False) -> None:
         #: The problem, in which the search replaces each power of "auto".
         self.problem = problem
         # One start cannot show whether a power holds.
         self._starts = None if starts == 1 and problem.chooses_power else starts
         self._rng = rng
+        # A Gaussian creeps along a funnel, and chains need no more than a rough one.
+        self._steps = FEW_STEPS if is_brief and not problem.redescends else MAX_STEPS
         self._given: np.ndarray | None = None
         self._problem = problem.gathered(stand_in_size(problem), rng).without_groups()
         self._fitter = GaussianFitter(self._problem, rng)
-        #: Another optimum that is nearly as good, if one was found.
-        self.rival: Optimum | None = None
+        #: The other modes that hold mass, and whether a mode has copies with switched labels.
+        self.others: list[Gaussian] = []
+        self.has_copies = False
         #: The fit under the log loss.
         self.plain: Optimum | None = None
         #: What the robust losses on rows and on groups are held against.
@@ -110,8 +108,8 @@ class OptimumSearch:
             main = replace(first, target=target)
             if not is_plain:
                 main = yield from fitter.anchored(target, first.q)
-            starts = dispersed_starts(fitter, main, self._starts, self._rng)
-            best = self._best(main, starts)
+            (best, *others), self.has_copies = find_modes(fitter, main, self._starts, self._rng)
+            self.others = [finish(self._on_all_rows(x)).q for x in others]
         if best.value == np.inf:
             self._refuse(best.target, best.q)
         return (yield from self._on_all_rows(best))
@@ -129,7 +127,7 @@ class OptimumSearch:
             held = replace(target, held=(scales, q.mean[scales]))
             q = (yield from fitter.settle(held, q, steps=FEW_STEPS)).q
         q = yield from fitter.loosened(target, q)
-        return (yield from fitter.settle(target, q))
+        return (yield from fitter.settle(target, q, steps=self._steps))
 
     def _first_guess(self, target: Target) -> Gaussian:
         """Choose the best of a few widths about the start. Too narrow a one dives into funnels."""
@@ -139,34 +137,6 @@ class OptimumSearch:
         if min(values) == np.inf:
             self._refuse(target, guesses[-1])
         return guesses[int(np.argmin(values))]
-
-    def _best(self, main: Optimum, starts: Iterator[Gaussian]) -> Optimum:
-        """Settle each start, and compare the optima under one set of weights."""
-        target, affordable = main.target, 1 + int(DEAR_STEP // (self._fitter.cost(main.target) + 1))
-        found = [main]
-        for q in islice(starts, (self._starts or min(MOST_STARTS, affordable)) - 1):
-            optimum = finish(self._fitter.anchored(target, q, [x for x in found if x.settled]))
-            if not any(optimum is x for x in found):
-                mean = self._problem.graph.wrapped(optimum.q.mean, main.q.mean)
-                found.append(replace(optimum, q=optimum.q.at(mean)))
-        if len(found) == 1:
-            return main
-        sound = [x for x in found if x.settled]
-        if not main.settled and not main.target.automatic:
-            # Newton's method may be slow where L-BFGS is not, so the main start stays in the race.
-            sound.append(main)
-        if not sound:
-            return min(found, key=lambda x: x.value == np.inf)
-        common = sound[0].target
-        if common.data.anchored:
-            common = replace(common, data=main.target.data)
-        values = np.array([self._fitter.value(common, x.q) for x in sound])
-        best = sound[int(np.argmin(values))]
-        for other, gap in zip(sound, values - values.min(), strict=True):
-            is_apart = other.settled and best.distance(other.q).max(initial=0) > APART
-            if gap < RIVAL_GAP and is_apart and _has_ridge(common, best.q.mean, other.q.mean):
-                self.rival = other
-        return best
 
     def _refuse(self, target: Target, q: Gaussian) -> None:
         full = self._problem.graph.with_start_state(self._fitter.draws(q))
@@ -182,9 +152,3 @@ class OptimumSearch:
             "steep pole, as a Gamma, Weibull or Beta has with a shape under 1 - 1 / beta. Use a "
             "beta nearer to 1, or model the log of the data."
         )
-
-
-def _has_ridge(target: Target, one: np.ndarray, other: np.ndarray) -> bool:
-    """Say whether the energy rises between two points, as it does not along one long valley."""
-    energies = target.energy(np.linspace(one, other, 17), gradient=False)[0]
-    return bool(energies.max() > energies[[0, -1]].max() + 0.5)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 
@@ -72,6 +73,19 @@ class Layout:
 
     def name_at(self, column: int) -> str:
         return next(slot.name for slot in self if column < slot.columns.stop)
+
+    def split(self, theta: Variable) -> dict[Variable, Variable]:
+        """Return each continuous variable as a graph of one flat draw."""
+        parts = pt.split(theta, [x.size for x in self.continuous], n_splits=len(self.continuous))
+        parts = parts if isinstance(parts, list) else [parts]
+        return {
+            x.input: pt.specify_shape(part if len(x.shape) == 1 else part.reshape(x.shape), x.shape)
+            for x, part in zip(self.continuous, parts, strict=True)
+        }
+
+    def joined(self, values: dict[Variable, Variable]) -> Variable:
+        """Invert :meth:`split`."""
+        return pt.concatenate([values[x.input].ravel() for x in self.continuous])
 
     def read(self, thetas: np.ndarray) -> dict[Variable, np.ndarray]:
         return {slot.input: slot.read(thetas) for slot in self}

@@ -20,6 +20,7 @@ from pymc_gvi.execute.rewrites import (
     merge_branches,
     split_checks,
     stabilise,
+    substitute,
     with_gradient,
 )
 from pymc_gvi.graph.layout import Layout
@@ -167,6 +168,28 @@ class Term:
             elif lost.size:
                 slopes[lost] = self._sum(self._guarded_gradient, thetas[lost], power, rows)[1]
         return values, slopes
+
+    def graph(self, theta: Variable, state: Variable, power: float, rows: Rows) -> Variable:
+        """Return :meth:`total` as a graph of one draw, and of the discrete variables' ``state``."""
+        is_whole = rows is ALL_ROWS
+        chosen, counts = self._pooled if is_whole else (rows, None)
+        count = len(np.arange(self.rows)[chosen])
+        values = self._arguments(
+            self._theta, power, chosen, np.ones(count) if counts is None else counts
+        )
+        given = {
+            x: pt.constant(np.asarray(y, x.dtype))
+            for x, y in zip(self._inputs(), values, strict=True)
+        }
+        flat = pt.concatenate([theta, state])
+        given |= {
+            x.input: flat[x.columns].reshape(x.shape).astype(x.input.dtype) for x in self._slots
+        }
+        return (
+            substitute([self._total], given)[0]
+            * self.scale
+            * (1 if is_whole else self.rows / max(count, 1))
+        )
 
     def _sum(
         self,

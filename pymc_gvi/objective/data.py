@@ -6,9 +6,10 @@ from typing import Protocol
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph import Variable
 
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rows import ALL_ROWS
+from pymc_gvi.graph.rows import ALL_ROWS, Rows
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.losses import Loss
 from pymc_gvi.losses.calibration import Calibration
@@ -159,17 +160,31 @@ class LocalData:
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.zeros(len(thetas)), np.zeros(())
         for name, weight in weights.items():
-            term, rows = self.terms[name], subset.get(name, ALL_ROWS)
-            shares, weight = None, weight * (1 if name in self.counted else self._scale or 1)
+            (rows, times), shares = self._scored(name, subset), None
             if name in self.counted:
-                rows, shares = self.counted[name]
+                (rows, shares), times = self.counted[name], 1.0
                 shares = shares.repeat(len(thetas) // len(shares), axis=0)
-            elif name in self.kept:
-                rows = np.intersect1d(self.kept[name], np.arange(term.rows)[rows])
-                weight *= len(self.kept[name]) / term.rows
-            value, slope = term.total(thetas, powers[name], rows, gradient, shares)
-            values, slopes = values + weight * value, slopes + weight * slope
+            value, slope = self.terms[name].total(thetas, powers[name], rows, gradient, shares)
+            values, slopes = values + weight * times * value, slopes + weight * times * slope
         return values, slopes
+
+    def graph(
+        self, theta: Variable, state: Variable, weights: Numbers, powers: Numbers, subset: Subset
+    ) -> Variable:
+        """Return :meth:`total` as a graph of one draw."""
+        total = pt.constant(0.0)
+        for name, weight in weights.items():
+            rows, times = self._scored(name, subset)
+            total += weight * times * self.terms[name].graph(theta, state, powers[name], rows)
+        return total
+
+    def _scored(self, name: str, subset: Subset) -> tuple[Rows, float]:
+        """Return the rows to score, and what their total over all the rows is multiplied by."""
+        rows, count = subset.get(name, ALL_ROWS), self.terms[name].rows
+        if name not in self.kept:
+            return rows, self._scale or 1
+        kept = self.kept[name]
+        return np.intersect1d(kept, np.arange(count)[rows]), (self._scale or 1) * len(kept) / count
 
     def traces(
         self, centre: np.ndarray, deviations: np.ndarray, powers: Numbers

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from pytensor.graph import Variable
 
 from pymc_gvi.solvers.centring import Centring
 from pymc_gvi.solvers.newton import Energy
@@ -41,3 +42,6 @@ class Fence:
     def energy(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         beyond = (thetas[:, : len(self.normal)] @ self.normal - self.offset).clip(0)
         return STIFFNESS * beyond**2, 2 * STIFFNESS * np.outer(beyond, self.normal)
+
+    def graph(self, theta: Variable) -> Variable:
+        return STIFFNESS * (theta @ self.normal - self.offset).clip(0, np.inf) ** 2

@@ -17,6 +17,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.prior import prior_term
+from pymc_gvi.graph.rows import ALL_ROWS
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.losses import Loss
 from pymc_gvi.objective.data import LocalData
@@ -92,6 +93,13 @@ class GroupLoss:
         values, slopes = self.studies.total(thetas, weights, self.powers, {}, gradient)
         more_values, more_slopes = self.rest.total(thetas, gradient=gradient)
         return values + more_values, slopes + more_slopes
+
+    def energy_graph(self, theta: Variable, state: Variable, temperature: float) -> Variable:
+        assert self.studies
+        assert self.rest
+        weights = {self.name: self.weight / temperature}
+        scored = self.studies.graph(theta, state, weights, self.powers, {})
+        return scored + self.rest.graph(theta, state, 1.0, ALL_ROWS)
 
     def _graphs(self, evidence: Evidence, anchor: np.ndarray) -> tuple[Observation, Variable]:
         groups, layout, k = self.groups, self.graph.layout, self.groups.columns.shape[1]

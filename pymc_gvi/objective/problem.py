@@ -119,6 +119,12 @@ class Problem:
         other._bind(family)
         return other
 
+    def without_series(self) -> "Problem":
+        """Return the problem in the automatic family that it would have with no sparse one."""
+        other = copy(self)
+        other._bind("auto", may_integrate=False)
+        return other
+
     def with_kl_blocks(self) -> "Problem":
         """Return the problem under KL, on the graphs that it has built for its blocks."""
         other = copy(self)
@@ -238,7 +244,7 @@ class Problem:
         )
         return tuple(x for x in found if x.loss != LogLoss())
 
-    def _bind(self, family: str | Family | BoundFamily) -> None:
+    def _bind(self, family: str | Family | BoundFamily, may_integrate: bool = True) -> None:
         if isinstance(family, BoundFamily):
             self.family, self.family_reason = family, "it was saved with the fit"
         else:
@@ -252,7 +258,9 @@ class Problem:
                 self.nearby[0],
                 lambda thetas: self._prior.total(self.graph.with_start_state(thetas))[1],
                 cache(partial(find_sums, self.graph, self.nearby[0])),
-                has_gradient and not (self.blocks or self.by_score or self.solver == "stochastic"),
+                may_integrate
+                and has_gradient
+                and not (self.blocks or self.by_score or self.solver == "stochastic"),
             )
             self.family, self.family_reason = family_choice.bind_family(family, context)
         #: The family's draws, density and steps, as functions of arrays.

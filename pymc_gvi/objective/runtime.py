@@ -2,16 +2,68 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from threading import Lock
+from time import monotonic
 
 import numpy as np
 import pytensor
 from threadpoolctl import ThreadpoolController
 
 from pymc_gvi.compat import TRANSIENT_FLAGS
+from pymc_gvi.errors import check_number
 
 _blas, _lock, _undo, _holders = Lock(), Lock(), ExitStack(), 0
+#: When the present call has to end. It is None unless the call can return what there is.
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
+
+
+class TimeUp(BaseException):
+    """Stops the work when its time limit has passed, as Ctrl-C does."""
+
+
+@contextmanager
+def stoppable(time_limit: float | None = None) -> Iterator[None]:
+    """Mark a call that returns what there is when it is stopped. Elsewhere, Ctrl-C is raised."""
+    if time_limit is not None:
+        check_number("time_limit, in seconds,", time_limit)
+    token = _deadline.set(monotonic() + (time_limit or np.inf))
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def stops() -> tuple[type[BaseException], ...]:
+    """Return what the work may catch, in order to return what there is."""
+    return () if _deadline.get() is None else (KeyboardInterrupt, TimeUp)
+
+
+def why_stopped(stop: BaseException) -> tuple[str, str]:
+    """Return a finding's kind and words. What remains of the call has no limit."""
+    _deadline.set(np.inf)
+    is_late = isinstance(stop, TimeUp)
+    return ("time_limit", "stopped at the time limit") if is_late else ("unfinished", "interrupted")
+
+
+def seconds_left() -> float:
+    return (_deadline.get() or np.inf) - monotonic()
+
+
+def check_time() -> None:
+    if seconds_left() < 0:
+        raise TimeUp
+
+
+@contextmanager
+def untimed() -> Iterator[None]:
+    """Let the work that hands a result over run to its end."""
+    token = _deadline.set(None)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 @cache

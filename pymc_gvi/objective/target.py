@@ -4,13 +4,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable, vectorize_graph
 from scipy import special
 
+from pymc_gvi.execute.rewrites import substitute
+from pymc_gvi.graph.rows import ALL_ROWS
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.objective.data import LOW_WEIGHT, Data, LocalData, Numbers, Subset
 from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.group_loss import GroupLoss
+from pymc_gvi.objective.runtime import check_time
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
 MAX_EXPANDED = 2**16
@@ -155,6 +160,7 @@ class Target:
         self, thetas: np.ndarray, gradient: Gradient = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the energy of each draw, and its gradient if asked."""
+        check_time()
         if self.held:
             (columns, centre), free = self.held, thetas.copy()
             free[:, columns], gaps = centre, (thetas[:, columns] - centre) / HELD_SD
@@ -171,6 +177,24 @@ class Target:
                 shares = np.exp(values[-1][:, None] - energies)[..., None]
                 slopes.append(np.where(shares > 0, shares * gradients, 0.0).sum(axis=1))
         return np.concatenate(values), np.concatenate(slopes)
+
+    def graph(self, theta: Variable) -> Variable | None:
+        """Return :meth:`energy`, up to a constant, as a graph of one draw, if the rows are at hand."""
+        scored, state = self.scored, pt.tensor(shape=self.states.shape[1:], dtype="float64")
+        if not isinstance(scored.data, LocalData):
+            return None
+        weights = {name: weight / self.temperature for name, weight in self.weights.items()}
+        parts = [
+            self.prior.graph(theta, state, 1.0, ALL_ROWS),
+            scored.data.graph(theta, state, weights, self.powers, scored.subset),
+            *(weights[name] * theta @ tilt for name, (_, tilt) in scored.tilts.items()),
+            *(x.energy_graph(theta, state, self.temperature) for x in self.groups if x.studies),
+            *(x.graph(theta) for x in self.fences),
+        ]
+        if not self.states.size:
+            return substitute([pt.add(*parts)], {state: pt.constant(np.zeros(0))})[0]
+        states = pt.constant(self.states.astype(float))
+        return -pt.logsumexp(-vectorize_graph(pt.add(*parts), {state: states}))
 
     def scored_losses(self, thetas: np.ndarray) -> np.ndarray:
         """Return the weighted losses of the rows and of the groups, at each full draw."""

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
 from pymc_gvi.checks import doubt, judge
-from pymc_gvi.fitting.fit import Fit, Steps
+from pymc_gvi.fitting.fit import Draws, Fit, Steps
 from pymc_gvi.fitting.stages import anneal, descend, extend, integrate, polish, start, train, weigh
-from pymc_gvi.sampling import check
+from pymc_gvi.objective.runtime import untimed
+from pymc_gvi.sampling import calibration, check, correction
+from pymc_gvi.sampling.chains import obstacle
+from pymc_gvi.sampling.request import Checks, Request
 from pymc_gvi.solvers.gaussian import Gaussian
-
-Checks = Literal["always", "never", "auto", "later"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Plan:
     solver, solver_reason
         ``"deterministic"`` or ``"stochastic"``, and why.
     stages
-        The stages in order, each with a ``name`` and a ``purpose``.
+        The stages of a fit in order, each with a ``name`` and a ``purpose``.
+    sample_stages
+        Those that :func:`~pymc_gvi.sample` runs at its defaults, with the same choices.
     """
 
     family: str
@@ -44,13 +46,16 @@ class Plan:
     solver: str
     solver_reason: str
     stages: tuple[Stage, ...]
+    sample_stages: tuple[Stage, ...] = ()
 
     def __str__(self) -> str:
         lines = [
             f"Family: {self.family}, because {self.family_reason}.",
             f"Solver: {self.solver}, because {self.solver_reason}.",
         ]
-        lines += [f"{i}. {x.name}: {x.purpose}" for i, x in enumerate(self.stages, 1)]
+        for title, stages in (("fit", self.stages), ("sample", self.sample_stages)):
+            lines += [f"{title} runs:"]
+            lines += [f"{i}. {x.name}: {x.purpose}" for i, x in enumerate(stages, 1)]
         return "\n".join(lines)
 
 
@@ -81,40 +86,69 @@ class Search:
 
 
 def make_plan(fit: Fit, search: Search) -> Plan:
-    problem = fit.problem
-    solver, reason = _solver(fit)
-    is_corrected = search.checks == "later" or (search.checks == "auto" and corrects_unasked(fit))
-    solving = _solving(fit, solver, is_corrected and problem.family.overfits, search.again)
-    stages = [*_starting(fit, search), *solving]
+    request, problem = Request(1, 1, correct="auto"), fit.problem
+    whole = *_fitting(fit, replace(search, checks=request.checks)), *drawing(request)
+    return Plan(
+        problem.family.name, problem.family_reason, *_solver(fit), _fitting(fit, search), whole
+    )
+
+
+def drawing(request: Request) -> tuple[Stage, ...]:
+    """Return the stages that take a fit to its draws."""
+    stages = []
+    if request.resample:
+        run = partial(correction.resample, request=request)
+        stages.append(Stage("resample", "Resample q's draws by their importance.", run))
+    elif request.correct:
+        purpose = "Unless q is shown to be right, draw by chains, and give each mode its share."
+        stages.append(Stage("correct", purpose, partial(correction.correct, request=request)))
+    stages.append(Stage("draw", "Otherwise take q's own draws.", partial(_draw, request=request)))
+    if request.calibrate is not False:
+        run = partial(calibration.calibrate, by=request.calibrate)
+        stages.append(Stage("calibrate", "Give the draws the sandwich spread.", run))
+    return tuple(stages)
+
+
+def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
+    """Pass a fit through stages, and yield it after each of their steps."""
+    for stage in stages:
+        result = stage._run(fit, rng)
+        fit = result if isinstance(result, Fit) else (yield from result)
+    return fit
+
+
+def solve(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
+    """Run stages that fit q, with nothing taken as settled."""
+    unsettled = tuple(fit.weights) if fit.is_adaptive else ()
+    return run_stages(
+        stages, fit.but(is_optimal=False, error=np.zeros(0), unsettled=unsettled), rng
+    )
+
+
+def _draw(fit: Fit, rng: np.random.Generator, request: Request) -> Fit:
+    with untimed():
+        return fit if fit.draws else fit.but(draws=Draws(correction.own_draws(fit, rng, request)))
+
+
+def _fitting(fit: Fit, search: Search) -> tuple[Stage, ...]:
+    problem, solver = fit.problem, _solver(fit)[0]
+    is_corrected = search.checks == "later" or (
+        search.checks == "auto" and correction.corrects_unasked(fit)
+    )
+    stages = [*_starting(fit, search, is_corrected), *_solving(fit, search, is_corrected)]
     is_small_gaussian = problem.family.name == "fullrank" and problem.family.size <= extend.MAX_SIZE
-    if search.may_extend and is_small_gaussian and solver == "deterministic" and not problem.blocks:
+    may_extend = search.may_extend and solver == "deterministic" and not problem.blocks
+    if may_extend and is_small_gaussian and not is_corrected:
         purpose = "If a Gaussian falls short, fit again in a family that can bend and be skewed."
-        solve = partial(run_stages, _solving(fit, solver, is_corrected))
-        stages.append(
-            Stage("extend", purpose, partial(extend.extend, solve=solve, is_corrected=is_corrected))
-        )
+        again = partial(solve, _solving(fit, search, False))
+        stages.append(Stage("extend", purpose, partial(extend.extend, solve=again)))
     if search.checks != "never" and not is_corrected:
         stages += _checking(fit, solver)
     is_robust = problem.redescends or fit.target.automatic
     if search.checks != "never" and is_robust and not problem.partitions:
         purpose = "Compare the spread with the sandwich, and see whether discounted rows cluster."
         stages.append(Stage("doubt", purpose, doubt.doubt))
-    return Plan(problem.family.name, problem.family_reason, solver, reason, tuple(stages))
-
-
-def corrects_unasked(fit: Fit) -> bool:
-    """Say whether ``correct="auto"`` runs chains on this fit, if q should need them."""
-    return fit.problem.is_automatic and check.can_correct(fit)
-
-
-def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
-    """Pass a fit through stages, and yield it after each of their steps."""
-    unsettled = tuple(fit.weights) if fit.is_adaptive else ()
-    fit = fit.but(is_optimal=False, error=np.zeros(0), unsettled=unsettled)
-    for stage in stages:
-        result = stage._run(fit, rng)
-        fit = result if isinstance(result, Fit) else (yield from result)
-    return fit
+    return tuple(stages)
 
 
 def until_weighed(plan: Plan) -> Plan:
@@ -134,7 +168,7 @@ def _solver(fit: Fit) -> tuple[str, str]:
     return "deterministic", "the objective has a gradient"
 
 
-def _starting(fit: Fit, search: Search) -> list[Stage]:
+def _starting(fit: Fit, search: Search, is_corrected: bool) -> list[Stage]:
     problem = fit.problem
     if problem.family.is_rough:
         return []
@@ -159,43 +193,50 @@ def _starting(fit: Fit, search: Search) -> list[Stage]:
     purpose = f"Fit a Gaussian by Newton's method from {origin}, to find the best optimum."
     if problem.redescends:
         purpose = "Find the rows that the model explains best, and the loss's optimum nearest them."
-    run = partial(start.search, starts=search.starts, guess=search.guess)
+    is_brief = is_corrected and problem.family.overfits
+    run = partial(start.search, starts=search.starts, guess=search.guess, is_brief=is_brief)
     return [Stage("start", purpose, run)]
 
 
 def _checking(fit: Fit, solver: str) -> list[Stage]:
-    if not check.obstacle(fit):
+    if not obstacle(fit):
         purpose = "Unless importance sampling has shown q to be right, measure its error by chains."
         return [Stage("check", purpose, check.check)]
-    is_cheap = check.least_work(fit, check.CHECK_DRAWS) < check.CHEAP / 4 and not anneal.suits(
-        fit.problem
-    )
+    is_cheap = fit.cost < 30_000 and not anneal.suits(fit.problem)
     if fit.problem.blocks and solver == "deterministic" and is_cheap and not fit.problem.partitions:
         purpose = "Fit the same family under KL, and measure the error of that."
         return [Stage("check", purpose, check.check_family)]
     return []
 
 
-def _solving(fit: Fit, solver: str, is_brief: bool, again: bool = False) -> tuple[Stage, ...]:
+def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
     problem, stages = fit.problem, []
     if problem.structure.is_network:
         stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
     elif problem.family.is_rough:
         purpose = "Fit the hyperparameters, with the rest integrated out by Laplace's method."
-        stages.append(Stage("integrate", purpose, partial(integrate.integrate, again=again)))
-    elif solver == "stochastic":
+        stages.append(Stage("integrate", purpose, partial(integrate.integrate, again=search.again)))
+        if problem.is_automatic:
+
+            def afresh(fit: Fit, rng: np.random.Generator) -> Steps:
+                return solve(
+                    (*_starting(fit, search, is_corrected), *_solving(fit, search, is_corrected)[:-1]), fit, rng
+                )
+
+            purpose = "If that failed, begin again in another family."
+            stages.append(Stage("retreat", purpose, partial(extend.retreat, solve=afresh)))
+    elif _solver(fit)[0] == "stochastic":
         stages.append(Stage("descend", "Run Adam on fresh draws at every step.", descend.descend))
     else:
         if fit.is_adaptive:
             purpose = "Settle the automatic weights, which depend on the fit."
             stages.append(Stage("weigh", purpose, weigh.weigh))
-        if anneal.suits(problem):
+        if is_corrected and problem.family.overfits:
+            purpose = "Leave the family at that Gaussian, since chains will follow."
+            stages.append(Stage("keep", purpose, lambda fit, _: fit.but(is_optimal=True, is_sketch=True)))
+        elif anneal.suits(problem):
             purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
-            epochs = anneal.BRIEF_EPOCHS if is_brief else anneal.MAX_EPOCHS
-            stages.append(Stage("anneal", purpose, partial(anneal.anneal, epochs=epochs)))
-        elif is_brief:
-            purpose = "Run L-BFGS on fixed draws for a while, since chains will follow."
-            stages.append(Stage("polish", purpose, polish.polish_briefly))
+            stages.append(Stage("anneal", purpose, anneal.anneal))
         else:
             purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
             stages.append(Stage("polish", purpose, polish.polish))

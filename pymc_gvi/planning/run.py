@@ -7,15 +7,12 @@ from rich.theme import Theme
 
 from pymc_gvi.checks.judge import judge_unfinished
 from pymc_gvi.fitting.fit import Fit, Steps
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.plan import Search, make_plan, run_stages
+from pymc_gvi.objective.runtime import fit_settings, stops, why_stopped
+from pymc_gvi.planning.plan import Search, make_plan, solve
 from pymc_gvi.planning.progress import progress_bar
 from pymc_gvi.verdict import Finding, Verdict
 
 STOPPED = Finding("unfinished", "A callback stopped the fit before it converged.")
-INTERRUPTED = Finding(
-    "unfinished", "The fit was interrupted before it converged.", "Pass it as family= to go on."
-)
 
 
 class Run:
@@ -40,7 +37,7 @@ class Run:
         ``watch`` sees the fit after each step, and may raise ``StopIteration`` to pause.
         """
         with fit_settings(), progress_bar("Fitting", progressbar, theme) as show:
-            steps = self._steps or run_stages(self.plan.stages, self.fit, self.rng)
+            steps = self._steps or solve(self.plan.stages, self.fit, self.rng)
             self._steps = None
             try:
                 last = np.inf if n is None else len(self.fit.history) + n
@@ -57,8 +54,10 @@ class Run:
                 self._steps = steps
                 self.fit = judge_unfinished(self.fit, self.rng, STOPPED)
                 return self.fit
-            except KeyboardInterrupt:
-                reason = INTERRUPTED
+            except stops() as stop:
+                kind, cause = why_stopped(stop)
+                message = f"The fit was {cause} before it converged."
+                reason = Finding(kind, message, "Pass it as family= to go on.")
             else:
                 self._steps = steps
                 capped = f"The fit reached its cap of {len(self.fit.history)} steps."

@@ -38,9 +38,17 @@ class Error:
 
     @property
     def is_large(self) -> bool:
+        return abs(self.size) > self._unit * MAX_ERROR and self.at_least > self._unit * SMALL_ERROR
+
+    @property
+    def is_small(self) -> bool:
+        """Whether even the far end of the noise is harmless, so that a noisy check passes less."""
+        return abs(self.size) + self.noise < self._unit * 2.5 * MAX_ERROR
+
+    @property
+    def _unit(self) -> float:
         # An sd that is off by the limit moves the outer quantiles by this much more.
-        unit = 1 if self.kind in ("mean", "sd") else QUANTILE
-        return abs(self.size) > unit * MAX_ERROR and self.at_least > unit * SMALL_ERROR
+        return 1 if self.kind in ("mean", "sd") else QUANTILE
 
     def __str__(self) -> str:
         if self.kind != "sd":
@@ -103,8 +111,8 @@ def _worst(
     ):
         between = theirs.reshape(batches, -1, len(sizes)).mean(axis=1).var(axis=0, ddof=1)
         noise = margin * np.sqrt(between / batches + ours.var(axis=0) / len(ours))
-        worst = np.argmax(np.abs(sizes) - noise)
-        yield Error(name, kind, float(sizes[worst]), float(noise[worst]))
+        for worst in {np.argmax(np.abs(sizes) + side * noise) for side in (-1, 1)}:
+            yield Error(name, kind, float(sizes[worst]), float(noise[worst]))
 
 
 def _varies(draws: np.ndarray, sd: np.ndarray) -> np.ndarray:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.fit import Draws, Fit
 from pymc_gvi.inputs import as_codes
+from pymc_gvi.objective.runtime import untimed
 from pymc_gvi.sampling import sandwich
 from pymc_gvi.verdict import Finding
 
@@ -23,11 +24,13 @@ def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
     return clusters
 
 
-def calibrated(
-    fit: Fit, thetas: np.ndarray, calibrate: Any
-) -> tuple[np.ndarray, dict[str, str], tuple[Finding, ...]]:
-    """Return the mapped draws, the attributes that describe them, and any warning."""
-    clusters = clusters_of(fit, calibrate)
+@untimed()
+def calibrate(fit: Fit, rng: np.random.Generator, by: Any) -> Fit:
+    """Map the fit's draws. ``by`` is the argument ``calibrate``."""
+    assert fit.draws is not None
+    if fit.verdict.is_broken:
+        return fit
+    draws, thetas, clusters = fit.draws, fit.draws.thetas, clusters_of(fit, by)
     found = sandwich.estimate(fit, thetas, clusters)
     labels, unit = list(map(fit.graph.label_at, found.columns)), "cluster" if clusters else "row"
     attributes = {
@@ -42,4 +45,5 @@ def calibrated(
         "Pool rare categories, or model the dependence with group effects.",
         "".join(weak[:1]),
     )
-    return found.mapped(thetas), attributes, (warning,) * bool(weak)
+    findings, attributes = draws.findings + (warning,) * bool(weak), draws.attributes | attributes
+    return fit.but(draws=Draws(thetas, draws.stats, attributes, findings, found.mapped(thetas)))

@@ -1,59 +1,40 @@
-"""Short Hamiltonian chains that start from q, and run in its noise until their error is small."""
+"""Short Hamiltonian chains that start from q, and run until their error is small."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 
+from pymc_gvi.execute.interpreter import CALL_COST
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.sampling.interweaving import Interweaving
-from pymc_gvi.solvers.hamiltonian import Chains
+from pymc_gvi.objective.runtime import seconds_left
+from pymc_gvi.sampling.compiled import compiled_path
+from pymc_gvi.sampling.frames import frame_for
+from pymc_gvi.sampling.mixing import standard_error
+from pymc_gvi.solvers.hamiltonian import Chains, State
 
-#: A call of NumPy costs as much as this many elements, and the chains' own steps this many calls.
-CALL_COST, OWN_CALLS = 2000, 100
-#: More chains share that cost, but each has to warm up, and is shorter afterwards. That matters
-#: less if importance sampling has shown q to be near.
-MIN_CHAINS, MAX_CHAINS, MAX_CHAINS_IF_NEAR = 16, 64, 200
+#: The draws that the chains are judged on, even if fewer are wanted.
+DRAWS = 4000
+#: The standard error, in sds, at which they stop, and above which they have not mixed.
+TOLERANCE, LIMIT = 0.06, 0.1
+#: The elements that they may compute, and those that take as long as compiling a path.
+BUDGET, COMPILER_COST = 2e11, 5e8
 #: The transitions in each window of the warm-up. The last tunes the step size alone.
-WARM_UP, WARM_UP_IF_NEAR = (8, 12, 6), (8,)
-#: The sweeps of interweaving that end a warm-up, to fill the necks that it did not enter.
-FIRST_SWEEPS = 6
-#: The most gradients that a chain takes, however cheap they are.
-MAX_GRADIENTS = 15_000
-#: The standard error is that of a batch of draws, of which there are at least this many.
-MIN_BATCHES = 64
-#: If over this share of the paths diverge, or mixing is slow, every third transition is fine.
-FEW_DIVERGENCES, FINE_EVERY = 0.004, 3
-#: Divergences even then mark a region that the chains enter seldom, which the spread between
-#: batches misses. The error is raised by this many times their share.
-PER_DIVERGENCE = 1.5
-#: A chain has found another mode if its potential lies this many spreads below the others'.
-FAR_HIGHER = 20
-#: The quantiles whose error counts, and the Normal density at each.
-LEVELS, DENSITIES = np.array([0.1, 0.5, 0.9]), np.array([0.1755, 0.3989, 0.1755])
+WARM_UP = (6, 10, 6)
+
+Region = Callable[[np.ndarray], np.ndarray]
 
 
-def least_work(fit: Fit, draws: int) -> float:
-    """Estimate the elements computed for this many draws, if the chains mix well."""
-    count, leapfrogs = _chain_count(fit, draws), 1.5 * fit.problem.family.size**0.25
-    return (sum(WARM_UP) + draws / count) * leapfrogs * (_overhead(fit) + count * fit.cost)
-
-
-def _chain_count(fit: Fit, draws: int) -> int:
-    """Return the number of chains that gives this many draws soonest."""
-    warm_up = WARM_UP_IF_NEAR if _starts_near(fit) else WARM_UP
-    best = np.sqrt(draws * _overhead(fit) / (sum(warm_up) * (fit.cost + 1)))
-    return int(np.clip(best, MIN_CHAINS, MAX_CHAINS_IF_NEAR if _starts_near(fit) else MAX_CHAINS))
-
-
-def _starts_near(fit: Fit) -> bool:
-    """Say whether the chains start near the posterior. A flexible q is changed for their map."""
-    return fit.verdict.is_near and not fit.problem.family.overfits
-
-
-def _overhead(fit: Fit) -> int:
-    """Return the cost of a gradient that does not grow with the chains."""
-    return CALL_COST * (OWN_CALLS + fit.target.calls)
+def obstacle(fit: Fit) -> str | None:
+    """Say why chains are not run on this fit unasked, if that is so."""
+    if fit.problem.blocks:
+        return "there is no posterior to compare with under this divergence"
+    if fit.problem.structure.is_network:
+        return "a network's weights have too many modes"
+    if (
+        fit.problem.partitions and not fit.target.stand_in
+    ) or 10 * DRAWS * fit.target.cost > BUDGET:
+        return "the model or its data are too large for chains"
+    return None
 
 
 class ShortChains:
@@ -63,155 +44,146 @@ class ShortChains:
     ----------
     multiple
         The number of chains is a multiple of this.
+    region
+        Says which draws belong to the mode that is being sampled.
     """
 
-    def __init__(self, fit: Fit, draws: int, multiple: int, rng: np.random.Generator) -> None:
-        problem, has_gradient = fit.problem, not fit.problem.without_gradient
-        fit = fit.but(point=problem.family.for_chains(fit.params))
-        self.count = -(-_chain_count(fit, draws) // multiple) * multiple
-        self._gradient_cost = _overhead(fit) + self.count * fit.cost
-        potential, force = problem.q.potential(fit.params, fit.target.energy)
-        if not has_gradient:
-            potential = partial(_without_gradient, fit)
-        noise = rng.standard_normal((self.count, len(problem.family.noise.order)))
-        self._chains = Chains(potential, force if has_gradient else None, noise, rng, _wall(fit))
-        self._interweaving, self._rng = Interweaving(fit, _wall(fit)), rng
-        self._inverse = problem.q.inverse(fit.params) if self._interweaving.scales.size else None
-        self._wrapped = partial(fit.graph.wrapped, centre=fit.draw(0 * noise[:1]))
-        self._is_padding = problem.family.noise.order < 0
+    def __init__(
+        self,
+        fit: Fit,
+        draws: int,
+        multiple: int,
+        rng: np.random.Generator,
+        region: Region = lambda x: np.ones(len(x), bool),
+    ) -> None:
+        self._fit, self._rng, self._region = fit, rng, region
+        # More chains share the cost of a call, but each has to warm up, and is shorter afterwards.
+        overhead, cost = (
+            CALL_COST * (100 + fit.target.calls),
+            fit.target.cost + fit.problem.family.cost,
+        )
+        draws, multiple = max(draws, DRAWS), np.lcm(multiple, 2)
+        best = np.clip(np.sqrt(draws * overhead / (sum(WARM_UP) * (cost + 1))), 16, 96)
+        self.count = int(-(-best // multiple) * multiple)
+        self.length, self._gradient_cost = -(-draws // self.count), overhead + self.count * cost
+        self.frame = frame = frame_for(fit)
+        start = frame.start(self.count, rng)
+        self.chains = Chains(frame.potential, frame.force, *start, rng, self._is_allowed)
+        self._centre = np.median(self.chains.state.draws, axis=0)
         self._record: list[dict[str, np.ndarray]] = []
-        #: The share of the paths that diverged, in each of the transitions with the finest steps.
-        self._diverging: list[float] = []
-        self._stride, self._is_warm, self._is_retuned = 1, False, False
-        self._windows = WARM_UP_IF_NEAR if _starts_near(fit) else WARM_UP
-        self.transitions = 0
-        #: The coordinate in which a chain has left for a far higher mode, if one has.
-        self._escape: int | None = None
+        self._stride, self._may_compile = 1, fit.problem.backend != "numpy" and bool(frame.force)
+        #: A draw at which a chain has left for a far higher mode, if one has.
+        self.escape: np.ndarray | None = None
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
         self.error, self.slowest = np.inf, 0
 
-    def run(self, draws: int, tolerance: float, limit: float, budget: float) -> Iterator[None]:
-        """Yield after each transition, until ``draws`` of them are within ``tolerance``.
-
-        They stop early if the ``budget`` of elements cannot bring them within ``limit``.
-        """
-        chains, length = self._chains, -(-draws // self.count)
-        most = min(budget / self._gradient_cost, MAX_GRADIENTS)
-        if not self._is_warm:
-            yield from self._warm_up(self._windows)
-        wanted, errors = max(length, len(self._record)), [np.inf] * 3
+    def run(self) -> Iterator[None]:
+        """Yield after each transition, until the draws are good or the budget cannot make them so."""
+        chains, most = self.chains, min(BUDGET / self._gradient_cost, 40_000)
+        yield from self.warm_up()
+        wanted, errors = self.length, [np.inf] * 4
         while True:
-            first, start = chains.gradients, self.transitions
-            while len(self._record) * self._stride < wanted:
-                self._transition(length)
+            first, start = chains.gradients, chains.transitions
+            while len(self._record) * self._stride < wanted or len(self._record) < self.length:
+                self._compile_if_it_pays(wanted - len(self._record) * self._stride)
+                self._transition()
                 yield
-                if chains.gradients > most and len(self._record) >= length:
+                if self.escape is not None:
+                    return
+                if chains.gradients > most and len(self._record) >= self.length:
                     break
-            if self._escape is not None:
-                self.error, self.slowest = 1.0, self._escape
+            self.error, self.slowest = standard_error(self.kept())
+            # Divergences mark a region that is entered too seldom, which no spread can show.
+            self.error += self.diverging
+            if DEBUG:
+                print(
+                    f"  T{chains.transitions} g{chains.gradients}x{self.count} err {self.error:.3f} {self._fit.graph.label_at(self.slowest)} div {self.diverging:.3f} eps {chains.step_size:.3f} L {chains.metric.longest:.1f} jax {type(chains.path).__name__} t {time.perf_counter() - T0[0]:.2f}"
+                )
+            if self.error <= TOLERANCE or chains.gradients > most:
                 return
-            self.error, self.slowest = _standard_error(self.batches(length))
-            # A chain that interweaving has taken into a neck diverges there, and does no harm.
-            penalty = PER_DIVERGENCE / 10 if self._inverse is not None else PER_DIVERGENCE
-            self.error += penalty * float(np.mean(self._diverging or [0]))
-            if self.error <= tolerance or chains.gradients > most:
-                return
-            taken = len(self._record) * self._stride
-            if self.error > 1.5 * tolerance and not self._is_retuned:
-                # Slow chains may still have been on their way, and now know the shape better.
-                self._is_retuned = True
-                yield from self._warm_up((max(taken // 2, WARM_UP[1]), WARM_UP[-1]))
-                continue
             errors.append(self.error)
-            if self.error > 0.9 * errors[-4]:
-                return  # Lengthening the chains three times has not helped.
-            rate = (chains.gradients - first) / max(self.transitions - start, 1)
-            if first + rate * taken * (self.error / limit) ** 2 > most:
+            taken = len(self._record) * self._stride
+            rate = (chains.gradients - first) / max(chains.transitions - start, 1)
+            if self.error > 0.9 * errors[-5] or rate * taken * (self.error / LIMIT) ** 2 > 4 * most:
                 return
-            wanted = int(taken * np.clip(1.15 * (self.error / tolerance) ** 2, 1.25, 2.5))
-            # The longer the chains need to mix, the longer they remember where they began.
-            del self._record[: len(self._record) // 8]
+            wanted = int(taken * np.clip(1.15 * (self.error / TOLERANCE) ** 2, 1.25, 2))
+            # Slow chains remember where they began. By now they also know the shape better, and
+            # one chain of so many has too little say in that to bias its own draws.
+            del self._record[: len(self._record) // 4]
+            if self.error > 1.2 * TOLERANCE:
+                yield from self._adapt((min(taken // 3, 60), WARM_UP[-1]), is_first=False)
 
-    def kept(self, length: int, name: str = "draws") -> np.ndarray:
-        """Return at most ``length`` evenly spaced entries of each chain, chain by chain."""
-        length = min(length, len(self._record))
+    def warm_up(self) -> Iterator[None]:
+        if not self.chains.transitions:
+            yield from self._adapt(WARM_UP[-1:] if self._fit.verdict.is_near else WARM_UP)
+
+    def kept(self, name: str = "draws", length: int | None = None) -> np.ndarray:
+        """Return evenly spaced entries of each chain, chain by chain."""
+        length = min(length or self.length, len(self._record))
         places = len(self._record) - 1 - np.arange(length)[::-1] * len(self._record) // length
         return np.stack([self._record[i][name] for i in places], axis=1)
 
-    def batches(self, length: int) -> np.ndarray:
-        """Return the kept draws in batches that are nearly independent of each other."""
-        draws = self.kept(length)
-        parts = int(np.clip(MIN_BATCHES // self.count, 1, max(draws.shape[1] // 25, 1)))
-        draws = draws[:, draws.shape[1] % parts :]
-        return draws.reshape(self.count * parts, -1, draws.shape[-1])
-
     @property
     def has_draws(self) -> bool:
-        return len(self._record) > 1
+        return len(self._record) > 3
 
-    def _warm_up(self, windows: tuple[int, ...]) -> Iterator[None]:
+    @property
+    def diverging(self) -> float:
+        """The share of the recorded transitions that diverged."""
+        return float(np.mean([x["diverging"] for x in self._record]))
+
+    def _adapt(self, windows: tuple[int, ...], is_first: bool = True) -> Iterator[None]:
+        chains = self.chains
         for i, transitions in enumerate(windows, 1):
-            yield from self._chains.tune(transitions, learns_metric=i < len(windows))
-            self.transitions += transitions
-        for _ in range(FIRST_SWEEPS):
-            self._interweave()
-        self._record, self._diverging, self._stride, self._is_warm = [], [], 1, True
+            states, moves = [], np.zeros(self.count)
+            for moved in chains.tune(transitions):
+                states.append(chains.state)
+                moves += moved
+                self._compile_if_it_pays(self.length)
+                yield
+            # A chain that began on a wall, or far out, can neither mix nor show the spread. Later,
+            # a slow one is evidence of a hard region, and stays.
+            low, middle, high = np.quantile(chains.state.values, [0.25, 0.5, 0.75])
+            is_stuck = (moves == 0) | (chains.state.values > middle + 4 * (high - low) + 5)
+            chains.replace(is_stuck & is_first)
+            if chains.is_exact and is_first:
+                return
+            if i < len(windows) and not is_stuck.all():
+                late = states[transitions // 3 :: transitions // 60 + 1]
+                parts = (np.stack(x, axis=1)[~is_stuck] for x in zip(*late, strict=True))
+                seen = State(*(x.reshape(-1, *x.shape[2:]) for x in parts))
+                points, chains.metric = self.frame.learn(seen, chains.state, self._rng)
+                chains.place(points)
 
-    def _interweave(self) -> None:
-        if self._inverse is not None:
-            state = self._chains.state
-            thetas = self._interweaving.sweep(state.draws, self._rng)
-            points = np.where(self._is_padding, state.points, self._inverse(thetas)[0])
-            self._chains.jump(points, (thetas != state.draws).any(axis=1))
+    def _compile_if_it_pays(self, transitions: int) -> None:
+        """Work is counted, and not timed, so that a seed gives the same draws."""
+        chains = self.chains
+        within = np.pi / 2 * chains.metric.longest / chains.step_size - 2
+        work = chains.gradients + transitions * within * (chains.transitions > 2 * WARM_UP[0])
+        is_worthwhile = within > 1 and work * self._gradient_cost > COMPILER_COST
+        if self._may_compile and is_worthwhile and seconds_left() > 10:
+            chains.path, self._may_compile = compiled_path(self.frame, chains) or chains.path, False
 
-    def _transition(self, length: int) -> None:
-        is_tight = self._is_retuned or self._chains.divergence_rate > FEW_DIVERGENCES
-        stats = self._chains.transition(is_tight and self.transitions % FINE_EVERY == 0)
-        self._interweave()
-        self.transitions += 1
-        values, draws = self._chains.state.values, self._chains.state.draws
+    def _transition(self) -> None:
+        stats, (_, values, _, draws) = self.chains.transition(), self.chains.state
         low, middle, high = np.sort(values)[len(values) // 4 :: len(values) // 4][:3]
-        if values.min() < middle - FAR_HIGHER * (1 + high - low):
-            self._escape = int(np.abs(draws[values.argmin()] - np.median(draws, axis=0)).argmax())
-        if stats["is_fine"][0] or not is_tight:
-            self._diverging.append(stats["diverging"].mean())
-        if self.transitions % self._stride == 0:
-            self._record.append(stats | {"draws": self._wrapped(self._chains.state.draws)})
-        if len(self._record) >= 3 * length:
+        if values.min() < middle - 20 * (1 + high - low):
+            self.escape, self.error = draws[values.argmin()], 1.0
+            self.slowest = int(np.abs(self.escape - self._centre).argmax())
+        if self.chains.transitions % self._stride == 0:
+            self._record.append(stats | {"draws": self._fit.graph.wrapped(draws, self._centre)})
+        if len(self._record) >= 3 * self.length:
             self._record, self._stride = self._record[::-2][::-1], 2 * self._stride
 
-
-def _standard_error(batches: np.ndarray) -> tuple[float, int]:
-    """Return the largest error of a quantile or a log sd, in sds, and its coordinate."""
-    count, _, size = batches.shape
-    errors = []
-    for part in np.array_split(batches, batches.size // 2**22 + 1, axis=2):
-        part = np.ascontiguousarray(part.transpose(2, 0, 1))
-        ranked = np.sort(part.reshape(len(part), -1), axis=1)
-        cuts = ranked[:, (LEVELS * ranked.shape[1]).astype(int)].T[..., None, None]
-        means = (part <= cuts).mean(axis=-1) / DENSITIES[:, None, None]
-        ends = ranked[:, [len(ranked.T) // 200, -1 - len(ranked.T) // 200]].T[..., None, None]
-        squares = ((part.clip(*ends) - ranked.mean(axis=1)[:, None, None]) ** 2).mean(axis=-1)
-        with np.errstate(all="ignore"):
-            log_sds = squares / squares.mean(axis=1, keepdims=True) / 2
-        errors.append(np.vstack([means, log_sds[None]]).std(axis=-1, ddof=1).max(axis=0))
-    error = np.nan_to_num(np.concatenate(errors)[:size] / np.sqrt(count), nan=1.0)
-    return float(error.max()), int(error.argmax())
+    def _is_allowed(self, thetas: np.ndarray) -> np.ndarray:
+        """Also keep the chains off the plateau of a bounded loss, where most rows are ignored."""
+        target = self._fit.target
+        shares = target.ignored(target.complete(thetas)) if self._fit.problem.redescends else {}
+        return np.all([self._region(thetas), *(x <= 0.5 for x in shares.values())], axis=0)
 
 
-def _without_gradient(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the potential, with the gradient that it would have if q were exact."""
-    thetas, logq = fit.problem.q.draw_with_logq(fit.params, noise)
-    return fit.target.energy(thetas, False)[0] + logq + (noise**2).sum(axis=1) / 2, noise, thetas
+import os
+import time
 
-
-def _wall(fit: Fit) -> Callable[[np.ndarray], np.ndarray] | None:
-    """Keep the chains off the plateau of a bounded loss, where most rows are ignored."""
-    if not fit.problem.redescends:
-        return None
-
-    def is_allowed(thetas: np.ndarray) -> np.ndarray:
-        shares = fit.target.ignored(fit.target.complete(thetas))
-        return np.max(list(shares.values()), axis=0) <= 0.5
-
-    return is_allowed
+DEBUG = os.environ.get("DBG")
+T0 = [0.0]

@@ -58,9 +58,13 @@ class Pattern:
         r = len(self.core)
         return x[:, :r], x[:, r:].T.reshape(*self.blocks.shape, len(x))
 
+    def join(self, core: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        """Invert :meth:`split`."""
+        return core.__array_namespace__().concat([core, blocks.reshape(-1, len(core)).T], axis=1)
+
     def pad(self, x: np.ndarray) -> np.ndarray:
         """Put the last axis of ``x`` into the order of the noise, with zeros as padding."""
-        return np.where(self.order < 0, 0.0, x[..., self.order])
+        return x.__array_namespace__().where(self.order < 0, 0.0, x[..., self.order])
 
     def noise(self, rng: np.random.Generator, draws: int) -> np.ndarray:
         """Return antithetic Normal draws, with exact second moments wherever q has a parameter.
@@ -81,6 +85,10 @@ class Pattern:
             blocks = _orthonormal((blocks - blocks @ core @ core.T / half).mT)
             x = np.hstack([core, blocks.transpose(1, 0, 2).reshape(half, -1)])
         return np.vstack([x, -x])
+
+
+def _times(matrices: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return x * matrices if matrices.shape[1] == 1 else matrices @ x
 
 
 def _orthonormal(x: np.ndarray) -> np.ndarray:
@@ -131,14 +139,16 @@ class Gaussian:
     def scale(self, noise: np.ndarray) -> np.ndarray:
         """Return ``L noise`` for each draw, in the order of the coordinates."""
         core, blocks = self.pattern.split(noise)
-        leaves = (self.blocks @ blocks).reshape(-1, len(noise)).T + core @ self.border.T
-        return np.hstack([core @ self.core.T, leaves])[:, self.pattern.places]
+        leaves = _times(self.blocks, blocks) + (self.border @ core.T).reshape(blocks.shape)
+        return self.pattern.join(core @ self.core.T, leaves)[:, self.pattern.places]
 
     def whiten(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return ``L' slope`` for each draw, split like the noise."""
         padded = self.pattern.pad(slopes)
         core, blocks = self.pattern.split(padded)
-        return core @ self.core + padded[:, len(self.core) :] @ self.border, self.blocks.mT @ blocks
+        return core @ self.core + padded[:, len(self.core) :] @ self.border, _times(
+            self.blocks.mT, blocks
+        )
 
     @property
     def border(self) -> np.ndarray:

@@ -4,61 +4,87 @@ It matches the spread of the draws to the inverse spread of their gradients, whi
 Gaussian even if the draws are too narrow. nutpie adapts its metric in the same way.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-#: Up to this many coordinates, all correlations are learnt. Beyond it, those of this many.
-MAX_DENSE, DENSE_LEAD = 400, 30
+#: Up to this many coordinates, all correlations are learnt. Beyond it, those along the leading
+#: coordinates, and along the widest and the steepest directions: this many of each.
+MAX_DENSE, FEW = 400, 8
 
 
-@dataclass(frozen=True, eq=False)
-class Metric:
-    """``x = scales * (root u)``, where the symmetric ``root`` acts on the leading coordinates.
+class Metric(NamedTuple):
+    """``point = centre + scales * (root unit)``, in operations that JAX can trace too.
 
-    ``longest`` is the sd of u in the direction where that is largest.
+    The symmetric ``root`` acts within the span of an orthonormal ``basis``, or with None on all
+    coordinates. ``longest`` is the sd of the units in the direction where that is largest.
     """
 
+    centre: np.ndarray
     scales: np.ndarray
     root: np.ndarray
+    basis: np.ndarray | None
     longest: float = 1.0
 
     @classmethod
     def identity(cls, size: int) -> "Metric":
-        return cls(np.ones(size), np.eye(0))
+        basis = None if size <= MAX_DENSE else np.eye(size, 3 * FEW)
+        return cls(np.zeros(size), np.ones(size), np.eye(size if basis is None else 3 * FEW), basis)
 
     @classmethod
     def fitted(cls, points: np.ndarray, slopes: np.ndarray) -> "Metric":
-        count, size = points.shape
-        points, slopes = points - points.mean(axis=0), slopes - slopes.mean(axis=0)
+        """The first half of the rows should come from other chains than the second."""
+        centre, pull, size = points.mean(axis=0), slopes.mean(axis=0), points.shape[1]
+        points, slopes, basis = points - centre, slopes - pull, None
         # Chains that have not moved tell nothing, and a flat direction has no gradient.
-        scales = np.sqrt((points.std(axis=0) + 1e-3) / (slopes.std(axis=0) + 1e-3))
+        scales = np.sqrt((points.std(axis=0) + 1e-100) / (slopes.std(axis=0) + 1e-100))
+        scales = np.where(points.any(axis=0) & slopes.any(axis=0), scales, 1.0)
         points, slopes = points / scales, slopes * scales
-        lead = size if size <= MAX_DENSE else DENSE_LEAD
+        if size > MAX_DENSE:
+            # A direction that is found in some draws looks wider there than it is.
+            (seen, points), (steep, slopes) = (np.array_split(x, 2) for x in (points, slopes))
+            basis = np.linalg.qr(np.hstack([np.eye(size, FEW), _widest(seen), _widest(steep)]))[0]
+            points, slopes = points @ basis, slopes @ basis
+        count, width = points.shape
         # Shrinking both towards their common diagonal leaves alone what the draws cannot show.
-        spread, steepness = (x[:, :lead].T @ x[:, :lead] / count for x in (points, slopes))
-        ridge = np.diag(np.diag(spread) + 1e-6) * (0.01 + 0.3 * lead / count)
+        spread, steepness = (x.T @ x / count for x in (points, slopes))
+        ridge = np.diag(np.sqrt(np.diag(spread) * np.diag(steepness)) + 1e-12)
+        ridge *= 1e-4 + 0.3 * (width / count) ** 2
         half = _power(steepness + ridge, 0.5)
         inverse = np.linalg.inv(half)
         root = _power(inverse @ _power(half @ (spread + ridge) @ half, 0.5) @ inverse, 0.5)
-        whitened = np.linalg.solve(root, points[:, :lead].T)
+        units = np.linalg.solve(root, points.T)
         # A sample covariance overstates its largest eigenvalue, by Marchenko and Pastur's factor.
-        widest = np.linalg.norm(whitened, 2) / (np.sqrt(count) + np.sqrt(lead))
-        return cls(scales, root, max(widest, whitened.std(axis=1).max(), 1.0))
+        widest = np.linalg.eigvalsh(units @ units.T)[-1] ** 0.5 / (count**0.5 + width**0.5)
+        metric = cls(centre, scales, root, basis, max(widest, units.std(axis=1).max(), 1.0))
+        # The mean gradient takes the noise out of the mean, wholly so for a Gaussian.
+        return metric._replace(centre=metric.points(-metric.pull(pull[None]))[0])
 
-    def push(self, momenta: np.ndarray) -> np.ndarray:
-        """Turn rows of u into rows of x."""
-        return self._turned(momenta.copy()) * self.scales
+    def points(self, units: np.ndarray) -> np.ndarray:
+        return self.centre + self._turned(units, self.root) * self.scales
+
+    def units(self, points: np.ndarray) -> np.ndarray:
+        return self._turned((points - self.centre) / self.scales, np.linalg.inv(self.root))
 
     def pull(self, slopes: np.ndarray) -> np.ndarray:
-        """Turn gradients with respect to x into gradients with respect to u."""
-        return self._turned(slopes * self.scales)
+        """Turn gradients with respect to points into gradients with respect to units."""
+        return self._turned(slopes * self.scales, self.root)
 
-    def _turned(self, rows: np.ndarray) -> np.ndarray:
-        rows[:, : len(self.root)] = rows[:, : len(self.root)] @ self.root
-        return rows
+    @property
+    def log_volume(self) -> float:
+        return float(np.log(self.scales).sum() + np.linalg.slogdet(self.root)[1])
+
+    def _turned(self, rows: np.ndarray, root: np.ndarray) -> np.ndarray:
+        if self.basis is None:
+            return rows @ root
+        within = rows @ self.basis
+        return rows + (within @ root - within) @ self.basis.T
+
+
+def _widest(rows: np.ndarray) -> np.ndarray:
+    return rows.T @ np.linalg.eigh(rows @ rows.T)[1][:, -FEW:]
 
 
 def _power(matrix: np.ndarray, power: float) -> np.ndarray:
     values, vectors = np.linalg.eigh(matrix)
-    return vectors * np.maximum(values, 1e-12 * values.max()) ** power @ vectors.T
+    return vectors * np.maximum(values, 1e-14 * values.max()) ** power @ vectors.T

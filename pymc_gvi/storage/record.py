@@ -47,7 +47,7 @@ class Record:
             _findings(settings["findings"]) if "findings" in settings else _classified(settings),
             pareto_k=np.nan if settings["pareto_k"] is None else settings["pareto_k"],
             checked=settings.get("checked", "none: the fit was saved before chains checked fits"),
-            is_right=settings.get("checked") == "importance sampling",
+            is_right=settings.get("checked", "").startswith("importance sampling"),
             is_broken=False,
         )
 

@@ -91,15 +91,7 @@ class Structure:
 def find_structure(graph: ModelGraph) -> Structure:
     layout = graph.layout
     densities = graph.priors | graph.potentials
-    # Products are looked for in the parameters, since a log density has products of its own.
-    parameters = [
-        *graph.express([x for rv in graph.free.values() for x in rv.owner.inputs]),
-        *(
-            x.logp if x.distribution is None else x.distribution
-            for x in graph.observations.values()
-        ),
-        *graph.potentials.values(),
-    ]
+    parameters = parameter_graphs(graph)
     uses = _free_variables(graph, [*densities.values(), *parameters])
     involves = {name: uses.get(logp, NONE) - {name} for name, logp in densities.items()}
     effects = {slot.name: involves[slot.name] for slot in layout.continuous if involves[slot.name]}
@@ -132,7 +124,7 @@ def find_structure(graph: ModelGraph) -> Structure:
                 if slot.name in scales
                 else not (graph.start[slot.columns].any() and graph.default_start[slot.name].any())
             )
-            is_larger = slot.size > 1 and all(layout[name].size <= slot.size for name in others)
+            is_larger = slot.size > 1 and _axes(factor) and all(layout[name].size <= slot.size for name in others)
             # A factor behind a link, as in shape / exp(X @ b), is no multiple of the variable.
             is_linked = _is_bounded(factor, uses, graph.constrained[slot.name])
             if is_scaled and is_offset and is_larger and not (slot.discrete or is_linked):
@@ -153,6 +145,18 @@ def find_structure(graph: ModelGraph) -> Structure:
         frozenset(inputs),
         has_products,
     )
+
+
+def parameter_graphs(graph: ModelGraph) -> list[Variable]:
+    """Return the graphs to look for products in, since a log density has products of its own."""
+    return [
+        *graph.express([x for rv in graph.free.values() for x in rv.owner.inputs]),
+        *(
+            x.logp if x.distribution is None else x.distribution
+            for x in graph.observations.values()
+        ),
+        *graph.potentials.values(),
+    ]
 
 
 def _scaled_columns(effect: Slot, scale: Slot) -> Iterator[tuple[int, np.ndarray]]:

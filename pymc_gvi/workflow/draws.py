@@ -13,8 +13,8 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.objective.labels import entry_labels
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.drawing import Request, unlabelled
+from pymc_gvi.planning.drawing import drawn
+from pymc_gvi.sampling.request import Request
 from pymc_gvi.sampling.sandwich import DRAWS
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -72,8 +72,9 @@ def own_thetas(fit: Fit, idata: ArviZData) -> np.ndarray:
     if is_corrected and "calibrated" not in posterior.attrs and count >= DRAWS / 2:
         return fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
     count = DRAWS if is_corrected else int(np.clip(2e7 // fit.cost, DRAWS, 10 * DRAWS))
-    with fit_settings():
-        return unlabelled(fit, Request(count, 1, correct=is_corrected), np.random.default_rng(0))[1]
+    draws = drawn(fit, Request(count, 1, correct=is_corrected), np.random.default_rng(0)).draws
+    assert draws is not None
+    return draws.thetas
 
 
 def labelled_as_weights(rows: xr.Dataset, idata: ArviZData, model: pm.Model | None) -> xr.Dataset:

@@ -14,7 +14,8 @@ from pymc_gvi.compat import ArviZData, as_generator, from_arviz, smooth_weights
 from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.objective.labels import labelled
-from pymc_gvi.planning.drawing import Request, draw
+from pymc_gvi.planning.drawing import draw
+from pymc_gvi.sampling.request import Request
 from pymc_gvi.storage import record
 from pymc_gvi.storage.groups import pointwise_groups
 from pymc_gvi.storage.restoring import restore_fit

@@ -12,7 +12,8 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.drawing import Request, unlabelled
+from pymc_gvi.planning.drawing import drawn
+from pymc_gvi.sampling.request import Request
 from pymc_gvi.workflow.folds import Folds
 from pymc_gvi.workflow.parallel import run_each, warn_of
 from pymc_gvi.workflow.refits import refit
@@ -57,10 +58,12 @@ def _predictive_densities(
     fit: Fit, rows: Mapping[str, np.ndarray], request: Request, seed: int
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     """Return the log predictive density of some rows of each observed variable, and warnings."""
-    fit, thetas, correction, _ = unlabelled(fit, request, np.random.default_rng(seed))
+    fit = drawn(fit, request, np.random.default_rng(seed))
+    assert fit.draws is not None
+    thetas = fit.draws.thetas
     densities, share = {}, 1 / len(thetas)
     for name, chosen in rows.items():
         parts = np.split(chosen, range(1000, len(chosen), 1000))
         logps = (fit.data.terms[name].pointwise(["logp"], thetas, rows=x)[0] for x in parts)
         densities[name] = np.concatenate([special.logsumexp(x, axis=0, b=share) for x in logps])
-    return densities, tuple(map(str, correction.verdict(fit).about("fit", "q")))
+    return densities, tuple(map(str, fit.verdict_on_draws.about("fit", "q")))

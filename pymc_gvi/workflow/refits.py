@@ -15,8 +15,9 @@ from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.graph.term import Gradient, Term
 from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
 from pymc_gvi.objective.data import LocalData, Numbers
-from pymc_gvi.planning.plan import Checks, Search
+from pymc_gvi.planning.plan import Search
 from pymc_gvi.planning.run import Run
+from pymc_gvi.sampling.request import Checks
 from pymc_gvi.solvers.lbfgs import lbfgs
 
 #: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.

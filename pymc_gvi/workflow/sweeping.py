@@ -18,8 +18,8 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.choices import check_kinds
-from pymc_gvi.planning.drawing import Request, draw
-from pymc_gvi.planning.plan import Checks
+from pymc_gvi.planning.drawing import check_request, draw
+from pymc_gvi.sampling.request import Checks, Request
 from pymc_gvi.storage.record import findings_of
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
@@ -100,7 +100,7 @@ def sweep(
     usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
     request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
     path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed, request.checks)
-    request.check(path.run.fit)
+    check_request(path.run.fit, request)
     read = partial(_draw, request, seed)
     found, _ = path.fit(read, client, progressbar)
     said = {

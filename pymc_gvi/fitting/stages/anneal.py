@@ -23,8 +23,6 @@ TRAVEL_JITTER, FINAL_JITTER = 1.0, 0.2
 PROBE_DRAWS = 128
 #: A fit that takes over this many epochs is in a slow valley, and none takes over the second.
 SLOW_EPOCHS, MAX_EPOCHS = 8, 40
-#: The epochs that are run if chains follow.
-BRIEF_EPOCHS = 8
 #: A driver that moves this many sds in an epoch, and the same way as before, has not arrived.
 DRIFT = 0.02
 
@@ -33,14 +31,14 @@ def suits(problem: Problem) -> bool:
     return problem.family.local_size >= MANY_LOCALS
 
 
-def anneal(fit: Fit, rng: np.random.Generator, epochs: int = MAX_EPOCHS) -> Steps:
+def anneal(fit: Fit, rng: np.random.Generator) -> Steps:
     """Step until the fit stops drifting, and then more gently if the noise of the steps matters."""
     family = fit.problem.family
     probe = family.noise.noise(rng, max(family.noise.min_draws, PROBE_DRAWS))
     drivers, steps = family.driver_columns, _Steps(rng)
     top_rate, is_final = STEP_RATE, False
     changes: list[np.ndarray] = []
-    while len(changes) < epochs and not fit.is_optimal:
+    while len(changes) < MAX_EPOCHS and not fit.is_optimal:
         before, jitter = fit, FINAL_JITTER if is_final else TRAVEL_JITTER
         fit, has_trend = yield from steps.epoch(fit, top_rate, jitter)
         moved = shifts(before, fit, probe)

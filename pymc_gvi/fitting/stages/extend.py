@@ -1,4 +1,4 @@
-"""Go on in the conditional family, if a Gaussian that was chosen automatically falls short."""
+"""Go on in another family, if the one that was chosen automatically falls short."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,9 @@ from pymc_gvi.solvers.gaussian import Gaussian
 MAX_SIZE = 150
 
 
-def extend(
-    fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps], is_corrected: bool
-) -> Steps:
+def extend(fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps]) -> Steps:
     """``solve`` runs the stages that fit and judge a family."""
-    # Chains correct a Gaussian that is near in less time than a second family takes.
-    suffices = fit.verdict.is_near if is_corrected else fit.verdict.is_right
-    if fit.problem.family.name != "fullrank" or suffices or fit.verdict.warnings:
+    if fit.problem.family.name != "fullrank" or fit.verdict.is_right or fit.verdict.warnings:
         return fit
     problem = fit.problem.in_family("conditional")
     start = Gaussian.of(problem.family.pilot, *fit.problem.q.moments(fit.params))
@@ -27,3 +23,12 @@ def extend(
         return fit
     log.info("A Gaussian fell short, so the fit went on in the conditional family.")
     return wider
+
+
+def retreat(fit: Fit, rng: np.random.Generator, solve: Callable[..., Steps]) -> Steps:
+    """Begin again in another family if the sparse one failed. ``solve`` runs a whole plan."""
+    if fit.is_optimal:
+        return fit
+    problem = fit.problem.without_series()
+    log.info(f"The sparse family failed, so the fit began again in the {problem.family.name} one.")
+    return (yield from solve(Fit.first(problem).but(history=fit.history), rng))

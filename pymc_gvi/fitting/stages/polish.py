@@ -16,8 +16,6 @@ TOLERANCE = 0.01
 STALL_TOLERANCE = 0.05
 #: The most steps on the first fixed draws, and on each larger set.
 MAX_STEPS, MAX_LATER_STEPS = 1500, 150
-#: The steps that are taken if chains follow.
-BRIEF_STEPS = 80
 #: The fixed draws suffice if fresh ones move no mean or log sd by more than this many sds.
 DRAWS_TOLERANCE = 0.06
 #: Elements computed per step that the first fixed draws may cost, and that any may.
@@ -57,14 +55,6 @@ def polish(fit: Fit, rng: np.random.Generator) -> Steps:
         if is_steady or is_hopeless or len(noise) >= most:
             return fit
         noise, before = family.noise.noise(rng, min(4 * len(noise), most + most % 2)), fit
-
-
-def polish_briefly(fit: Fit, rng: np.random.Generator) -> Steps:
-    """Get near enough for chains to mix well. They measure what is left."""
-    pattern, draws = fit.problem.family.noise, first_draws(fit)
-    noise, unseen = pattern.noise(rng, draws), pattern.noise(rng, draws)
-    fit, distance, _ = yield from minimise(fit, noise, BRIEF_STEPS, unseen)
-    return fit.but(is_optimal=bool(np.isfinite(distance)))
 
 
 def first_draws(fit: Fit) -> int:

@@ -12,11 +12,11 @@ from pymc_gvi.solvers.gaussian import Gaussian
 
 
 def search(
-    fit: Fit, rng: np.random.Generator, starts: int | None, guess: Gaussian | None = None
+    fit: Fit, rng: np.random.Generator, starts: int | None, guess: Gaussian | None = None, is_brief: bool = False
 ) -> Steps:
     if fit.is_started:
         return fit
-    problem, searcher = fit.problem, OptimumSearch(fit.problem, starts, rng)
+    problem, searcher = fit.problem, OptimumSearch(fit.problem, starts, rng, is_brief)
     steps = searcher.search(guess)
     while True:
         try:
@@ -39,7 +39,8 @@ def search(
         references=tuple(searcher.references),
         is_started=True,
         unsettled=() if optimum.settled and not problem.without_gradient else fit.unsettled,
-        rival=searcher.rival and searcher.rival.q,
+        modes=(optimum.q, *searcher.others) if searcher.others else (),
+        has_copies=searcher.has_copies,
         log_loss_fit=searcher.plain and searcher.plain.q,
     )
 

@@ -1,0 +1,129 @@
+"""Look for other modes, from dozens of starts in one batch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from scipy import special
+
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.gaussian_fitter import DEAR_STEP, GaussianFitter, Optimum, finish
+from pymc_gvi.fitting.outliers.explanations import APART
+from pymc_gvi.objective.labels import on_own_scale
+from pymc_gvi.objective.problem import Problem
+from pymc_gvi.objective.target import Target
+from pymc_gvi.solvers.batch import minimise_each
+from pymc_gvi.solvers.gaussian import Gaussian
+
+#: The most starts that are tried unasked, the steps from each, and the most that are then fitted.
+MOST_STARTS, STEPS, MOST_FITTED = 48, 40, 8
+#: A mode whose Gaussian trails by this many nats is taken to hold under 1% of the mass.
+GAP = 7.0
+
+
+def find_modes(
+    fitter: GaussianFitter, main: Optimum, wanted: int | None, rng: np.random.Generator
+) -> tuple[list[Optimum], bool]:
+    """Return the modes that hold mass, the best first, and whether one has relabelled copies."""
+    problem, found, has_copies = fitter.problem, [main], False
+    count = (
+        wanted - 1
+        if wanted
+        else int(min(MOST_STARTS, 5 * DEAR_STEP // (STEPS * main.target.cost + 1)))
+    )
+    ends = _ends(problem, main, count, rng) if count and main.q.mean.size else np.zeros((0, 0))
+    for _ in range(MOST_FITTED):
+        if len(ends):
+            is_copy = _are_copies(problem, found[-1].q, ends)
+            is_apart = _have_ridges(main.target, found[-1].q.mean, ends)
+            ends, has_copies = ends[is_apart & ~is_copy], has_copies or any(is_apart & is_copy)
+        if not len(ends):
+            break
+        known, start, ends = [x for x in found if x.settled], main.q.at(ends[0]), ends[1:]
+        optimum = finish(fitter.anchored(main.target, start, known))
+        mean = problem.graph.wrapped(optimum.q.mean, main.q.mean)
+        if optimum.settled and not any(optimum is x for x in found):
+            found.append(replace(optimum, q=optimum.q.at(mean)))
+    # Newton's method may be slow where L-BFGS is not, so an unsettled start stays in the race.
+    sound = [x for x in found if x.settled or not x.target.automatic] or [main]
+    if not sound[1:]:
+        return sound, bool(has_copies)
+    common = replace(sound[0].target, data=main.target.data)
+    values, modes = np.array([fitter.value(common, x.q) for x in sound]), []  # type: ignore[var-annotated]
+    for i in np.argsort(values, kind="stable")[: np.sum(~(values > values.min() + GAP))]:
+        mean = sound[i].q.mean[None]
+        # Along a curved valley, a Gaussian may come to rest in several places.
+        is_far = all(x.distance(sound[i].q)[_shared(problem)].max(initial=0) > APART for x in modes)
+        if is_far and all(_have_ridges(common, x.q.mean, mean)[0] for x in modes):
+            is_new = not any(_are_copies(problem, x.q, mean)[0] for x in modes)
+            modes, has_copies = modes + [sound[i]] * is_new, has_copies or not is_new
+    return modes, bool(has_copies)
+
+
+def restarted(fit: Fit, theta: np.ndarray, rng: np.random.Generator) -> Fit | None:
+    """Return the fit at the mode that a chain has found, unless it is held where it is."""
+    problem = fit.problem
+    if problem.redescends or problem.family.is_rough or problem.without_gradient:
+        return None
+    start = Gaussian.independent(problem.family.pilot, theta, fit.sample(64, rng).std(axis=0) / 10)
+    found = finish(GaussianFitter(problem, rng).anchored(fit.target, start))
+    return fit.but(point=found.q, target=found.target).with_modes(()).judged(is_near=False)
+
+
+def _ends(problem: Problem, main: Optimum, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Take starts downhill, and return those that end low enough to matter, the lowest first."""
+    q, layout, structure = main.q, problem.graph.layout, problem.structure
+    # The joint density is highest in a funnel's neck, so such scales stay where they are.
+    is_free = np.isin(np.arange(layout.size), layout.indices(structure.centred_scales), invert=True)
+
+    def precondition(slopes: np.ndarray) -> np.ndarray:
+        return q.scale(q.pattern.join(*q.whiten(slopes * is_free))) * is_free
+
+    starts = np.vstack([q.mean, *_starts(problem, main, rng, count)])[: count + 1]
+    moves = is_free & _shared(problem)
+    ends = minimise_each(main.target.energy, np.where(moves, starts, q.mean), precondition, STEPS)
+    ends = problem.graph.wrapped(ends, q.mean)
+    energies = main.target.energy(ends, gradient=False)[0]
+    # A lower mode may be far wider.
+    low = ends[np.argsort(energies)[: np.sum(energies < energies[0] + 3 * GAP)]]
+    return low[_have_ridges(main.target, ends[0], low)] if len(low) else low
+
+
+def _shared(problem: Problem) -> np.ndarray:
+    """Mark the coordinates other than group effects."""
+    layout = problem.graph.layout
+    return np.isin(np.arange(layout.size), layout.indices(problem.structure.effects), invert=True)
+
+
+def _starts(
+    problem: Problem, main: Optimum, rng: np.random.Generator, count: int
+) -> Iterator[np.ndarray]:
+    """Yield the fit's mirror image, points across the prior, and points on the way to those."""
+    q, origin = main.q, problem.graph.start[: len(main.q.mean)]
+    yield 2 * origin - q.mean
+    probes = problem.graph.with_start_state(np.vstack([origin, origin + 0.01]))
+    curvature = np.diff(main.target.prior.total(probes)[1], axis=0)[0] / 0.01
+    spread = np.abs(q.mean - origin) + 10 * q.sd
+    spread[curvature > 0] = curvature[curvature > 0] ** -0.5
+    levels = rng.permuted(np.tile(np.arange(count)[:, None], len(origin)), axis=0)
+    noise = special.ndtri((levels + rng.uniform(0.2, 0.8, levels.shape)) / count)
+    # Under a vague prior, most of it is of no interest.
+    near = np.minimum((np.abs(q.mean - origin) + 3 * q.sd) / spread, 1)
+    shrunk = near ** (rng.random((count, 1)) * (np.arange(count)[:, None] % 2))
+    yield origin + spread * shrunk * noise
+
+
+def _have_ridges(target: Target, theta: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Say whether the energy rises on the way to each point, as it does not along one valley."""
+    lines = np.linspace(np.broadcast_to(theta, others.shape), others, 13)
+    energies = target.energy(lines.reshape(-1, len(theta)), gradient=False)[0].reshape(13, -1)
+    sides = np.minimum.accumulate(energies), np.minimum.accumulate(energies[::-1])[::-1]
+    return (energies > np.maximum(*sides) + 0.5).any(axis=0)
+
+
+def _are_copies(problem: Problem, q: Gaussian, thetas: np.ndarray) -> np.ndarray:
+    """Say whether each point holds the same values as a mode, only in other places."""
+    points = np.vstack([q.mean + q.sd, q.mean, thetas])
+    wide, own, *others = np.hstack(list(on_own_scale(problem.graph, points).values()))
+    order = np.argsort(own)
+    return (np.abs(np.sort(others) - own[order]) <= np.abs(wide - own)[order] + 1e-12).all(axis=1)
