@@ -63,13 +63,17 @@ class GVIApproximation(FamilyApproximation):
 
         The arguments are those of :func:`pymc_gvi.sample`. With ``return_inferencedata=False`` the
         result is PyMC's own ``MultiTrace``, by PyMC's slower route. ``include_transformed`` adds
-        the unconstrained values.
+        the unconstrained values. A restored fit whose q fell short, and was corrected unasked, is
+        corrected again.
         """
         if not return_inferencedata:
             if correct or resample or calibrate is not False:
                 raise GVIError("A MultiTrace holds q's own draws. Leave out return_inferencedata.")
             with self.model:
                 return super().sample(draws, random_seed=random_seed, return_inferencedata=False)
+        # Chains made the draws of this restored fit, and its q was never meant to stand alone.
+        is_mended = not self._has_warned and self._fit.verdict.about("q") and not resample
+        correct = True if is_mended and self._fit.problem.is_automatic else correct
         request = Request(
             draws,
             chains,

@@ -240,7 +240,9 @@ def _with_differences(total: Variable) -> Variable:
             result = node.op(*held, x)
             for i in (i for i, y in enumerate(shapes) if not isinstance(y, Constant)):
                 step = 1e-5 * held[i] / pt.sqrt(1 + held[i])
-                up, down = (node.op(*held[:i], held[i] + y, *held[i + 1 :], x) for y in (step, -step))
+                up, down = (
+                    node.op(*held[:i], held[i] + y, *held[i + 1 :], x) for y in (step, -step)
+                )
                 result += (shapes[i] - held[i]) * disconnected_grad((up - down) / (2 * step))
             memo[node.outputs[0]] = result
     return substitute([total], memo)[0] if memo else total

@@ -133,7 +133,7 @@ class Fit:
     def verdict_on_draws(self) -> Verdict:
         """The verdict without the faults that chains or calibrating have mended."""
         assert self.draws is not None
-        mended = self.verdict.about("q") if self.draws.stats else ()
+        mended = self.verdict.about("q") if "corrected" in self.draws.attributes else ()
         mended += () if self.draws.calibrated is None else self.verdict.about("spread")
         return self.verdict.revised(self.draws.findings, mended)
 

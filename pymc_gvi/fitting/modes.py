@@ -33,14 +33,13 @@ def find_modes(
     )
     ends = _ends(problem, main, count, rng) if count and main.q.mean.size else np.zeros((0, 0))
     for _ in range(MOST_FITTED):
-        if len(ends):
-            is_copy = _are_copies(problem, found[-1].q, ends)
-            is_apart = _have_ridges(main.target, found[-1].q.mean, ends)
-            ends, has_copies = ends[is_apart & ~is_copy], has_copies or any(is_apart & is_copy)
+        for known in found if len(ends) else ():
+            is_copy = _are_copies(problem, known.q, ends)
+            ends, has_copies = ends[~is_copy], has_copies or any(is_copy)
         if not len(ends):
             break
-        known, start, ends = [x for x in found if x.settled], main.q.at(ends[0]), ends[1:]
-        optimum = finish(fitter.anchored(main.target, start, known))
+        start, ends = main.q.at(ends[0]), ends[_are_apart(main.target, ends[0], ends)]
+        optimum = finish(fitter.anchored(main.target, start, [x for x in found if x.settled]))
         mean = problem.graph.wrapped(optimum.q.mean, main.q.mean)
         if optimum.settled and not any(optimum is x for x in found):
             found.append(replace(optimum, q=optimum.q.at(mean)))
@@ -54,7 +53,7 @@ def find_modes(
         mean = sound[i].q.mean[None]
         # Along a curved valley, a Gaussian may come to rest in several places.
         is_far = all(x.distance(sound[i].q)[_shared(problem)].max(initial=0) > APART for x in modes)
-        if is_far and all(_have_ridges(common, x.q.mean, mean)[0] for x in modes):
+        if is_far and all(_are_apart(common, x.q.mean, mean)[0] for x in modes):
             is_new = not any(_are_copies(problem, x.q, mean)[0] for x in modes)
             modes, has_copies = modes + [sound[i]] * is_new, has_copies or not is_new
     return modes, bool(has_copies)
@@ -86,7 +85,9 @@ def _ends(problem: Problem, main: Optimum, count: int, rng: np.random.Generator)
     energies = main.target.energy(ends, gradient=False)[0]
     # A lower mode may be far wider.
     low = ends[np.argsort(energies)[: np.sum(energies < energies[0] + 3 * GAP)]]
-    return low[_have_ridges(main.target, ends[0], low)] if len(low) else low
+    # The fit may lie on a saddle between modes, and then its own end is a start like any other.
+    is_new = _are_apart(main.target, ends[0], low) if len(low) else np.zeros(0, bool)
+    return np.vstack([low[is_new], ends[:1]]) if is_new.any() else low[:0]
 
 
 def _shared(problem: Problem) -> np.ndarray:
@@ -113,17 +114,21 @@ def _starts(
     yield origin + spread * shrunk * noise
 
 
-def _have_ridges(target: Target, theta: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Say whether the energy rises on the way to each point, as it does not along one valley."""
+def _are_apart(target: Target, theta: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Say whether each point lies beyond a ridge, or far lower, and so not in the same valley."""
     lines = np.linspace(np.broadcast_to(theta, others.shape), others, 13)
     energies = target.energy(lines.reshape(-1, len(theta)), gradient=False)[0].reshape(13, -1)
     sides = np.minimum.accumulate(energies), np.minimum.accumulate(energies[::-1])[::-1]
-    return (energies > np.maximum(*sides) + 0.5).any(axis=0)
+    has_ridge = (energies > np.maximum(*sides) + 0.5).any(axis=0)
+    return has_ridge | (energies[-1] < energies[0] - GAP)
 
 
 def _are_copies(problem: Problem, q: Gaussian, thetas: np.ndarray) -> np.ndarray:
     """Say whether each point holds the same values as a mode, only in other places."""
     points = np.vstack([q.mean + q.sd, q.mean, thetas])
-    wide, own, *others = np.hstack(list(on_own_scale(problem.graph, points).values()))
+    values = np.hstack(list(on_own_scale(problem.graph, points).values()))
+    (wide, own), others = values[:2], values[2:]
     order = np.argsort(own)
-    return (np.abs(np.sort(others) - own[order]) <= np.abs(wide - own)[order] + 1e-12).all(axis=1)
+    sd = np.abs(wide - own) + 1e-12
+    is_moved = (np.abs(others - own) > APART * sd).any(axis=1)
+    return is_moved & (np.abs(np.sort(others) - own[order]) <= sd[order]).all(axis=1)

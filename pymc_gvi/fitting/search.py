@@ -36,7 +36,9 @@ FIRST_SDS = (0.5, 0.02, 1e-3, 1e-6)
 class OptimumSearch:
     """Searches for the optimum of the Gibbs posterior that the final fit starts from."""
 
-    def __init__(self, problem: Problem, starts: int | None, rng: np.random.Generator, is_brief: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, starts: int | None, rng: np.random.Generator, is_brief: bool = False
+    ) -> None:
         #: The problem, in which the search replaces each power of "auto".
         self.problem = problem
         # One start cannot show whether a power holds.

@@ -1,6 +1,5 @@
 """Where the first fit starts."""
 
-
 import numpy as np
 
 from pymc_gvi.objective.labels import on_own_scale

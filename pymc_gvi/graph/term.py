@@ -348,7 +348,7 @@ class Term:
         fixed, per_row, width = self._work
         # Take rows enough that the work which every chunk repeats stays a small part.
         step = max(CHUNK_ELEMENTS // (width * min(draws, 64)), 8 * fixed // per_row, 16)
-        step = max(step, len(chosen)) if width * len(chosen) <= MAX_WHOLE else step
+        step = max(step, len(chosen)) if width * len(chosen) <= max(MAX_WHOLE, 50 * fixed) else step
         batch = max(CHUNK_ELEMENTS // (width * max(min(step, len(chosen)), 1)), 1)
         places = [slice(i, i + step) for i in range(0, max(len(chosen), 1), step)]
         runs = [chosen[place] for place in places]

@@ -179,7 +179,7 @@ class Target:
         return np.concatenate(values), np.concatenate(slopes)
 
     def graph(self, theta: Variable) -> Variable | None:
-        """Return :meth:`energy`, up to a constant, as a graph of one draw, if the rows are at hand."""
+        """Return :meth:`energy`, up to a constant, as a graph of one draw, or None on Dask."""
         scored, state = self.scored, pt.tensor(shape=self.states.shape[1:], dtype="float64")
         if not isinstance(scored.data, LocalData):
             return None

@@ -220,7 +220,12 @@ def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
 
             def afresh(fit: Fit, rng: np.random.Generator) -> Steps:
                 return solve(
-                    (*_starting(fit, search, is_corrected), *_solving(fit, search, is_corrected)[:-1]), fit, rng
+                    (
+                        *_starting(fit, search, is_corrected),
+                        *_solving(fit, search, is_corrected)[:-1],
+                    ),
+                    fit,
+                    rng,
                 )
 
             purpose = "If that failed, begin again in another family."
@@ -233,7 +238,9 @@ def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
             stages.append(Stage("weigh", purpose, weigh.weigh))
         if is_corrected and problem.family.overfits:
             purpose = "Leave the family at that Gaussian, since chains will follow."
-            stages.append(Stage("keep", purpose, lambda fit, _: fit.but(is_optimal=True, is_sketch=True)))
+            stages.append(
+                Stage("keep", purpose, lambda fit, _: fit.but(is_optimal=True, is_sketch=True))
+            )
         elif anneal.suits(problem):
             purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
             stages.append(Stage("anneal", purpose, anneal.anneal))

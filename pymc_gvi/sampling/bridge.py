@@ -19,7 +19,9 @@ def log_mass(short: ShortChains) -> tuple[float, float]:
         return [special.expit(fresh - level).ravel(), special.expit(level - own).mean(axis=1)]
 
     ends = min(own.min(), fresh.max(initial=-1e9)) - 50, max(own.max(), fresh.max()) + 50
-    level = optimize.brentq(lambda x: np.diff([y.mean() for y in overlaps(x)])[0], *ends, maxiter=500)
+    level = optimize.brentq(
+        lambda x: np.diff([y.mean() for y in overlaps(x)])[0], *ends, maxiter=500
+    )
     error = np.sqrt(sum(x.var(ddof=1) / x.mean() ** 2 / len(x) for x in overlaps(level)))
     volume = chains.metric.log_volume + short.frame.log_volume
     return level + volume + len(chains.metric.centre) * np.log(2 * np.pi) / 2, float(error)

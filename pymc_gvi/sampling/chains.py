@@ -8,7 +8,7 @@ from pymc_gvi.execute.interpreter import CALL_COST
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.objective.runtime import seconds_left
 from pymc_gvi.sampling.compiled import compiled_path
-from pymc_gvi.sampling.frames import frame_for
+from pymc_gvi.sampling.frames import ModelFrame, frame_for
 from pymc_gvi.sampling.mixing import standard_error
 from pymc_gvi.solvers.hamiltonian import Chains, State
 
@@ -18,6 +18,8 @@ DRAWS = 4000
 TOLERANCE, LIMIT = 0.06, 0.1
 #: The elements that they may compute, and those that take as long as compiling a path.
 BUDGET, COMPILER_COST = 2e11, 5e8
+#: NumPy takes the last step of every path, so compiling pays only for longer paths than this.
+FEWEST_STEPS = 3
 #: The transitions in each window of the warm-up. The last tunes the step size alone.
 WARM_UP = (6, 10, 6)
 
@@ -78,7 +80,7 @@ class ShortChains:
         self.error, self.slowest = np.inf, 0
 
     def run(self) -> Iterator[None]:
-        """Yield after each transition, until the draws are good or the budget cannot make them so."""
+        """Yield after each transition, until the draws are good or the budget is spent."""
         chains, most = self.chains, min(BUDGET / self._gradient_cost, 40_000)
         yield from self.warm_up()
         wanted, errors = self.length, [np.inf] * 4
@@ -95,10 +97,6 @@ class ShortChains:
             self.error, self.slowest = standard_error(self.kept())
             # Divergences mark a region that is entered too seldom, which no spread can show.
             self.error += self.diverging
-            if DEBUG:
-                print(
-                    f"  T{chains.transitions} g{chains.gradients}x{self.count} err {self.error:.3f} {self._fit.graph.label_at(self.slowest)} div {self.diverging:.3f} eps {chains.step_size:.3f} L {chains.metric.longest:.1f} jax {type(chains.path).__name__} t {time.perf_counter() - T0[0]:.2f}"
-                )
             if self.error <= TOLERANCE or chains.gradients > most:
                 return
             errors.append(self.error)
@@ -116,6 +114,23 @@ class ShortChains:
     def warm_up(self) -> Iterator[None]:
         if not self.chains.transitions:
             yield from self._adapt(WARM_UP[-1:] if self._fit.verdict.is_near else WARM_UP)
+
+    def without_steps(self, count: int) -> np.ndarray | None:
+        """Return independent draws, if those are dear and the warm-up has found their Gaussian.
+
+        Where the log ratio of two densities has the sd s, no mean or quantile is off by much more.
+        """
+        chains, frame = self.chains, self.frame
+        is_dear = self.length * self._gradient_cost > 4 * COMPILER_COST
+        if not (is_dear and chains.is_exact and isinstance(frame, ModelFrame)):
+            return None
+        ratios = [chains.fresh_log_ratios(self.count) for _ in range(128 // self.count + 1)]
+        if not np.isfinite(ratios).all() or np.std(ratios) > TOLERANCE / 2:
+            return None
+        self.error, thetas = float(np.std(ratios)), np.empty((count, len(self._centre)))
+        for part in np.split(thetas, range(self.count, count, self.count)):
+            part[:] = frame.draws(chains.metric.points(self._rng.standard_normal(part.shape)))
+        return thetas
 
     def kept(self, name: str = "draws", length: int | None = None) -> np.ndarray:
         """Return evenly spaced entries of each chain, chain by chain."""
@@ -160,7 +175,7 @@ class ShortChains:
         chains = self.chains
         within = np.pi / 2 * chains.metric.longest / chains.step_size - 2
         work = chains.gradients + transitions * within * (chains.transitions > 2 * WARM_UP[0])
-        is_worthwhile = within > 1 and work * self._gradient_cost > COMPILER_COST
+        is_worthwhile = within + 2 > FEWEST_STEPS and work * self._gradient_cost > COMPILER_COST
         if self._may_compile and is_worthwhile and seconds_left() > 10:
             chains.path, self._may_compile = compiled_path(self.frame, chains) or chains.path, False
 
@@ -180,10 +195,3 @@ class ShortChains:
         target = self._fit.target
         shares = target.ignored(target.complete(thetas)) if self._fit.problem.redescends else {}
         return np.all([self._region(thetas), *(x <= 0.5 for x in shares.values())], axis=0)
-
-
-import os
-import time
-
-DEBUG = os.environ.get("DBG")
-T0 = [0.0]

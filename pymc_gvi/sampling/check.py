@@ -10,10 +10,9 @@ from pymc_gvi.sampling.accuracy import Error, errors_against
 from pymc_gvi.sampling.chains import DRAWS, LIMIT, ShortChains, obstacle
 from pymc_gvi.verdict import Finding
 
-
 SKETCH = Finding(
     "poor_family",
-    "These draws are from the rough Gaussian that the chains of this fit began at.",
+    "This q is only the rough Gaussian that the fit's chains began at.",
     "Use sample(correct=True), or pass the fit as family= to gvi.fit, which completes it.",
 )
 
@@ -75,11 +74,12 @@ def method(fit: Fit, name: str) -> str:
 def unmixed(fit: Fit, short: ShortChains) -> Finding:
     name = fit.graph.label_at(short.slowest)
     share = short.diverging if short.has_draws else 0.0
+    diverged = f", and {share:.0%} of their transitions diverged" * (share > 0.01)
     return Finding(
         "not_mixed",
         f"The chains that check the fit did not mix: {name!r} is still uncertain by about "
-        f"{2 * short.error:.1f} sd or more{f', and {share:.0%} of their transitions diverged' * (share > 0.01)}. "
-        "The posterior may be improper or have several modes.",
+        f"{2 * short.error:.1f} sd or more{diverged}. The posterior may be improper or have "
+        "several modes.",
         "Try tighter priors, the other parameterisation (centred or not), or a long run of "
         "pm.sample.",
         name,

@@ -47,7 +47,9 @@ def compiled_path(frame: Frame, chains: Chains) -> Path | None:
 
 @cache
 def _advise() -> None:
-    log.info("With JAX installed, each further step of these chains would be about 5 times as quick.")
+    log.info(
+        "With JAX installed, each further step of these chains would be about 5 times as quick."
+    )
 
 
 class _Path:

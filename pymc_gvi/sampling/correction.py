@@ -39,7 +39,12 @@ def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
         return fit
     runs: list[ShortChains] = []
     try:
-        fit = yield from explore(fit, runs, request.length * request.chains, request.chains, rng)
+        runs.append(ShortChains(fit, count := request.length * request.chains, request.chains, rng))
+        yield from runs[0].warm_up()
+        if fit.is_sketch and not fit.modes and (thetas := runs[0].without_steps(count)) is not None:
+            draws = Draws(fit.target.complete(thetas, rng), {}, {"corrected": 1})
+            return measured(fit, runs[0], rng).but(draws=draws)
+        fit = yield from explore(fit, runs, count, request.chains, rng)
         shares = special.softmax([log_mass(x)[0] for x in runs]) if runs[1:] else np.ones(1)
     except stops() as stop:
         runs, shares = runs[:1], np.ones(1)
@@ -87,9 +92,10 @@ def _with_draws(
 def explore(
     fit: Fit, runs: list[ShortChains], draws: int, multiple: int, rng: np.random.Generator
 ) -> Generator[None, None, Fit]:
-    """Fill ``runs`` with chains for each mode. If one finds a far higher mode, begin again there."""
+    """Fill ``runs`` with chains for each mode, and begin again if one finds a far higher one."""
     for attempt in range(3):
-        runs[:] = [ShortChains(fit, draws, multiple, rng)]
+        if attempt or not runs:
+            runs[:] = [ShortChains(fit, draws, multiple, rng)]
         yield from runs[0].warm_up()
         if fit.modes:
             # What the chains reach with ease is a part of the same mode, such as a curved valley.

@@ -60,8 +60,10 @@ class ModelFrame(Frame):
         layout, effects = fit.graph.layout, {x.slot for x in spreads}
         others = [x for x in layout.continuous if x not in effects]
         scales = [x for x in others if x.name in fit.problem.structure.scales]
-        extras = (scales, [x for x in others if x not in scales]) if self._size <= MAX_DENSE else ((), None)
-        self.map = Noncentring(fit.target, layout, spreads, *extras, is_smooth)
+        plain, is_small = [x for x in others if x not in scales], self._size <= MAX_DENSE
+        self.map = Noncentring(
+            fit.target, layout, spreads, scales * is_small, plain if is_small else None, is_smooth
+        )
         self.potential, self.force = self.map.potential, self.map.force if is_smooth else None
         self._base: Gaussian | None = None
 
@@ -77,7 +79,7 @@ class ModelFrame(Frame):
         pattern, sd = self._fit.problem.family.pilot, np.sqrt(points.std(0) / slopes.std(0))
         guess = Gaussian.independent(pattern, points.mean(axis=0), sd)
         noise = pattern.noise(rng, pattern.min_draws)
-        *_, last = islice(newton(lambda x: self.map.potential(x)[:2], guess, noise, 0.2), 10)
+        *_, last = islice(newton(self._energy, guess, noise, 0.2), 10)
         self._base, self.log_volume = last.q, np.log(last.q.diagonal).sum()
         self.potential, self.force = self._potential, self.through(self.map.force)
         return super().start(count, rng)
@@ -89,10 +91,19 @@ class ModelFrame(Frame):
         self.map.learn(thetas, rng)
         return self.map.points(now.draws), Metric.fitted(*self._at(thetas))
 
+    def draws(self, points: np.ndarray) -> np.ndarray:
+        if base := self._base:
+            points = base.mean + base.scale(base.pattern.pad(points))
+        return self.map.draws(points)
+
     def through(self, force: Force) -> Force:
         if not self._base:
             return force
         return lambda points: self._on_base(points, lambda x: [force(x)], 0)[0]
+
+    def _energy(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, slopes, _ = self.map.potential(points)
+        return values, slopes
 
     def _potential(self, points: np.ndarray) -> Sequence[np.ndarray]:
         return self._on_base(points, self.map.potential, 1)

@@ -45,7 +45,7 @@ def standard_error(draws: np.ndarray) -> tuple[float, int]:
 def nested_rhat(draws: np.ndarray, groups: int = 4) -> float:
     """Return the largest R-hat between the early and the late halves of groups of chains.
 
-    Unlike the usual one, it is near 1 for many short chains that have mixed (Margossian et al., 2024).
+    Unlike the usual one, it is near 1 for short chains that mix (Margossian et al., 2024).
     """
     halves = [x for group in np.array_split(draws, groups) for x in np.array_split(group, 2, 1)]
     means, variances = zip(*((x.mean((0, 1)), x.var((0, 1))) for x in halves), strict=True)

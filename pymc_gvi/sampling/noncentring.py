@@ -75,6 +75,9 @@ class Noncentring:
         energy = self._target.graph(theta)
         return None if energy is None else ([self._point, *self._symbols], energy - log_volume)
 
+    def draws(self, points: np.ndarray) -> np.ndarray:
+        return self._run(self._programs[2], points, None)[0] if self._spreads else points
+
     def points(self, thetas: np.ndarray) -> np.ndarray:
         return self._backward(thetas, *self.evidence)[0] if self._spreads else thetas
 
@@ -103,7 +106,9 @@ class Noncentring:
             self.evidence[i] = found.reshape(self.evidence[i].shape)
         self._version += 1
 
-    def _run(self, program: Program, points: np.ndarray, energy: Callable) -> list[np.ndarray]:
+    def _run(
+        self, program: Program, points: np.ndarray, energy: Callable | None
+    ) -> list[np.ndarray]:
         return program(points, energy, *self.evidence, same=self._version)
 
     @cached_property
@@ -112,7 +117,7 @@ class Noncentring:
         energy, slopes = Callback([log_volume, theta])(function, theta)
         gradient = pt.grad(-log_volume, self._point, known_grads={theta: slopes})
         inputs = [self._point, function, *self._symbols]
-        outputs = [energy - log_volume, gradient, theta], [gradient]
+        outputs = [energy - log_volume, gradient, theta], [gradient], [theta]
         return [Program(inputs, x, [self._point]) for x in outputs]
 
     @cached_property
@@ -126,7 +131,8 @@ class Noncentring:
 
     def _mapped(self, back: bool) -> tuple[Variable, Variable, list[Variable]]:
         """Return the draw, or going ``back`` the point; the log volume; and what learning needs."""
-        given, log_volume, parts = self._layout.split(self._point), pt.constant(0.0), []
+        given, log_volume = self._layout.split(self._point), pt.constant(0.0)
+        parts: list[Variable] = []
         results = dict(given)
         values = given if back else results
         for slot, bend in zip(self._scales, self._symbols[len(self._spreads) :], strict=True):
@@ -138,11 +144,16 @@ class Noncentring:
             x, waves, estimate = given[spread.slot.input], spread.waves, evidence[2]
             others = pt.concatenate(followed) if followed else pt.constant(np.zeros(0))
             if followed:
-                estimate += (others @ evidence[3:].reshape((-1, spread.slot.size))).reshape(spread.slot.shape)
+                estimate += (others @ evidence[3:].reshape((-1, spread.slot.size))).reshape(
+                    spread.slot.shape
+                )
             x = x @ waves.T if back and waves is not None else x
             x, log_stretch, (c, s, w, *rest) = _effect(spread, values, evidence, estimate, x, back)
             results[spread.slot.input] = x if back or waves is None else x @ waves
-            log_volume, parts = log_volume + log_stretch, [*parts, c + 0 * w, s + 0 * w, w, *rest, others]
+            log_volume, parts = (
+                log_volume + log_stretch,
+                [*parts, c + 0 * w, s + 0 * w, w, *rest, others],
+            )
             followed += [] if self._plain is None else [(c + s * w).ravel()]
         return self._layout.joined(results), log_volume, parts
 
@@ -165,7 +176,9 @@ def _effect(
         if spread.terms > 1:
             centre = (mean * np.ones(spread.terms))[..., k]
             centre += sum(root[..., k, j] * part[2] for j, part in enumerate(parts))
-            scale, own, precision, place = (y[..., k] for y in (root[..., k], own, precision, place))
+            scale, own, precision, place = (
+                y[..., k] for y in (root[..., k], own, precision, place)
+            )
         c, s = offset + factor * centre, factor * scale
         pull = precision * s
         sd = 1 / pt.sqrt(1 + pull * s)

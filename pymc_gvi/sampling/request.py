@@ -51,5 +51,5 @@ class Request:
 
     @property
     def length(self) -> int:
-        """The draws that are made in each chain. The sandwich needs many, however few are wanted."""
+        """The draws that each chain makes. The sandwich needs many, however few are wanted."""
         return max(self.draws, (self.calibrate is not False) * -(-sandwich.DRAWS // self.chains))

@@ -1,4 +1,4 @@
-"""Bend a coordinate so that each of its tails is nearer to a Normal's (after Yeo and Johnson, 2000).
+"""Bend a coordinate so that its tails are nearer to a Normal's (after Yeo and Johnson, 2000).
 
 The log of a scale that may be zero has an exponential tail on one side, and a wall on the other.
 A bend is a centre, a unit and a power for each side, stacked on the first axis.

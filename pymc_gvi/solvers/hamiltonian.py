@@ -120,7 +120,7 @@ class Chains:
         # Now and then a chain takes far shorter steps, which get it through a tight spot.
         sizes *= np.where(rng.random((count, 1)) < 0.1, 0.25, 1)
         # Every fourth path goes as far in finer steps, and so enters and leaves tight regions.
-        if self._has_force and not self.is_exact and self.transitions % 4 == 0:
+        if self._has_force and self.transitions % 4 == 0:
             sizes, steps = sizes / 2, steps * 2
         half_kicks = np.tan(sizes / 2) * self._has_force
 
@@ -129,7 +129,8 @@ class Chains:
             before = start.values + (momenta**2).sum(axis=1) / 2
             momenta -= half_kicks * (metric.pull(start.slopes) - first)
             units, momenta = self.path(metric, first, momenta, sizes, steps)
-            end = State(points := metric.points(units), *self._potential(points))
+            points = metric.points(units)
+            end = State(points, *self._potential(points))
             momenta = momenta - half_kicks * (metric.pull(end.slopes) - units)
             error = end.values + (momenta**2).sum(axis=1) / 2 - before
             error = np.where(np.isfinite(error), error, np.inf)

@@ -158,6 +158,8 @@ def write(fit: Fit) -> xr.Dataset:
         "powers": fit.target.all_powers,
         "anchor": data.anchor.tolist() if data.anchored else None,
         "fences": [[x.normal.tolist(), x.offset] for x in fit.target.fences],
+        "modes": [[q.mean.tolist(), q.sd.tolist()] for q in fit.modes],
+        "is_sketch": fit.is_sketch,
         "is_kl": not problem.blocks,
         "kl_weight": problem.temperature,
         "is_automatic": problem.is_automatic,

@@ -15,6 +15,7 @@ from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.labels import labelled
 from pymc_gvi.objective.partitioned import Partitioned, read_model
 from pymc_gvi.objective.problem import Problem
+from pymc_gvi.solvers.gaussian import Gaussian
 from pymc_gvi.storage import record
 
 
@@ -55,6 +56,11 @@ def restore_fit(
         problem.q.params_from(saved.parameters),
         replace(problem.target(), fences=fences).weighted(settings["weights"]),
         is_started=True,
+        is_sketch=settings.get("is_sketch", False),
+        modes=tuple(
+            Gaussian.independent(problem.family.pilot, *np.array(x))
+            for x in settings.get("modes", ())
+        ),
         history=tuple(saved.history),
         verdict=saved.verdict,
     )

@@ -124,7 +124,11 @@ def find_structure(graph: ModelGraph) -> Structure:
                 if slot.name in scales
                 else not (graph.start[slot.columns].any() and graph.default_start[slot.name].any())
             )
-            is_larger = slot.size > 1 and _axes(factor) and all(layout[name].size <= slot.size for name in others)
+            is_larger = (
+                slot.size > 1
+                and _axes(factor)
+                and all(layout[name].size <= slot.size for name in others)
+            )
             # A factor behind a link, as in shape / exp(X @ b), is no multiple of the variable.
             is_linked = _is_bounded(factor, uses, graph.constrained[slot.name])
             if is_scaled and is_offset and is_larger and not (slot.discrete or is_linked):

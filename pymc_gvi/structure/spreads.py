@@ -26,7 +26,8 @@ MAX_WALK = 1000
 class Spread:
     """An effect is ``mean + root w`` under its prior, where w is roughly a standard Normal.
 
-    The data see ``offset + factor * effect`` through some ``noise``. All these are graphs of other variables.
+    The data see ``offset + factor * effect`` through some ``noise``. All these are
+    graphs of other variables.
 
     Attributes
     ----------

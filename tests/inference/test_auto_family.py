@@ -23,7 +23,7 @@ def few_rows():
 
 
 def test_a_skewed_posterior_gets_its_exact_moments():
-    posterior = gvi.sample(10_000, model=few_rows(), random_seed=0).posterior
+    posterior = gvi.sample(10_000, model=few_rows(), correct=False, random_seed=0).posterior
     assert posterior.attrs["family"] == "conditional"
     a, b = 1.5 + (len(Y) - 1) / 2, 1 + len(Y) * Y.var() / 2
     exact = {
@@ -72,5 +72,5 @@ def test_ctrl_c_in_the_second_family_is_reported(monkeypatch):
 
 
 def test_the_second_family_restores():
-    idata = gvi.sample(model=few_rows(), random_seed=0)
+    idata = gvi.sample(model=few_rows(), correct=False, random_seed=0)
     assert gvi.restore(idata, few_rows()).family.name == "conditional"

@@ -1,5 +1,6 @@
 """Short chains: the draws that they correct, and the error of q that they measure."""
 
+import itertools
 import json
 import re
 
@@ -15,6 +16,7 @@ from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz
+from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.hamiltonian import Chains
 
 Y = np.array([0.4, -1.2, 2.1, 0.3, -0.6, 1.0])
@@ -272,17 +274,56 @@ def test_the_chains_enter_the_neck_of_centred_effects(seed):
     assert_allclose(stats.norm.ppf(found), stats.norm.ppf(levels), atol=0.2)
 
 
-def test_a_late_escape_to_a_far_higher_mode_is_warned_of(monkeypatch):
-    """Its few draws would otherwise be clipped from the chains' error, and spoil the sd."""
+def test_a_chain_that_finds_a_far_higher_mode_restarts_the_fit(monkeypatch):
     transition = Chains.transition
 
-    def with_a_late_jump(chains, *arguments):
-        if chains._transitions == 20:
-            chains.jump(chains.state.points + 30, np.arange(len(chains.state.points)) == 0)
-        return transition(chains, *arguments)
+    def with_a_late_jump(chains):
+        if chains.transitions == 20 and chains.state.draws.max() < 20:
+            chains.place(chains.state.points + 21 * np.eye(len(chains.state.points), 1))
+        return transition(chains)
 
     monkeypatch.setattr(Chains, "transition", with_a_late_jump)
-    with pm.Model(), pytest.warns(gvi.ConvergenceWarning, match=r"'x'.*several modes"):
+    with pm.Model():
         x = pm.Normal("x")
-        pm.Potential("shelf", 2000 * pm.math.sigmoid(10 * (x - 20)))
-        gvi.sample(correct=True, starts=1, family="fullrank", random_seed=0)
+        pm.Potential("peak", 2000 * pm.math.exp(-((x - 21) ** 2) / 2))
+        draws = gvi.sample(correct=True, starts=1, family="fullrank", random_seed=0).posterior["x"]
+    grid = np.linspace(20, 22, 2001)
+    mass = special.softmax(2000 * np.exp(-((grid - 21) ** 2) / 2) - grid**2 / 2)
+    assert draws.mean() == pytest.approx(mass @ grid, abs=0.003)
+    assert_sd(draws, grid, mass)
+
+
+def test_the_draws_have_the_number_asked_for_and_an_energy():
+    idata = gvi.sample(777, chains=3, model=schools(), random_seed=0)
+    assert dict(idata.sample_stats["energy"].sizes) == {"chain": 3, "draw": 777}
+    assert idata.posterior.attrs["nested_rhat"] < 1.02
+
+
+def test_a_restored_fit_that_was_corrected_unasked_is_corrected_again():
+    approx = gvi.restore(gvi.sample(model=schools(), random_seed=0), schools())
+    tau = approx.sample(4000, random_seed=0).posterior["tau"]
+    assert tau.mean() == pytest.approx(exact_tau() @ GRID, abs=0.15 * float(tau.std()))
+
+
+@pytest.mark.parametrize("call", [gvi.sample, gvi.fit])
+def test_a_time_limit_returns_what_there_is(call):
+    with pytest.warns(gvi.ConvergenceWarning, match="time limit"):
+        found = call(model=schools(), time_limit=1e-6, random_seed=0)
+    posterior = (found if call is gvi.sample else found.sample()).posterior
+    assert posterior.attrs["findings"] == "time_limit"
+    assert np.isfinite(posterior["tau"]).all()
+
+
+@pytest.mark.parametrize("name", ["sweep", "tune", "loo"])
+def test_one_ctrl_c_ends_a_call_of_many_fits(monkeypatch, corrected, name):
+    energy, calls = Target.energy, itertools.count()
+
+    def interrupted_once(target, *arguments, **options):
+        if next(calls) == 15:
+            raise KeyboardInterrupt
+        return energy(target, *arguments, **options)
+
+    monkeypatch.setattr(Target, "energy", interrupted_once)
+    arguments = {"sweep": ("beta", [1, 1.5]), "tune": ([1, 1.5],), "loo": (corrected,)}[name]
+    with pytest.raises(KeyboardInterrupt):
+        getattr(gvi, name)(*arguments, model=schools(), **{"folds": 3} if name == "loo" else {})

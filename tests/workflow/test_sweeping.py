@@ -66,7 +66,7 @@ def test_a_cluster_gives_the_same_sweep(normal_model, client):
 def test_the_warning_names_the_value():
     with pm.Model(), pytest.warns(gvi.ConvergenceWarning, match="At weight=2: There is a rival"):
         pm.Normal("y", pm.Normal("root", 0, 3, initval=1.0) ** 2, observed=data(0, 100))
-        gvi.sweep("weight", [2, 3], draws=10, random_seed=0)
+        gvi.sweep("weight", [2, 3], draws=10, correct=False, random_seed=0)
 
 
 @pytest.mark.parametrize(("outliers", "low", "high"), [(0, 1, 1.05), (10, 1.15, 1.5)])

@@ -12,7 +12,11 @@ from pymc_gvi.solvers.gaussian import Gaussian
 
 
 def search(
-    fit: Fit, rng: np.random.Generator, starts: int | None, guess: Gaussian | None = None, is_brief: bool = False
+    fit: Fit,
+    rng: np.random.Generator,
+    starts: int | None,
+    guess: Gaussian | None = None,
+    is_brief: bool = False,
 ) -> Steps:
     if fit.is_started:
         return fit
