@@ -113,7 +113,13 @@ class Program:
         """Count the elements computed for each draw: in all, and in the largest array."""
         shapes = self._trace(arguments)
         sizes = [prod(shapes[slot][1:]) for slot in self._batched]
-        return sum(sizes), max(sizes, default=1)
+        # NumPy is slow on stacks of tiny matrices.
+        tiny = [
+            prod(x[1:])
+            for slot in self._batched
+            if len(x := shapes[slot]) > 3 and 1 < max(x[-2:]) <= 4
+        ]
+        return sum(sizes) + 10 * sum(tiny), max(sizes, default=1)
 
     def _by_shape(self, arguments: Sequence[Any]) -> list[np.ndarray]:
         """Run together the draws whose arrays have the same shapes."""

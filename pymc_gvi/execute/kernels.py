@@ -112,8 +112,8 @@ def _reduce(op: Op, node: Apply, batched: Flags) -> Kernel | None:
         if axis == (-1,) and ufunc is np.add and x.dtype.kind == "f" and x.flags.c_contiguous:
             return x @ np.ones(x.shape[-1])
         # NumPy is slow to reduce a short last axis, such as a mixture's components.
-        if axis == (-1,) and x.size > 1024 and x.shape[-1] <= 4:
-            x = np.ascontiguousarray(np.moveaxis(x, -1, 0))
+        if axis in ((-1,), (-2,)) and x.size > 1024 and max(x.shape[axis[0] :]) <= 4:
+            x = np.ascontiguousarray(np.moveaxis(x, axis[0], 0))
             return ufunc.reduce(x, 0, dtype)
         return ufunc.reduce(x, axis, dtype)
 

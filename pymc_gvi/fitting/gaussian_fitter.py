@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from pymc_gvi.graph.term import SLOW_OP
 from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.problem import Problem
 from pymc_gvi.objective.target import Target
@@ -86,7 +87,12 @@ class GaussianFitter:
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         self.problem, pattern = problem, problem.family.pilot
         self._tolerance = HIERARCHY_TOLERANCE if problem.structure.effects else TOLERANCE
-        self._noise = pattern.noise(rng, max(pattern.min_draws, 32))
+        is_dear = (
+            problem.likelihood.cost({})
+            >= SLOW_OP
+            > max(problem.likelihood.rows.values(), default=0) * 1000
+        )
+        self._noise = pattern.noise(rng, max(pattern.min_draws, 32 * (not is_dear)))
         self._scales, self._loose = problem.family.pilot_scales, problem.loosened_prior()
 
     def centring(self, q: Gaussian) -> Centring:

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
+from timeit import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -31,6 +32,8 @@ from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
 CHUNK_ELEMENTS = 2**16
 #: Elements computed in a call, above which threads repay their start.
 THREADED_WORK = 4e6
+#: The elements that an Op is counted as if it takes milliseconds, as an ODE's solver does.
+SLOW_OP = 10**7
 
 _ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
 
@@ -332,15 +335,19 @@ class Term:
     @cached_property
     def _work(self) -> tuple[int, int, int]:
         """Elements computed per draw: whatever the rows, per row, and per row in one array."""
-        program = self._loss_program
+        program, own = self._loss_program, 0
+        if program.one_by_one:
+            # What an Op does inside cannot be counted, so a slow one is told by the clock.
+            run = partial(program, *self._arguments(self._theta, 1.5, slice(1)))
+            own = SLOW_OP * (min(repeat(run, number=1, repeat=2)) > 2e-3 + 2e-5 * self.calls)
         if self.rows <= 1:
-            return 0, *program.work(*self._arguments(self._theta, 1.5, ALL_ROWS))
+            return own, *program.work(*self._arguments(self._theta, 1.5, ALL_ROWS))
         few, more = (
             program.work(*self._arguments(self._theta, 1.5, np.zeros(n, dtype=int)))
             for n in (64, 128)
         )
         per_row = max((more[0] - few[0]) // 64, 1)
-        return few[0] - 64 * per_row, per_row, max((more[1] - few[1]) // 64, 1)
+        return own + few[0] - 64 * per_row, per_row, max((more[1] - few[1]) // 64, 1)
 
     def _chunks(self, draws: int, rows: Rows) -> tuple[list[Chunk], int]:
         """Split the work into draws, rows of the data, and those rows' place in the result."""
@@ -362,7 +369,11 @@ class Term:
     def _map(
         self, run: Callable[[Chunk], Any], chunks: list[Chunk], draws: int, rows: int
     ) -> Iterable[tuple[Chunk, Any]]:
-        if len(chunks) == 1 or draws * self.cost(rows) < THREADED_WORK:
+        if (
+            len(chunks) == 1
+            or draws * self.cost(rows) < THREADED_WORK
+            or self._loss_program.one_by_one
+        ):
             yield from zip(chunks, map(run, chunks), strict=True)
             return
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

@@ -36,6 +36,8 @@ class _PowerLoss(Loss):
             "loss": self._loss(logp, log_integral, power),
             # A row's gradient is the log loss's times p^(c-1), whose mean is the integral.
             "weight": pt.exp(pt.minimum((power - 1) * logp - log_integral, 0.0)),
+            # Beside masses, the loss takes a density in units of its own.
+            "log_density": logp,
             "log_integral": log_integral + pt.zeros_like(logp),
         }
 

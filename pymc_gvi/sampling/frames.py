@@ -70,9 +70,8 @@ class ModelFrame(Frame):
     def start(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, Metric]:
         is_large = self._size > MAX_DENSE and self.force
         thetas = self._fit.sample(32 if is_large else max(count, 128, 3 * self._size), rng)
-        # The first nudges are as wide as the prior, so a second round is needed.
-        for _ in range(2):
-            self.map.learn(thetas, rng)
+        self.map.guess(thetas)
+        self.map.learn(thetas, rng)
         points, slopes = self._at(thetas)
         if not is_large:
             return np.resize(points, (count, self._size)), Metric.fitted(points, slopes)

@@ -81,6 +81,13 @@ class Noncentring:
     def points(self, thetas: np.ndarray) -> np.ndarray:
         return self._backward(thetas, *self.evidence)[0] if self._spreads else thetas
 
+    def guess(self, thetas: np.ndarray) -> None:
+        """Credit the data with all the precision of these draws, so that no first nudge is wild."""
+        parts = self._backward(thetas, *self.evidence)[1:] if self._spreads else []
+        for i, (c, s, w) in enumerate(zip(parts[::6], parts[1::6], parts[2::6], strict=True)):
+            seen = c + s * w
+            self.evidence[i][[0, 2]] = 1 / (seen.var(axis=0) + 1e-30), seen.mean(axis=0)
+
     def learn(self, thetas: np.ndarray, rng: np.random.Generator) -> None:
         """Measure the evidence at these draws, by how the gradient answers to random nudges."""
         for i, slot in enumerate(self._scales, len(self._spreads)):
@@ -91,7 +98,9 @@ class Noncentring:
             points, *parts = self._backward(thetas, *self.evidence)
             c, s, w, sd, noise, followed = (x.reshape(len(x), -1) for x in parts[6 * i : 6 * i + 6])
             columns, nudges = spread.slot.columns, np.zeros_like(points)
-            nudges[:, columns] = rng.choice([-0.3, 0.3], w.shape) * points[:, columns].std(axis=0)
+            nudges[:, columns] = rng.choice([-0.3, 0.3], w.shape) * points[:, columns].std(
+                axis=0
+            ).clip(max=1)
             with np.errstate(all="ignore"):
                 up, down = (self.force(points + x)[:, columns] for x in (nudges, -nudges))
                 excess = (up - down) / (2 * nudges[:, columns]) - sd**2
@@ -176,21 +185,22 @@ def _effect(
         if spread.terms > 1:
             centre = (mean * np.ones(spread.terms))[..., k]
             centre += sum(root[..., k, j] * part[2] for j, part in enumerate(parts))
-            scale, own, precision, place = (
-                y[..., k] for y in (root[..., k], own, precision, place)
-            )
+            scale = root[..., k, k]
+            own, precision, place = (pt.take(y, k, spread.axis) for y in (own, precision, place))
         c, s = offset + factor * centre, factor * scale
         pull = precision * s
         sd = 1 / pt.sqrt(1 + pull * s)
         shift = sd * pull * (place - c)
+        centre, scale = (centre, scale) if spread.is_centred else (0, 1)
         w = (own - centre) / scale if back else sd * (shift + own)
         results.append(w / sd - shift if back else centre + scale * w)
         parts.append([c, s, w, sd])
         log_stretch += pt.log(sd * scale).sum()
     if spread.terms == 1:
         return results[0], log_stretch, [*parts[0], noise]
-    stacked = [pt.stack(pt.broadcast_arrays(*y), -1) for y in zip(*parts, strict=True)]
-    return pt.stack(results, -1), log_stretch, [*stacked, noise]
+    like = pt.zeros_like(results[0])
+    stacked = [pt.stack([y + like for y in each], spread.axis) for each in zip(*parts, strict=True)]
+    return pt.stack(results, spread.axis), log_stretch, [*stacked, noise]
 
 
 def _line(followed: np.ndarray, estimates: np.ndarray, weights: np.ndarray) -> np.ndarray:

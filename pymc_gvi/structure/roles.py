@@ -109,11 +109,11 @@ def find_structure(graph: ModelGraph) -> Structure:
         is_vector = [any(layout[x].size > 1 for x in side) for side in (own - others, others - own)]
         has_products |= all(is_vector)
         weights = max((layout[name].size for name in own - others), default=0)
-        is_layer = _is_dot(product) or product in summed
+        is_layer = is_dot(product) or product in summed
         found = _hidden_inputs(other, uses) if is_layer and weights >= MIN_UNITS else set()
         if found and _are_output_weights(graph, factor, weights):
             inputs |= found
-        elif _is_dot(product) and weights > 1 and _is_learnt_basis(other, product, uses):
+        elif is_dot(product) and weights > 1 and _is_learnt_basis(other, product, uses):
             has_inducing_points = True
         elif len(own) == 1 and not own & others:
             slot = layout[min(own)]
@@ -209,7 +209,7 @@ def _free_variables(graph: ModelGraph, outputs: Sequence[Variable]) -> Uses:
 
 def _products(outputs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, Variable]]:
     for variable in ancestors(outputs):
-        if _is_dot(variable) or is_elementwise(variable, (ps.Mul, ps.TrueDiv)):
+        if is_dot(variable) or is_elementwise(variable, (ps.Mul, ps.TrueDiv)):
             factors = variable.owner.inputs
             yield from ((variable, a, b) for a in factors for b in factors if a is not b)
 
@@ -219,12 +219,12 @@ def _op(variable: Variable) -> Op | None:
     return getattr(op, "core_op", op)
 
 
-def _is_dot(variable: Variable) -> bool:
+def is_dot(variable: Variable) -> bool:
     return isinstance(_op(variable), Dot | Einsum)
 
 
 def _has_learnt_dot(variable: Variable, uses: Uses) -> bool:
-    return any(_is_dot(x) and uses.get(x) for x in ancestors([variable]))
+    return any(is_dot(x) and uses.get(x) for x in ancestors([variable]))
 
 
 def _bare(variable: Variable) -> Variable:
@@ -249,7 +249,7 @@ def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
         x for x in ancestors([features]) if is_elementwise(x, ACTIVATIONS) and _axes(x) > 1
     ]
     is_projected = {
-        data: _is_dot(product) or _axes(data) < _axes(product)
+        data: is_dot(product) or _axes(data) < _axes(product)
         for product, weights, data in _products(activations)
         if uses.get(weights) and not uses.get(data) and _axes(data) and _axes(weights)
     }

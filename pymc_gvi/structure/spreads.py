@@ -16,7 +16,7 @@ from pymc_gvi.execute.rewrites import depends_on, is_elementwise, split_checks
 from pymc_gvi.graph.distributions import is_a, location_and_scale, parameters
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.structure.roles import MAX_TERMS, Structure, parameter_graphs
+from pymc_gvi.structure.roles import MAX_TERMS, Structure, is_dot, parameter_graphs
 
 #: The longest walk that is turned into waves, which takes a dense matrix.
 MAX_WALK = 1000
@@ -32,7 +32,9 @@ class Spread:
     Attributes
     ----------
     terms
-        If it is over 1, ``root`` is a lower matrix that ties together the effect's last axis.
+        If it is over 1, ``root`` is a lower matrix that ties together the effect's ``axis``.
+    is_centred
+        If not, the variable is w itself, which the model multiplies by that matrix.
     waves
         If given, the effect is a walk, and all this is said of its coefficients on these rows.
     """
@@ -45,6 +47,8 @@ class Spread:
     noise: Variable
     terms: int
     waves: np.ndarray | None = None
+    axis: int = -1
+    is_centred: bool = True
 
 
 def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
@@ -56,13 +60,19 @@ def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
         terms = slot.shape[-1] if root.ndim > len(slot.shape) else 1
         seen = [pt.constant(0.0), pt.constant(1.0)]
         later = [x.input for x in list(forms)[i:]]
+        noise = _noise(graph, later)
+        if not structure.involves[slot.name] and (
+            found := _cholesky(graph, slot, variables, later)
+        ):
+            terms, axis = slot.shape[found[1]], found[1]
+            yield Spread(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, False)
+            continue
         if terms == 1 and graph.model.rvs_to_transforms[graph.free[slot.name]] is None:
             seen = _as_seen(graph, slot, variables, later)
             if waves is not None:
                 seen = [(seen[0] / seen[1] * np.ones(slot.shape)) @ waves.T, pt.constant(1.0)]
             elif not seen[1].owner:
                 seen[1] = _by_shape(graph, structure, slot)
-        noise = _noise(graph, later)
         mean, root = split_checks(graph.express([mean, root]))[0]
         if depends_on([root, seen[1]], [x.input for x in graph.layout.continuous]):
             yield Spread(slot, mean, root, seen[0], seen[1], noise, terms, waves)
@@ -119,8 +129,29 @@ def _as_seen(
     return split_checks([offset, factor])[0]
 
 
+def _cholesky(
+    graph: ModelGraph, slot: Slot, variables: list[Variable], later: list[Variable]
+) -> tuple[Variable, int] | None:
+    """Return the lower matrix that multiplies a non-centred effect, and the axis it acts on."""
+    views = {slot.input: 0} | {
+        x: 1
+        for x in variables
+        if x.owner and x.owner.inputs == [slot.input] and x.ndim == 2
+        if getattr(x.owner.op, "is_matrix_transpose", False)
+    }
+    for product in (x for x in variables if is_dot(x) and len(slot.shape) == 2):
+        for side, (own, matrix) in enumerate([product.owner.inputs[::-1], product.owner.inputs]):
+            if own in views and matrix.ndim == 2 and not depends_on([matrix], later):
+                root = split_checks([matrix.T if side else matrix])[0][0]
+                (value,) = graph.observe([root], graph.start[: graph.layout.size] + 0.3)
+                is_small = 1 < len(value) == len(value.T) <= MAX_TERMS
+                if is_small and not np.triu(value, 1).any():
+                    return root, side ^ views[own]
+    return None
+
+
 def _by_shape(graph: ModelGraph, structure: Structure, slot: Slot) -> Variable:
-    """Serve an effect that meets its scale only after an index, or in a Cholesky factor."""
+    """Serve an effect that meets its scale only after an index."""
     columns, log_factor = structure.scaled_by[slot.columns], pt.constant(0.0)
     if columns.min() >= 0:
         scale = graph.layout[graph.layout.name_at(columns[0])]

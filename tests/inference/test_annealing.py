@@ -11,6 +11,7 @@ from scipy import special, stats
 import pymc_gvi as gvi
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.fitting.stages import anneal
+from pymc_gvi.sampling import importance
 
 
 def groups(scale, centred=True):
@@ -52,6 +53,7 @@ def test_a_fit_that_goes_on_from_the_neck_gets_out_of_it():
 def test_a_long_slow_drift_warns_though_each_epoch_moves_little(monkeypatch):
     drifts = itertools.chain(itertools.repeat(0.05, 20), itertools.repeat(0.0))
     monkeypatch.setattr(anneal, "shifts", lambda *_: np.full((2, 301), next(drifts)))
-    # Where chains run, what they measure replaces this warning.
+    # What chains or importance sampling measure would replace this warning.
+    monkeypatch.setattr(importance, "MIN_EFFICIENCY", 2)
     fit = prepare(Choices(model=groups(2)[0], random_seed=0), checks="never").advance()
     assert re.search(r"still changes.*'tau'", fit.verdict.warnings[0])

@@ -41,8 +41,8 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_draws_are_those_of_bambis_own_fit(frame, kind):
     model = bambi.Model(MODELS[kind][0], frame, family=MODELS[kind][1])
-    ours = gvi.sample(model=model, **QUIET)
-    theirs = model.fit(2000, chains=2, cores=1, **QUIET)
+    ours = gvi.sample(3000, model=model, **QUIET)
+    theirs = model.fit(3000, chains=2, cores=1, **QUIET)
     assert {n: x.dims for n, x in ours.posterior.items()} == {
         n: x.dims for n, x in theirs.posterior.items()
     }

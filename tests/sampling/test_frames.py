@@ -21,6 +21,8 @@ EFFECTS = {
     "after an index": lambda s: s * pm.Normal("a", shape=3)[[0, 1, 2, 0], None],
     "nested": lambda s: pm.Normal("a", pm.Normal("b", 0, s, shape=2), s, shape=(4, 2)),
     "correlated": lambda s: pm.MvNormal("a", 0, s**2 * np.array([[2, 1], [1, 1]]), shape=(4, 2)),
+    "times a root": lambda s: (s * np.tri(2) @ pm.Normal("a", shape=(2, 4))).T,
+    "times a root, by rows": lambda s: pm.Normal("a", shape=(4, 2)) @ (s * np.tri(2)).T,
     "walk": lambda s: pm.GaussianRandomWalk("a", 0.1, s, init_dist=START, shape=(2, 4)).T,
     "zero sum": lambda s: pm.ZeroSumNormal("a", s, shape=4)[:, None],
     "beta": lambda s: pm.Beta("a", 1 + s, 2 / s, shape=2),

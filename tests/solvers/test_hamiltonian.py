@@ -57,7 +57,9 @@ def test_a_skewed_distribution_gets_its_quantiles(has_force):
 
 
 def test_the_chains_keep_to_the_allowed_region():
-    draws, _ = run(lambda x: x[:, 0] ** 2 / 2, lambda x: x, 1, is_allowed=lambda x: x[:, 0] > 0)
+    draws, _ = run(
+        lambda x: x[:, 0] ** 2 / 2, lambda x: x, 1, True, 2000, is_allowed=lambda x: x[:, 0] > 0
+    )
     assert draws.min() > 0
     assert draws.mean() == pytest.approx(stats.halfnorm.mean(), abs=0.03)
 

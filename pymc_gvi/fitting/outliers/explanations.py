@@ -76,6 +76,9 @@ def explain(fitter: Fitter, rows: Rows, q: Gaussian, centre: np.ndarray) -> Expl
             break
     if not rows.are_majorities(fitted[None])[0]:
         return found
-    left_out = strays.log_probabilities(rows, q.mean[None], fitted[None])[0]
+    # The rows just beyond the cut may as well be the model's own tail.
+    tail, centres = ~fitted & (found.distances < PULLING), np.stack([q.mean] * 2)
+    options = strays.log_probabilities(rows, centres, np.stack([fitted, fitted | tail]))
+    left_out = max(options[0], options[1] + rows.logps(centres[:1])[0, tail].sum())
     evidence = left_out - fitter.value(target, q)
     return replace(found, evidence=evidence if np.isfinite(evidence) else -np.inf)

@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.cluster import hierarchy
 from scipy.cluster.vq import vq
 
-from pymc_gvi.graph.distributions import is_discrete
+from pymc_gvi.graph.distributions import MIXTURES, atoms, is_discrete
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses import LogLoss, Loss
 from pymc_gvi.objective.data import LocalData, Subset
@@ -65,6 +65,12 @@ class Part:
     def is_count(self) -> bool:
         return is_discrete(self.robust.observations[self.name].rv)
 
+    @property
+    def has_one_peak(self) -> bool:
+        """Whether a distance and a side tell where a value lies, as under a mixture they do not."""
+        rv = self.robust.observations[self.name].rv
+        return not isinstance(rv.owner.op, MIXTURES) or bool(atoms(rv))
+
     @cached_property
     def _predictors(self) -> np.ndarray:
         if len(self.shape) > 1:
@@ -112,7 +118,9 @@ class Part:
     def distances(self, thetas: np.ndarray) -> np.ndarray:
         """Return how far out each row lies. For a Normal, it is about the residual in sds."""
         power = min(self.loss.power, MILD_POWER)
-        logp, log_integral = self.term.pointwise(["logp", "log_integral"], thetas, power, self.rows)
+        logp, log_integral = self.term.pointwise(
+            ["log_density", "log_integral"], thetas, power, self.rows
+        )
         excess = (log_integral / (power - 1) - logp) / np.sqrt(self.width)
         if (is_first := self.robust.observations[self.name].is_first) is not None:
             excess[:, np.broadcast_to(is_first, self.term.shape)[self.rows]] = 0
@@ -142,7 +150,7 @@ class Rows:
         for name, loss in robust.losses.items():
             rows = subset.get(name, np.arange(robust.rows[name]))
             rows = np.intersect1d(rows, robust.kept.get(name, rows))
-            if loss.redescends and "log_integral" in robust.terms[name].names and len(rows) > 1:
+            if loss.redescends and "log_density" in robust.terms[name].names and len(rows) > 1:
                 is_in_order = is_series or robust.observations[name].is_first is not None
                 parts.append(Part(name, robust, plain.data, rows, is_in_order))
         return cls(replace(plain, subset=subset), tuple(parts))
@@ -215,6 +223,9 @@ class Rows:
             found &= kept.mean(axis=1) >= MAJORITY
             # A fit to the zeros alone is perfect, but says nothing.
             values = part.term.data[part.rows].reshape(kept.shape[1], -1)
+            if atoms(part.robust.observations[part.name].rv) and not part.is_count:
+                is_spread = (values != stats.mode(values).mode).any(axis=1)
+                found &= kept[:, is_spread].sum(axis=1) >= MAJORITY * is_spread.sum()
             if part.is_count and np.ptp(values, axis=0).any():
                 found &= [len(np.unique(values[mask], axis=0)) > 1 for mask in kept]
         return found

@@ -30,7 +30,7 @@ def log_probabilities(rows: Rows, points: np.ndarray, masks: np.ndarray) -> np.n
             distances, slopes = part.distances(full), part.slopes(full)
             with np.errstate(all="ignore"):
                 log_slopes = np.log(np.abs(slopes) / distances)
-            views.append((np.copysign(distances, slopes)[..., None], log_slopes))
+            views += [(np.copysign(distances, slopes)[..., None], log_slopes)] * part.has_one_peak
             edges = np.where(np.isfinite(slopes), 0, np.copysign(1, slopes))
         for i in np.flatnonzero(~kept.all(axis=1)):
             inside, count = ~kept[i] & (edges[i] == 0), int((~kept[i]).sum())
