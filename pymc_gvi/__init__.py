@@ -5,13 +5,14 @@ from pymc_gvi.adapters.entry import fit, sample
 from pymc_gvi.adapters.gibbs import gibbs_model
 from pymc_gvi.adapters.gvi import GVI
 from pymc_gvi.adapters.restore import restore
-from pymc_gvi.divergences import KL, Renyi
+from pymc_gvi.divergences import KL, Doubt, Renyi
 from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.partitioned import Partitioned
 from pymc_gvi.version import __version__ as __version__
 from pymc_gvi.workflow import (
     compare,
+    evidence,
     influence,
     loo,
     observation_weights,
@@ -27,6 +28,7 @@ __all__ = [
     "KL",
     "BetaLoss",
     "ConvergenceWarning",
+    "Doubt",
     "GVIError",
     "GammaLoss",
     "LogLoss",
@@ -35,6 +37,7 @@ __all__ = [
     "compare",
     "conjugate",
     "divergences",
+    "evidence",
     "families",
     "features",
     "fit",

@@ -142,7 +142,9 @@ class Scores(_ELPDData):
     """ArviZ's ``ELPDData``, with a robust score, and the same names under every ArviZ."""
 
     def __str__(self) -> str:
-        robust = f"Robust score: {self.robust_elpd:.2f} (SE {self.robust_se:.2f})"
+        proper = f"{self.proper_elpd:.2f} (SE {self.proper_se:.2f})"
+        robust = f"Proper score, to compare fits by (proper_elpd): {proper}\n"
+        robust += f"Robust score: {self.robust_elpd:.2f} (SE {self.robust_se:.2f})"
         return f"{super().__str__().rstrip()}\n\n{robust}\nMethod: {self.method}"
 
 

@@ -32,7 +32,8 @@ LAYERS = [
     {"execute"},
     {"conjugate"},
     {"features"},
-    {"inputs", "solvers", "bambi_models", "spreads"},
+    {"axes"},
+    {"inputs", "solvers", "bambi_models", "spreads", "times"},
     {"compat", "verdict"},
     {"errors", "version"},
 ]

@@ -105,6 +105,9 @@ def gibbs_model(
         for name, label in problem.labels.items():
             if label == "prior":
                 pm.Potential(name, copies[name])
+        for name, (right, wide) in problem.doubts.items():
+            (ratio,) = substitute([pt.softplus(wide - right)], _in_terms_of(graph, copies))
+            pm.Potential(f"{name}_doubt", ratio)
         for name, choice in losses.items():
             observation = data.observations[name].anchored_at(data.anchor)
             rows = choice.graphs(observation, pt.constant(np.float64(choice.power)))["loss"]

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
+import pymc as pm
 from scipy import stats
 from scipy.spatial.distance import cdist
 
 from pymc_gvi.execute.rewrites import by_value
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.graph.distributions import location_and_scale
+from pymc_gvi.graph.distributions import is_a, location_and_scale
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.objective.labels import by_row, entry_labels
 from pymc_gvi.sampling import sandwich
+from pymc_gvi.sampling.dependence import times_of
+from pymc_gvi.times import plain_dates
 from pymc_gvi.verdict import Finding
 
 #: The rows that are looked at, and the parameters above which the spread is not checked unasked.
@@ -21,6 +24,12 @@ MOST_ROWS, MOST_PARAMETERS = 20_000, 100
 STANDARD_ERRORS, TOO_NARROW = 2.5, 1.3
 #: The same for the scale of the noise, which any tails that are a little heavy would fail.
 TOO_NARROW_FOR_A_SCALE = 3.0
+#: What to change in a model whose rows scatter too much, by its likelihood.
+CURES = {
+    **dict.fromkeys([pm.Bernoulli, pm.Categorical], "add the terms that the model lacks"),
+    pm.Poisson: "use a negative binomial",
+    pm.Binomial: "use a beta-binomial",
+}
 #: A discounted row is in company if most of this many nearest rows are discounted too.
 NEIGHBOURS = 4
 #: The discounted rows whose company is looked at.
@@ -34,33 +43,49 @@ def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
     return fit.finding([*_spread(fit, own), *_company(fit, own)])
 
 
+def is_in_time(fit: Fit) -> bool:
+    """Say whether some rows have a time coordinate."""
+    terms = getattr(fit.target.data, "terms", {}).items()
+    return any(times_of(fit.graph, name, term.shape) is not None for name, term in terms)
+
+
 def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
     pattern = fit.problem.family.noise
     is_automatic = all(fit.data.losses[name].weight == "auto" for name in fit.graph.observations)
-    if not is_automatic or sandwich.obstacle(fit):
+    if not (is_automatic or is_in_time(fit)) or sandwich.obstacle(fit):
         return
     if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
         return
     thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
-    found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
+    found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS))
+    yield from (x for x in found if is_automatic or x.kind == "autocorrelated")
+
+
+def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
     least = found.ratios**2 * np.exp(-STANDARD_ERRORS * found.errors)
     noises = _noise_scales(fit)
     limits = np.where(np.isin(found.columns, noises), TOO_NARROW_FOR_A_SCALE, TOO_NARROW)
-    if (is_narrow := (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM)).any():
-        worst = pd.Series(found.ratios, map(fit.graph.label_at, found.columns))[is_narrow].nlargest(
-            3
-        )
-        sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
-        yield Finding(
-            "too_narrow",
-            "The intervals are too narrow. The rows scatter more than the likelihood allows, so "
-            f"the sampling sd exceeds the posterior's: {sizes}.",
-            "Pass calibrate=True, or labels for clustered rows, or use a likelihood that allows "
-            "for it, such as the negative binomial for counts.",
-            worst.index[0],
-            worst.iloc[0],
-        )
+    if not (is_narrow := (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM)).any():
+        return
+    ratios = sandwich.by_label(fit, found, np.where(is_narrow, found.ratios, np.nan))
+    worst = ratios.dropna().nlargest(3)
+    sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
+    kind, cause = "too_narrow", "The rows scatter more than the likelihood allows"
+    rvs = [x.distribution for x in fit.graph.observations.values() if x.distribution is not None]
+    cures = (x for family, x in CURES.items() if all(is_a(rv, family) for rv in rvs))
+    cure = next(cures, "let the spread of the likelihood vary")
+    if (is_narrow & (found.by_time**2 > TOO_NARROW)).any():
+        kind, cause = "autocorrelated", "The residuals are autocorrelated in time"
+        cure = "add a term that follows them, such as a pm.AR or a random walk"
+    yield Finding(
+        kind,
+        f"The intervals are too narrow. {cause}, so the sampling sd exceeds the posterior's: "
+        f"{sizes}.",
+        f"Pass calibrate=True, or labels for clustered rows, or {cure}.",
+        worst.index[0],
+        worst.iloc[0],
+    )
 
 
 def _noise_scales(fit: Fit) -> np.ndarray:
@@ -84,26 +109,26 @@ def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
         is_low = fit.data.row_weights(centre, {name: rows})[name][0] < LOW_WEIGHT
         if is_low.sum() < NEIGHBOURS or len(rows) < 4 * NEIGHBOURS:
             continue
-        places = {"in time": rows[:, None]} if _is_in_time(fit, name) else {}
-        if fit.graph.observations[name].is_first is None:
+        when, is_series = (
+            times_of(fit.graph, name, term.shape),
+            fit.graph.observations[name].is_first is not None,
+        )
+        places = {"in time": rows[:, None]} if is_series else {}
+        places |= {} if when is None else {"in time": when[rows, None]}
+        if not is_series:
             places["in the predictors"] = term.predictors(rows)
         for where, table in places.items():
             if table.size and (found := _in_company(table, is_low, rng)).size:
+                labels = entry_labels(by_row(fit.graph, {name: np.zeros(term.shape)})[name])
+                some = plain_dates(", ".join(labels[i] for i in rows[found][:5]))
                 yield Finding(
                     "neighbours",
-                    f"The discounted rows of {name!r} are neighbours {where}, such as those at "
-                    f"positions {rows[found][:5].tolist()}. They may share a cause that the model "
+                    f"The discounted rows of {name!r} are neighbours {where}, such as {some}. "
+                    "They may share a cause that the model "
                     "lacks a term for, and the fit does not describe them.",
                     variable=name,
                 )
                 break
-
-
-def _is_in_time(fit: Fit, name: str) -> bool:
-    model = fit.graph.model
-    labels = model.coords.get(next(iter(model.named_vars_to_dims.get(name, ())), None))
-    is_dated = pd.api.types.infer_dtype(labels or ()).startswith(("date", "period"))
-    return is_dated or fit.graph.observations[name].is_first is not None
 
 
 def _in_company(table: np.ndarray, is_low: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import stats
 
+from pymc_gvi.checks.sureness import too_sure
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import finish
@@ -55,6 +57,7 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
     faults += [
         *rivals(fit, thetas),
         *other_modes(fit),
+        *too_sure(fit),
         *_conflicts(fit, thetas),
         *train.cautions(problem, thetas),
     ]
@@ -178,13 +181,13 @@ def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
 
 
 def _fits_exactly(fit: Fit, centre: np.ndarray) -> bool:
-    """Say whether the rows that count all have one density, as they do with no residuals."""
+    """Say whether most rows that count have one density, as they do with no residuals."""
     data = fit.target.data
     for name, term in data.terms.items() if isinstance(data, LocalData) else ():
         if "weight" in term.names and term.data.dtype.kind == "f":
             logp, weight = term.pointwise(["logp", "weight"], centre, fit.target.powers[name])
             counted = logp[weight > LOW_WEIGHT]
-            if counted.size >= 10 and counted.std() < 0.02:
+            if counted.size >= 10 and stats.iqr(counted) < 0.03:
                 return True
     return False
 

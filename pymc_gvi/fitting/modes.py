@@ -52,7 +52,7 @@ def find_modes(
     for i in np.argsort(values, kind="stable")[: np.sum(~(values > values.min() + GAP))]:
         mean = sound[i].q.mean[None]
         # Along a curved valley, a Gaussian may come to rest in several places.
-        is_far = all(x.distance(sound[i].q)[_shared(problem)].max(initial=0) > APART for x in modes)
+        is_far = all(_distance(problem, x.q, sound[i].q) > APART for x in modes)
         if is_far and all(_are_apart(common, x.q.mean, mean)[0] for x in modes):
             is_new = not any(_are_copies(problem, x.q, mean)[0] for x in modes)
             modes, has_copies = modes + [sound[i]] * is_new, has_copies or not is_new
@@ -90,6 +90,11 @@ def _ends(problem: Problem, main: Optimum, count: int, rng: np.random.Generator)
     return np.vstack([low[is_new], ends[:1]]) if is_new.any() else low[:0]
 
 
+def _distance(problem: Problem, one: Gaussian, other: Gaussian) -> float:
+    gaps = np.abs(one.mean - other.mean) / np.sqrt(one.sd * other.sd)
+    return gaps[_shared(problem)].max(initial=0)
+
+
 def _shared(problem: Problem) -> np.ndarray:
     """Mark the coordinates other than group effects."""
     layout = problem.graph.layout
@@ -106,6 +111,8 @@ def _starts(
     curvature = np.diff(main.target.prior.total(probes)[1], axis=0)[0] / 0.01
     spread = np.abs(q.mean - origin) + 10 * q.sd
     spread[curvature > 0] = curvature[curvature > 0] ** -0.5
+    # Where a prior is doubted, the data may have a mode of their own far outside it.
+    spread[problem.graph.layout.indices(problem.doubts)] *= 20
     levels = rng.permuted(np.tile(np.arange(count)[:, None], len(origin)), axis=0)
     noise = special.ndtri((levels + rng.uniform(0.2, 0.8, levels.shape)) / count)
     # Under a vague prior, most of it is of no interest.

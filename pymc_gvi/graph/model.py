@@ -224,6 +224,8 @@ class ModelGraph:
         place, parts = np.unravel_index(column - slot.start, slot.shape), []
         for i, length, dim in zip(place, slot.shape, dims, strict=False):
             labels = self.labels.coords.get(dim) or ()
+            if len(labels) == length + 1:  # a coordinate of shares or of a zero sum has no label
+                return slot.name
             parts.append(str(labels[i] if len(labels) == length else i))
         return f"{slot.name}[{', '.join(parts)}]" if parts else slot.name
 

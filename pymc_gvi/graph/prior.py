@@ -1,11 +1,12 @@
 """The prior of some free variables, as a density on their unconstrained coordinates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pytensor.graph import Variable
 
 from pymc_gvi.compat import default_transform
 from pymc_gvi.graph.layout import Layout
@@ -19,12 +20,13 @@ def prior_term(
     backend: str,
     layout: Layout | None = None,
     tempered: Sequence[str] = (),
+    instead: Mapping[str, Variable] | None = None,
 ) -> Term:
     """Return minus the summed log prior of the named variables and Potentials.
 
-    Those that are ``tempered`` count for a third.
+    Those that are ``tempered`` count for a third. Some may have another log density ``instead``.
     """
-    logps = graph.priors | graph.potentials
+    logps = graph.priors | graph.potentials | dict(instead or {})
     parts = [logps[name].sum() / (3.0 if name in tempered else 1.0) for name in names]
     energy = -pt.add(np.float64(0), *parts)
     layout = layout or graph.layout

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from pytensor.graph import Variable
 
-from pymc_gvi.divergences import KL, Divergence
+from pymc_gvi.divergences import KL, Divergence, Doubt
 from pymc_gvi.divergences.block import BlockPrior
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
@@ -72,7 +73,7 @@ def label_potentials(
                 "interval) or pm.Truncated, soften it, or use pm.sample."
             )
     is_bayes = all(x == LogLoss() for x in _values(loss)) and all(
-        x == KL() for x in _values(divergence)
+        x == KL() or isinstance(x, Doubt) for x in _values(divergence)
     )
     if (missing := [name for name in names if name not in given]) and not is_bayes:
         raise GVIError(
@@ -166,8 +167,39 @@ def divergence_blocks(
     graph: ModelGraph, structure: Structure, divergence: DivergenceChoice, labels: Mapping[str, str]
 ) -> list[Block]:
     """Return the blocks that do not have plain KL. A bare KL, of any weight, needs none."""
+    plan = _by_variables(graph, structure, divergence)
+    potentials = [name for name, label in labels.items() if label == "prior"]
+    blocks = [
+        _block(graph, structure, names, choice, potentials)
+        for names, choice in plan.items()
+        if not isinstance(choice, Doubt)
+    ]
+    _check_defined(blocks)
+    return blocks
+
+
+def doubted_priors(
+    graph: ModelGraph, structure: Structure, divergence: DivergenceChoice
+) -> dict[str, tuple[Variable, Variable]]:
+    """Return the two parts of the mixture that stands for each doubted prior."""
+    plan = _by_variables(graph, structure, divergence).items()
+    doubts = {name: x for names, x in plan if isinstance(x, Doubt) for name in names}
+    flat = [name for name in doubts if Prior(graph, [name]).improper]
+    if effects := [name for name in doubts if structure.involves[name]]:
+        raise GVIError(
+            f"The prior of {quoted(effects)} is learnt from other variables, so Doubt belongs on "
+            "those. To let single groups stray, give the effect a loss, such as BetaLoss()."
+        )
+    if flat and not isinstance(divergence, Doubt):
+        raise GVIError(f"The prior of {quoted(flat)} is flat, so there is nothing to doubt.")
+    return {name: x.parts(graph, name) for name, x in doubts.items() if name not in flat}
+
+
+def _by_variables(
+    graph: ModelGraph, structure: Structure, divergence: DivergenceChoice
+) -> dict[tuple[str, ...], Divergence]:
     if isinstance(divergence, KL):
-        return []
+        return {}
     continuous = [slot.name for slot in graph.layout.continuous]
     if isinstance(divergence, Divergence):
         top_level = tuple(name for name in continuous if name not in structure.effects)
@@ -187,12 +219,7 @@ def divergence_blocks(
         if twice := sorted({name for name in names if named.count(name) > 1}):
             raise GVIError(f"divergence names {quoted(twice)} twice. Give each variable one.")
         plan[names] = choice
-    plan = {names: choice for names, choice in plan.items() if names and choice != KL()}
-
-    potentials = [name for name, label in labels.items() if label == "prior"]
-    blocks = [_block(graph, structure, names, choice, potentials) for names, choice in plan.items()]
-    _check_defined(blocks)
-    return blocks
+    return {names: choice for names, choice in plan.items() if names and choice != KL()}
 
 
 def _block(

@@ -1,10 +1,13 @@
 """A model with a loss, a divergence and a family: everything that is fixed before fitting."""
 
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, log, quoted
@@ -62,6 +65,8 @@ class Problem:
         self.states = joint_states(graph)
         self._prior_names = [*graph.free, *(n for n, x in self.labels.items() if x == "prior")]
         self._prior = prior_term(graph, self._prior_names, backend)
+        #: For each doubted variable, the log of its prior's right part and of its wide one.
+        self.doubts: dict[str, tuple[Variable, Variable]] = {}
         local = LocalData(graph.scorable, dict.fromkeys(losses, LogLoss()), backend)
         #: The data under the log loss, which every fit starts from.
         self.likelihood: Data = local
@@ -71,6 +76,7 @@ class Problem:
         self.data: Data = self.likelihood.rebuilt(losses)
         self.structure = _routed(find_structure(graph), solver, graph.layout.size)
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
+        self._doubt()
         self.groups = self._group_losses()
         #: Whether the family was left to us, here or in the fit that this one goes on from.
         self.is_automatic = is_automatic or (isinstance(family, str) and family == "auto")
@@ -96,7 +102,12 @@ class Problem:
             other.blocks = choices.divergence_blocks(
                 self.graph, self.structure, divergence, self.labels
             )
-            if [x.names for x in other.blocks] != [x.names for x in self.blocks]:
+            other._doubt()
+            if (
+                other.doubts
+                or self.doubts
+                or [x.names for x in other.blocks] != [x.names for x in self.blocks]
+            ):
                 other.__dict__.pop("_outside_blocks", None)
                 return other.in_family(
                     family_choice.options_of(self.family, self.graph.layout, self.is_automatic)
@@ -200,7 +211,28 @@ class Problem:
         centred = [name for name in self.structure.effects if self.structure.involves[name]]
         if not centred:
             return None
-        return prior_term(self.graph, self._prior_names, self.backend, tempered=centred)
+        return self.prior(self._prior_names, tempered=centred)
+
+    def prior(
+        self,
+        names: Sequence[str] | None = None,
+        tempered: Sequence[str] = (),
+        instead: Mapping[str, Variable] | None = None,
+    ) -> Term:
+        """Return the prior of some variables and Potentials, as it is doubted."""
+        mixtures = {name: pt.logaddexp(*parts) for name, parts in self.doubts.items()}
+        names = self._prior_names if names is None else names
+        return prior_term(
+            self.graph, names, self.backend, None, tempered, mixtures | dict(instead or {})
+        )
+
+    def _doubt(self) -> None:
+        before, self.doubts = (
+            self.doubts,
+            choices.doubted_priors(self.graph, self.structure, self.divergence),
+        )
+        if before or self.doubts:
+            self._prior = self.prior()
 
     def describe(self) -> None:
         """Log which variable got what, as ``pm.sample`` lists its step methods."""
@@ -210,7 +242,8 @@ class Problem:
         lines = [(repr(loss), [name]) for name, loss in self.data.losses.items()]
         lines += [(f"{x.loss!r} on groups", list(x.keys)) for x in self.groups]
         lines += [(repr(block.divergence), block.names) for block in self.blocks]
-        taken = {name for block in self.blocks for name in block.names}
+        lines += [("Doubted", list(self.doubts))]
+        taken = {*self.doubts, *(name for block in self.blocks for name in block.names)}
         lines += [(repr(KL(self.temperature)), [x.name for x in layout if x.name not in taken])]
         lines += [("Summed out", [slot.name for slot in layout if slot.discrete])]
         for label, names in lines:
@@ -220,9 +253,7 @@ class Problem:
     @cached_property
     def _outside_blocks(self) -> Term:
         taken = {n for x in self.blocks for n in (*x.names, *x.prior.joint.potentials)}
-        return prior_term(
-            self.graph, [n for n in self._prior_names if n not in taken], self.backend
-        )
+        return self.prior([name for name in self._prior_names if name not in taken])
 
     @cached_property
     def nearby(self) -> np.ndarray:

@@ -145,7 +145,7 @@ def _fitting(fit: Fit, search: Search) -> tuple[Stage, ...]:
     if search.checks != "never" and not is_corrected:
         stages += _checking(fit, solver)
     is_robust = problem.redescends or fit.target.automatic
-    if search.checks != "never" and is_robust and not problem.partitions:
+    if search.checks != "never" and (is_robust or doubt.is_in_time(fit)) and not problem.partitions:
         purpose = "Compare the spread with the sandwich, and see whether discounted rows cluster."
         stages.append(Stage("doubt", purpose, doubt.doubt))
     return tuple(stages)

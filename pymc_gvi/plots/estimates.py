@@ -1,13 +1,24 @@
 """Posteriors and predictions."""
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from pymc_gvi.axes import (
+    Axes,
+    axes_or_new,
+    by_name,
+    finish,
+    interval,
+    interval_title,
+    label_dates,
+    plain,
+)
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import Columns, as_matrix, check_same_order, row_index
-from pymc_gvi.plots.axes import Axes, axes_or_new, by_name, finish, interval, interval_title, plain
+from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, row_index
+from pymc_gvi.times import as_dates
 from pymc_gvi.workflow.draws import (
     Fits,
     Names,
@@ -18,8 +29,8 @@ from pymc_gvi.workflow.draws import (
     template,
 )
 
-#: The most entries that a forest plot can label legibly.
-MAX_ENTRIES = 200
+#: The most entries that a forest plot labels, and its greatest height in inches.
+MAX_LABELS, MAX_HEIGHT = 50, 11.0
 
 
 def posterior(fits: Fits | ArviZData, var_name: str, *, ax: "Axes | None" = None) -> Axes:
@@ -75,20 +86,16 @@ def forest(
     """
     tables = draw_tables(by_name(fits, "posterior"), var_names)
     labels = dict.fromkeys(label for table in tables.values() for label in table.columns)
-    if len(labels) > MAX_ENTRIES:
-        raise GVIError(
-            f"There are {len(labels)} entries, and a forest plot holds {MAX_ENTRIES}. Choose some "
-            "with var_names."
-        )
     place = {label: i for i, label in enumerate(labels)}
-    ax = axes_or_new(ax, max(2.5, 1 + len(labels) * (0.15 + 0.08 * len(tables))))
+    ax = axes_or_new(ax, np.clip(1 + len(labels) * (0.15 + 0.08 * len(tables)), 2.5, MAX_HEIGHT))
+    every = -(-len(labels) // MAX_LABELS)
     offsets = 0.7 * ((np.arange(len(tables)) + 0.5) / len(tables) - 0.5)
     for (key, table), offset in zip(tables.items(), offsets, strict=True):
         low, median, high = interval(table, prob)
         heights = offset + np.array([place[label] for label in table.columns])
-        (line,) = ax.plot(median, heights, "o", markersize=4, label=plain(key))
-        ax.hlines(heights, low, high, color=line.get_color())
-    ax.set_yticks(range(len(labels)), [plain(label) for label in labels])
+        (line,) = ax.plot(median, heights, "o", markersize=4 / every**0.5, label=plain(key))
+        ax.hlines(heights, low, high, color=line.get_color(), linewidth=1.5 / every**0.5)
+    ax.set_yticks(range(0, len(labels), every), [plain(label) for label in list(labels)[::every]])
     ax.set_ylim(len(labels) - 0.5, -0.5)
     return finish(ax, interval_title(prob), "variable", getattr(fits, "parameter", None))
 
@@ -109,7 +116,7 @@ def predictive(
         What :func:`~pymc_gvi.predict` or ``pm.sample_posterior_predictive`` returned, or a dict of
         those by name.
     x
-        The predictor's value at each predicted row. The name of a column labels the axis.
+        The predictor's value or the date at each predicted row. A column's name labels the axis.
     var_name
         The predicted variable, if there are several.
     prob
@@ -117,8 +124,13 @@ def predictive(
     ax
         The axes to draw on, by default new ones.
     """
-    values, columns = as_matrix("x", x, Columns(1))
-    places, bands = values.ravel(), {}
+    column, bands = as_pandas(x), {}
+    listed = column if isinstance(column, pd.Series | pd.Index) else np.ravel(column)
+    if (dates := as_dates(listed)) is None:
+        values, columns = as_matrix("x", x, Columns(1))
+        places, title = values.ravel(), (columns.labels or ["x"])[0]
+    else:
+        places, title = dates.to_numpy(), getattr(column, "name", None) or "date"
     order = np.argsort(places)
     for key, idata in by_name(predictions, "prediction").items():
         groups = from_arviz(idata)
@@ -139,4 +151,6 @@ def predictive(
     for key, (low, median, high) in bands.items():
         (line,) = ax.plot(places[order], median, label=plain(key))
         ax.fill_between(places[order], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    return finish(ax, (columns.labels or ["x"])[0], var_name, interval_title(prob))
+    if dates is not None:
+        label_dates(ax)
+    return finish(ax, title, var_name, interval_title(prob))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from pymc_gvi.axes import Axes, axes_or_new, finish, interval, interval_title, plain
 from pymc_gvi.errors import GVIError
-from pymc_gvi.plots.axes import Axes, axes_or_new, finish, interval, interval_title, plain
 from pymc_gvi.workflow import Sweep, Tuning
 from pymc_gvi.workflow.draws import Names, draw_tables
 

@@ -34,8 +34,8 @@ def calibrate(fit: Fit, rng: np.random.Generator, by: Any) -> Fit:
     found = sandwich.estimate(fit, thetas, clusters)
     labels, unit = list(map(fit.graph.label_at, found.columns)), "cluster" if clusters else "row"
     attributes = {
-        "calibrated": f"by {unit}",
-        "sandwich_ratios": json.dumps(dict(zip(labels, found.ratios.tolist(), strict=True))),
+        "calibrated": f"by {unit}" + ", allowing for time" * bool(np.max(found.by_time) > 1),
+        "sandwich_ratios": json.dumps(sandwich.by_label(fit, found, found.ratios).to_dict()),
     }
     weak = [x for x, n in zip(labels, found.freedom, strict=True) if n < sandwich.MIN_FREEDOM]
     warning = Finding(

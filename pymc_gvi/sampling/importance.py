@@ -72,6 +72,7 @@ def compare(fit: Fit, rng: np.random.Generator) -> Comparison:
     # A heavy tail of the weights means that the draws understate the error.
     error *= 1 + (pareto_k > HEAVY_TAIL and plain.std() > EVEN)
     scales = fit.graph.layout.indices(fit.problem.structure.centred_scales)
-    if (thetas[:count, scales].std(axis=0) > NECK).any():
+    # A doubted prior may have a shoulder of mass that no draw of q reaches either.
+    if (thetas[:count, scales].std(axis=0) > NECK).any() or fit.problem.doubts:
         error = np.inf
     return Comparison(thetas[:count], plain, pareto_k, error < NEAR_ERROR, error < SMALL_ERROR)

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.term import Term
 from pymc_gvi.objective.data import LocalData
+from pymc_gvi.sampling.dependence import excess_variance, nested_effects, times_of
 from pymc_gvi.structure.coupling import MANY, probe
 
 Clusters = Mapping[str, np.ndarray]
@@ -52,6 +54,8 @@ class Sandwich:
     covariance: np.ndarray
     errors: np.ndarray
     freedom: np.ndarray
+    #: For each column, how many times dependence in time has widened its sd.
+    by_time: np.ndarray | float = 1.0
 
     @property
     def ratios(self) -> np.ndarray:
@@ -81,6 +85,8 @@ def obstacle(fit: Fit, clusters: Clusters | None = None) -> str | None:
         return "the rows of a partitioned model are not in memory"
     if clusters and problem.without_gradient:
         return "clusters need a loss that has a gradient"
+    if clusters and any(name in fit.graph.potentials for name, _, _ in _terms(fit)):
+        return "the entries of a Potential that is data have no cluster labels"
     units, count = _units(fit, clusters), len(global_columns(fit))
     if not 0 < count <= MAX_PARAMETERS:
         return f"it takes 1 to {MAX_PARAMETERS} global parameters, and the model has {count}"
@@ -96,6 +102,12 @@ def check(fit: Fit, clusters: Clusters | None) -> None:
             f"calibrate cannot hold here, because {reason}. Leave it out, and widen the "
             "likelihood instead, with a dispersion parameter or group effects."
         )
+
+
+def by_label(fit: Fit, found: Sandwich, values: np.ndarray) -> pd.Series:
+    """Label a number for each column. Columns with no label of their own give their largest."""
+    series = pd.Series(values, list(map(fit.graph.label_at, found.columns)))
+    return series.groupby(level=0, sort=False).max()
 
 
 def global_columns(fit: Fit) -> np.ndarray:
@@ -130,13 +142,14 @@ def estimate(
     """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable."""
     columns, centre = global_columns(fit), thetas.mean(axis=0)
     deviations = thetas - centre
-    root = np.linalg.cholesky(np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0)))
+    spread = np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0))
+    root = np.linalg.cholesky(spread + np.diag(1e-12 * np.diag(spread) + 1e-300))
     directions = np.linalg.solve(root, deviations[:, columns].T) @ deviations / len(thetas)
-    axes = _unit_rows(root)
+    axes, series = _unit_rows(root), list[np.ndarray]()
     if clusters:
         parts = _by_cluster(fit, centre, directions, deviations, axes, clusters)
     else:
-        parts = _by_row(fit, centre, directions, deviations, axes, most_rows)
+        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series)
     scatter, pull, sums = np.zeros((len(root), len(root))), np.zeros(len(root)), np.zeros((4, 1))
     curvature, count = np.zeros_like(scatter), 0.0
     for slopes, shares, own_curvature, times in parts:
@@ -157,14 +170,12 @@ def estimate(
     # A funnel or a skewed posterior is wider than its curvature at the centre says. The scatter
     # is then measured against that curvature, as it would be large under a right likelihood too.
     back = vectors / np.sqrt(1 + (shares - values).clip(0)) @ vectors.T
-    return Sandwich(
-        columns,
-        root,
-        directions,
-        back @ covariance @ back,
-        errors,
-        np.maximum(sums[2], 1) ** 2 / (sums[3] + 1e-12),
-    )
+    freedom, by_time = np.maximum(sums[2], 1) ** 2 / (sums[3] + 1e-12), np.ones(len(root))
+    for excess, cosines in (excess_variance(x @ axes.T) for x in series):
+        by_time = np.sqrt(by_time**2 + excess / variances)
+        errors = np.where(excess > 0, np.maximum(errors, np.sqrt(2 / cosines)), errors)
+    back = np.linalg.solve(axes, by_time[:, None] * axes) @ back
+    return Sandwich(columns, root, directions, back @ covariance @ back.T, errors, freedom, by_time)
 
 
 #: Gradients, the shares of each column's precision, a curvature, and how often each unit counts.
@@ -178,13 +189,19 @@ def _by_row(
     deviations: np.ndarray,
     axes: np.ndarray,
     most_rows: float,
+    series: list[np.ndarray],
 ) -> Parts:
-    """Take differences over one sd, which also serve a loss with kinks or with no gradient."""
+    """Take differences over one sd, which also serve a loss with kinks or with no gradient.
+
+    The gradients of rows that have a time are also summed by it, and added to ``series``.
+    """
     k, random = len(directions), deviations[:: len(deviations) // LEVERAGE_DRAWS][:LEVERAGE_DRAWS]
     steps = np.vstack([directions, axes @ directions, random])
     points = centre + np.vstack([steps, -steps, np.zeros_like(centre)])
     for name, term, weight in _terms(fit):
-        power, stride = fit.target.powers[name], int(max(term.rows // most_rows, 1))
+        when, power = times_of(fit.graph, name, term.shape), fit.target.all_powers[name]
+        stride = int(max(term.rows // most_rows, 1)) if when is None else 1
+        series += [] if when is None else [np.zeros((when.max() + 1, k))]
         rows = np.sort(np.random.default_rng(0).permutation(term.rows)[::stride])
         times, size = term.scale * term.rows / len(rows), len(points) * np.prod(term.shape[1:])
         yield (
@@ -200,7 +217,10 @@ def _by_row(
             up, down = np.split(losses[:-1], 2)
             bends = up + down - 2 * losses[-1]
             leverage = np.nan_to_num(bends[2 * k :].mean(axis=0)).clip(0, MAX_LEVERAGE)
-            yield ((up - down)[:k] / 2 / np.sqrt(1 - leverage)).T, bends[k : 2 * k].T, 0.0, times
+            slopes = ((up - down)[:k] / 2 / np.sqrt(1 - leverage)).T
+            if when is not None:
+                np.add.at(series[-1], (when[part] if term.rows > 1 else when).ravel(), slopes)
+            yield slopes, bends[k : 2 * k].T, 0.0, times
 
 
 def _curvature(
@@ -228,12 +248,19 @@ def _by_cluster(
     """Correct each cluster's gradient for what the fit took up of it (Bell and McCaffrey, 2002)."""
     along = axes @ directions
     points, found, curvature = centre + np.vstack([along, -along]), [], np.zeros(())
-    for cluster in range(_units(fit, clusters)):
+    count, scored = _units(fit, clusters), [x for x in _terms(fit) if x[0] in clusters]
+
+    def of_rows(cluster: int, points: np.ndarray) -> np.ndarray:
         slopes = np.zeros_like(points)
-        for name, term, weight in _terms(fit):
+        for name, term, weight in scored:
             if (rows := np.flatnonzero(clusters[name] == cluster)).size:
                 total = term.total(points, fit.target.powers[name], rows)[1]
                 slopes += weight * len(rows) / term.rows * total
+        return slopes
+
+    of_effects = nested_effects(fit, (of_rows(i, points[:1])[0] != 0 for i in range(count)))
+    for cluster in range(count):
+        slopes = of_rows(cluster, points) + of_effects(cluster, points)
         change = np.subtract(*np.split(slopes, 2)) / 2
         is_used, curvature = change.any(axis=0), curvature + change @ along.T
         taken_up = (deviations[:, is_used] @ change[:, is_used].T).var(axis=0)
@@ -247,7 +274,13 @@ def _by_cluster(
 
 
 def _terms(fit: Fit) -> Iterator[tuple[str, Term, float]]:
-    return ((name, fit.data.terms[name], fit.weights[name]) for name in fit.graph.observations)
+    """Yield all that is data. A Potential of one number has no scatter, and keeps its share."""
+    for name, term in fit.data.terms.items():
+        if name in fit.graph.observations or np.prod(term.shape) > 1:
+            yield name, term, fit.weights[name]
+    for group in fit.target.groups:
+        if group.studies:
+            yield group.name, group.studies.terms[group.name], group.weight
 
 
 def _units(fit: Fit, clusters: Clusters | None) -> int:

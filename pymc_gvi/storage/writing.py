@@ -1,13 +1,16 @@
 """A fit and its draws as ArviZ data."""
 
+import json
+
 import numpy as np
 import pymc as pm
+from scipy import special
 
 from pymc_gvi.bambi_models import reported_names
 from pymc_gvi.compat import ArviZData, as_bambi_reports, to_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.objective.labels import labelled
+from pymc_gvi.objective.labels import entry_labels, labelled
 from pymc_gvi.sampling.request import Request
 from pymc_gvi.storage import record
 from pymc_gvi.storage.groups import pointwise_groups, row_groups, stored_names
@@ -41,6 +44,8 @@ def as_arviz(fit: Fit, request: Request, rng: np.random.Generator) -> ArviZData:
     posterior = labelled(graph.labels, arrays, chains)
     posterior.attrs = record.attributes(fit, fit.verdict_on_draws)
     posterior.attrs |= {"resampled": 0, "corrected": 0} | draws.attributes
+    if fit.problem.doubts:
+        posterior.attrs["chance_wrong"] = json.dumps(_chances_wrong(fit, draws.thetas))
     if graph.bambi:
         posterior = as_bambi_reports(graph.bambi, posterior)
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, draws.thetas)
@@ -49,3 +54,13 @@ def as_arviz(fit: Fit, request: Request, rng: np.random.Generator) -> ArviZData:
     if request.log_likelihood:
         groups |= pointwise_groups(graph, fit.target, thetas, chains)
     return to_arviz(groups | {"variational": record.write(fit)})
+
+
+def _chances_wrong(fit: Fit, thetas: np.ndarray) -> dict[str, float]:
+    """Return the posterior probability that each doubted prior is wrong, by label."""
+    graph, chances = fit.graph, dict[str, float]()
+    for name, (right, wide) in fit.problem.doubts.items():
+        (odds,) = graph.evaluate([wide - right], thetas[:, : graph.layout.size])
+        found = labelled(graph.labels, {name: special.expit(odds).mean(axis=0)})[name]
+        chances |= dict(zip(entry_labels(found), found.to_numpy().ravel().tolist(), strict=True))
+    return chances

@@ -2,18 +2,22 @@
 
 from pymc_gvi.workflow.comparison import compare
 from pymc_gvi.workflow.conflict import prior_conflict
+from pymc_gvi.workflow.marginal import Evidence, evidence
 from pymc_gvi.workflow.prediction import predict
-from pymc_gvi.workflow.reporting import Report, report
+from pymc_gvi.workflow.reports.gathering import report
+from pymc_gvi.workflow.reports.page import Report
 from pymc_gvi.workflow.rows import influence, observation_weights
 from pymc_gvi.workflow.scores import loo
 from pymc_gvi.workflow.sweeping import Sweep, sweep
 from pymc_gvi.workflow.tuning import Tuning, tune
 
 __all__ = [
+    "Evidence",
     "Report",
     "Sweep",
     "Tuning",
     "compare",
+    "evidence",
     "influence",
     "loo",
     "observation_weights",

@@ -15,7 +15,7 @@ from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.objective.labels import entry_labels
-from pymc_gvi.workflow import importance
+from pymc_gvi.workflow import importance, marginal
 from pymc_gvi.workflow.draws import (
     Fits,
     Names,
@@ -42,6 +42,7 @@ def compare(
     trim: float = 0.1,
     folds: int | ArrayLike | Mapping[str, ArrayLike] | None = None,
     future: bool = False,
+    evidence: bool = False,
     client: Any = None,
     random_seed: RandomState = None,
 ) -> pd.DataFrame:
@@ -61,11 +62,13 @@ def compare(
     observed, trim, folds, future, client, random_seed
         As in :func:`loo`. Only fits by GVI take a number of folds, and the others keep importance
         sampling.
+    evidence
+        Add Bayes factors, by :func:`evidence`.
 
     Returns
     -------
     DataFrame
-        A column for each fit, and four sections of rows, which ``table.loc[section]`` selects.
+        A column for each fit, and sections of rows, which ``table.loc[section]`` selects.
 
         ``"mean"``, ``"sd"``
             A row for each entry of each variable.
@@ -74,10 +77,12 @@ def compare(
             ``sd_ratio`` is the ratio of sds that lies furthest from 1.
         ``"score"``
             ``rank`` by ``proper_elpd``, with 0 the best. A fit under another loss goes ahead of one
-            under the log loss only if it leads by 1.6 standard errors. ``proper_dse`` and
-            ``robust_dse`` are the standard errors of the gaps to the first, and ``pareto_k`` is the
+            under the log loss only if it leads by 1.6 standard errors. ``proper_dse``, ``dse``
+            and ``robust_dse`` are the standard errors of the gaps to the first. ``pareto_k`` is the
             largest. The other rows are those of :func:`loo`. The section is left out if there is
             no model and no fit holds a log likelihood.
+        ``"evidence"``
+            ``log`` and ``se``, and against the reference ``log_bayes_factor`` and its ``dse``.
 
     Warns
     -----
@@ -118,8 +123,24 @@ def compare(
                 reason = unreliable(found.pareto_k, found.good_k)
                 warnings.warn(f"The score of {key!r} is unreliable. {reason}", stacklevel=2)
         sections["score"] = _score_table(fits, scores, observed, trim)
+    if evidence:
+        if others := _on_other_data(fits, dict.fromkeys(fits), None):
+            raise GVIError(f"{quoted(others)} saw other data, and a Bayes factor needs the same.")
+        sections["evidence"] = _evidence_table(fits, models, reference, shared_seed(random_seed))
     table = pd.concat(sections, names=["section", "name"]).astype(float)
     return table.set_axis(pd.Index(list(fits), tupleize_cols=False), axis=1)
+
+
+def _evidence_table(fits: Fits, models: Mapping, reference: Any, seed: int) -> pd.DataFrame:
+    found = {
+        key: marginal.evidence(x, models.get(key), random_seed=seed) for key, x in fits.items()
+    }
+    base = found[reference]
+    rows = [
+        [x.log, x.se, x.log - base.log, np.hypot(x.se, base.se) * (x is not base)]
+        for x in found.values()
+    ]
+    return pd.DataFrame(rows, columns=["log", "se", "log_bayes_factor", "dse"]).T
 
 
 def _model_of_each(fits: Fits, model: Any) -> Mapping[Any, pm.Model]:
@@ -153,7 +174,7 @@ def _distance(draws: pd.DataFrame, reference: pd.DataFrame) -> dict[str, float]:
 def _score_table(
     fits: Fits, scores: dict[Any, Scores], observed: Names, trim: float
 ) -> pd.DataFrame:
-    fields = ["robust_elpd", "robust_se", "elpd", "se", "p", "proper_elpd"]
+    fields = ["robust_elpd", "robust_se", "elpd", "se", "p", "proper_elpd", "proper_se"]
     rows = [
         "rank",
         *fields[:2],
@@ -162,6 +183,8 @@ def _score_table(
         "pareto_k",
         "proper_elpd",
         "proper_dse",
+        "proper_se",
+        "dse",
     ]
     table = pd.DataFrame(np.nan, rows, range(len(fits)))
     scored = {place: scores[key] for place, key in enumerate(fits) if key in scores}
@@ -185,7 +208,7 @@ def _score_table(
         plain = [i for i in scored if (record := saved[i]) is None or record.is_log_loss]
         table.loc["rank"] = _ranks(proper, plain, clusters)
         trimmed = {place: trimmed_total(x, trim)[1] for place, x in held.items()}
-        for row, parts in (("robust_dse", trimmed), ("proper_dse", proper)):
+        for row, parts in (("robust_dse", trimmed), ("proper_dse", proper), ("dse", held)):
             best = parts[table.loc["rank"].idxmin()]
             table.loc[row, list(parts)] = [total_se(x - best, clusters) for x in parts.values()]
     return table
@@ -204,7 +227,7 @@ def _ranks(rows: dict[int, np.ndarray], plain: list[int], clusters: np.ndarray |
     return pd.Series({i: sum(other > x for other in totals.values()) for i, x in totals.items()})
 
 
-def _on_other_data(fits: Fits, scores: dict[Any, Scores], observed: Names) -> list[Any]:
+def _on_other_data(fits: Fits, scores: dict[Any, Any], observed: Names) -> list[Any]:
     """Name the scored fits whose rows differ from those of the first, as far as can be told."""
     data = {}
     for key in scores:
@@ -213,7 +236,7 @@ def _on_other_data(fits: Fits, scores: dict[Any, Scores], observed: Names) -> li
         parts = [stored[name].to_numpy().ravel() for name in names]
         data[key] = np.concatenate(parts) if parts else None
     known = next((x for x in data.values() if x is not None), np.zeros(0))
-    sizes = [x.n_data_points for x in scores.values()]
+    sizes = [getattr(x, "n_data_points", 0) for x in scores.values()]
     return [
         key
         for (key, values), size in zip(data.items(), sizes, strict=True)

@@ -1,5 +1,10 @@
 """How far each top-level prior and the data disagree, and how much each of them matters."""
 
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -11,18 +16,23 @@ from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, finish
+from pymc_gvi.fitting.sparse_fitter import SparseFitter
+from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import MAY_BE_FLAT
-from pymc_gvi.graph.prior import Prior, prior_term
-from pymc_gvi.objective.labels import entry_labels, labelled, on_own_scale
+from pymc_gvi.graph.prior import Prior
+from pymc_gvi.objective.labels import entry_labels, labelled
 from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.solvers.gaussian import Gaussian
+from pymc_gvi.solvers.newton import newton
 from pymc_gvi.storage.restoring import restore_fit
-from pymc_gvi.workflow.draws import own_thetas
+from pymc_gvi.workflow.draws import own_thetas, posterior_of, varying_sd
 
 #: A prior and the data conflict if they lie this many sds of their difference apart.
 CONFLICT = 2.5
-#: The data say nothing of a parameter if they hold less than this share of its precision,
-#: times the root of the number of coordinates, with which the noise in that share grows.
-NO_SAY = 1e-3
+#: In place of its prior, a variable gets a Normal this many of its sds wide. The data say nothing
+#: of it if they leave this share of that.
+VAGUE, NO_SAY = 100.0, 0.3
 #: The most entries of a variable that are listed.
 MAX_ENTRIES = 200
 #: The elements that are computed for the sensitivities, which on large data limits the draws.
@@ -48,78 +58,130 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFr
         A row for each entry of each top-level variable of up to 200 entries.
 
         ``prior``, ``data``, ``posterior``
-            The prior's median, where the data alone put the entry under the fitted loss, and the
-            posterior's centre.
+            The prior's median, the estimate under the fitted loss with no top-level priors, and
+            the posterior's median.
         ``conflict``
             How surprising the data are under the prior, in sds of a Normal. Beyond 2.5 either way,
             they conflict. It is missing for a flat prior, and where the data say nothing.
         ``prior_sensitivity``, ``loss_sensitivity``
             How far the posterior moves, in sds, if the top-level priors or the fitted loss count
             twice. It is a first-order figure, which holds under KL only.
+        ``chance_wrong``
+            Only under :class:`Doubt`: the posterior probability that the prior is wrong.
     """
     idata, model = in_pymc_terms(idata, model)
     fit = restore_fit(idata, model)
-    return conflict_table(fit, own_thetas(fit, idata))
+    return conflict_table(fit, own_thetas(fit, idata), posterior_of(idata).attrs)
 
 
 @fit_settings()
-def conflict_table(fit: Fit, thetas: np.ndarray) -> pd.DataFrame:
-    graph, target, size = fit.graph, fit.target, fit.graph.layout.size
+def conflict_table(fit: Fit, thetas: np.ndarray, attributes: Mapping) -> pd.DataFrame:
+    graph, target = fit.graph, fit.target
     top_level = [x for x in graph.layout.continuous if x.name not in fit.problem.structure.effects]
     slots = [slot for slot in top_level if 0 < slot.size <= MAX_ENTRIES]
     if not slots or fit.problem.structure.is_network:
         return pd.DataFrame(columns=COLUMNS, dtype=float)
-    names, draws = [slot.name for slot in slots], thetas[:, :size]
-    columns, centre = graph.layout.indices(names), draws.mean(axis=0)
-    sd, entries = draws[:, columns].std(axis=0), np.arange(len(columns))
-    standard = (draws - centre)[:, columns] / sd
-
-    # Move each entry by one sd, and the others along with it. Then take its own prior away.
-    directions = standard.T @ (draws - centre) / len(draws)
-    # The chance correlations in those directions add as much curvature as do those in these.
-    chance = standard.T * np.resize([1, -1], len(draws)) @ (draws - centre) / len(draws)
-    chance[entries, columns] = 0
-    by_chance = target.energy(centre + np.vstack([chance, -chance, 0 * centre]), False)[0]
-    prior = prior_term(graph, [slot.name for slot in top_level], "numpy")
-    # An entry's own prior is its variable's joint one, if that ties the entries together.
-    is_own = columns[:, None] == np.arange(size)
-    for slot in (x for x in slots if not Prior(graph, [x.name]).factorises):
-        is_own[np.isin(columns, np.r_[slot.columns]), slot.columns] = True
-    rises = []
-    for side in (1, -1):
-        alone = centre + side * directions * is_own
-        total = target.energy(np.vstack([centre, centre + side * directions]), False)[0]
-        own = prior.total(graph.with_start_state(np.vstack([centre, alone])), gradient=False)[0]
-        rises.append((total - own)[1:] - (total - own)[0])
-    share = sum(rises) - sum(np.split(by_chance[:-1] - by_chance[-1], 2))
-    slope = (rises[0] - rises[1]) / 2
-    # A straight move leaves the funnel of a group scale. But over the posterior, the slopes of
-    # prior and data cancel, and their curvatures add up to 1.
-    pulls = prior.total(thetas)[1][:, columns] * sd
-    is_scale = np.isin(columns, graph.layout.indices(fit.problem.structure.group_scales))
-    slope = np.where(is_scale, -pulls.mean(axis=0), slope)
-    share = np.where(is_scale, 1 - (pulls * standard).mean(axis=0), share)
-    share[is_scale & bool(fit.problem.blocks)] = np.nan
-    share = np.where(share > NO_SAY * np.sqrt(size), share, np.nan)
-    data = centre[columns] - sd * slope / share
-
-    median, conflicts = _against_prior(
-        np.hstack([_prior_draws(fit, x) for x in names]), data, sd / share**0.5
-    )
-    places = np.tile(centre, (3, 1))
-    places[:2, columns] = median, data
-    table = _labelled(fit, names, places)
-    table["conflict"] = conflicts
+    draws = thetas[:, : graph.layout.size]
+    alone, has_say = _data_alone(fit, slots, draws)
     some = slice(None, None, max(int(len(thetas) * target.cost // BUDGET), 1))
-    energies = {
-        "prior_sensitivity": prior.total(thetas[some], gradient=False)[0],
-        "loss_sensitivity": target.scored_losses(thetas[some]),
+    # A prior that counts twice is the square of its density on the variable's own scale.
+    rvs = [graph.free[slot.name] for slot in top_level]
+    logps = graph.express(graph.model.logp(rvs, jacobian=False, sum=False))
+    (prior,) = graph.evaluate([pt.add(*(x.sum() for x in logps))], draws[some])
+    energies = np.stack([-prior, target.scored_losses(thetas[some])])
+    energies -= energies.mean(axis=1, keepdims=True)
+    energies *= np.nan if fit.problem.blocks else 1
+    table = pd.concat([_rows(fit, x, draws[some], alone, has_say, energies) for x in slots])
+    if "chance_wrong" in attributes:
+        chances = json.loads(attributes["chance_wrong"])
+        table["chance_wrong"] = [
+            chances.get(x, chances.get(x.partition("[")[0])) for x in table.index
+        ]
+    return table.astype(float)
+
+
+def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit again with no priors on these variables. Return the estimate, and draws about it.
+
+    Also say which coordinates the data have a say in.
+    """
+    problem, mean, rng = fit.problem, draws.mean(axis=0), np.random.default_rng(0)
+    if not problem.has_gradient:
+        return np.stack([mean, mean]), np.zeros(len(mean), bool)
+    is_bounded = np.isin(np.arange(len(mean)), fit.graph.layout.indices(problem.structure.scales))
+    wide = np.where(is_bounded, 10, VAGUE * (draws.std(axis=0) + np.abs(mean)))
+    vague = {
+        x.name: -(((x.input - x.read(mean[None])[0]) / x.read(wide[None])[0]) ** 2) / 2
+        for x in slots
     }
-    powers = np.stack([standard[some], standard[some] ** 2 / 2])
-    for name, energy in energies.items():
-        slopes = (energy - energy.mean()) @ powers / len(energy)
-        table[name] = np.nan if fit.problem.blocks else np.log(2) * np.hypot(*slopes)
-    return table
+    target = problem.target(problem.likelihood) if problem.without_gradient else fit.target
+    target = replace(target, prior=problem.prior(instead=vague), temperature=1.0)
+    pattern, sharpness = problem.family.pilot, 1.0
+    q = Gaussian.independent(pattern, mean, draws.std(axis=0) / 3)
+    if problem.family.is_rough:
+        sparse = SparseFitter(fit, rng)
+        q = finish(sparse.settle(target, sparse.start)).q
+    elif problem.structure.effects:
+        q = finish(GaussianFitter(problem, rng).settle(target, q)).q
+    else:
+        # The peak of a likelihood, unlike its mean, is the same on any scale.
+        sharpness, noise = 10.0, pattern.noise(rng, pattern.min_draws)
+
+        def energy(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            values, slopes = target.energy(thetas)
+            return sharpness**2 * values, sharpness**2 * slopes
+
+        q = list(islice(newton(energy, q, noise, 0.05), 100))[-1].q
+    steps = sharpness * q.scale(q.pattern.noise(rng, max(256, q.pattern.min_draws)))
+    return q.mean + np.vstack([0 * mean, steps]), sharpness * q.sd < NO_SAY * wide
+
+
+def _rows(
+    fit: Fit,
+    slot: Slot,
+    draws: np.ndarray,
+    alone: np.ndarray,
+    has_say: np.ndarray,
+    energies: np.ndarray,
+) -> pd.DataFrame:
+    """Compare on the unconstrained scale, or on the variable's own if that mixes up the entries."""
+    graph, name = fit.graph, slot.name
+    (one,) = graph.observe([graph.constrained[name]])
+    prior = Prior(graph, [name])
+    is_plain = one.shape == slot.shape and prior.factorises
+
+    def own(values: np.ndarray) -> np.ndarray:
+        thetas = np.tile(draws.mean(axis=0), (len(values), 1))
+        thetas[:, slot.columns] = values
+        return graph.evaluate([graph.constrained[name]], thetas)[0].reshape(len(values), -1)
+
+    # Short steps carry the data's sd to that scale, where whole ones could overflow.
+    near = alone[0] + (alone - alone[0]) / 100
+    before, data, after = (
+        x if is_plain else own(x)
+        for x in (_prior_draws(fit, name), near[:, slot.columns], draws[:, slot.columns])
+    )
+    says = has_say[slot.columns] if is_plain else has_say[slot.columns].all()
+    estimate, centre = np.where(says, data[0], np.nan), np.median(after, axis=0)
+    with np.errstate(all="ignore"):
+        median, conflict = _against_prior(before, estimate, 100 * data.std(axis=0))
+        # Data that only bound a variable may still have dragged it far from its prior.
+        dragged = _against_prior(before, centre, after.std(axis=0))[1]
+        conflict = np.where(says, conflict, np.where(abs(dragged) > CONFLICT, dragged, np.nan))
+        places = np.stack([median, np.where(says, estimate, centre), centre])
+        if is_plain:
+            # A value is no surprise where the prior is about as dense as at its median.
+            points = np.nan_to_num(places[:2])
+            stretch = np.log(abs(own(points + 1e-4) - own(points)))
+            fall = np.diff(prior.coordinate_energies(points) + stretch, axis=0)[0]
+            conflict = np.sign(conflict) * np.fmin(abs(conflict), np.sqrt(2 * fall.clip(0)))
+            places = np.where(np.isnan(places), np.nan, own(np.nan_to_num(places)))
+        standard = (after - after.mean(axis=0)) / varying_sd(after)
+    slopes = energies @ np.stack([standard, standard**2 / 2]) / len(standard)
+    places[1] = np.where(says, places[1], np.nan)
+    columns = np.vstack([places, conflict, np.log(2) * np.hypot(*slopes)])
+    index = entry_labels(labelled(graph.labels, {name: one})[name])
+    return pd.DataFrame(columns.T, index, COLUMNS)
 
 
 def _against_prior(draws: np.ndarray, data: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -148,16 +210,3 @@ def _prior_draws(fit: Fit, name: str) -> np.ndarray:
         graphs, np.broadcast_to(graph.start[: graph.layout.size], (DRAWS, graph.layout.size))
     )
     return draws.reshape(DRAWS, -1)
-
-
-def _labelled(fit: Fit, names: list[str], places: np.ndarray) -> pd.DataFrame:
-    """Put three unconstrained points on the variables' own scales, where those are one to one."""
-    graph, parts = fit.graph, []
-    own = on_own_scale(graph, np.where(np.isfinite(places), places, places[-1]))
-    for slot in (graph.layout[name] for name in names):
-        values, label = places[:, slot.columns], slot.value_name
-        if own[slot.name].shape == values.shape:
-            values, label = np.where(np.isfinite(values), own[slot.name], np.nan), slot.name
-        index = entry_labels(labelled(graph.labels, {label: np.zeros(slot.shape)})[label])
-        parts.append(pd.DataFrame(values.T, index, COLUMNS[:3]))
-    return pd.concat(parts)

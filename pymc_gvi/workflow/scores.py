@@ -163,6 +163,7 @@ def score(
     extras: dict[str, Any] = {"robust_elpd": robust, "robust_se": total_se(contributions, clusters)}
     proper = proper_scores(values, even, trim) if np.isfinite(even).all() else values * np.nan
     extras |= {"proper_elpd": float(proper.sum()), "proper_elpd_i": proper}
+    extras["proper_se"] = total_se(proper, clusters)
     extras |= {"method": method, "clusters": clusters}
     return to_scores(fields | diagnostics, extras)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from scipy import linalg, signal, stats
 
 import pymc_gvi as gvi
 
@@ -135,3 +136,41 @@ def test_a_funnel_is_not_taken_for_a_wrong_likelihood(seed):
             gvi.sample(loss=gvi.BetaLoss(), calibrate=x, **QUIET) for x in (False, True)
         )
     assert sds(calibrated, "mu") == pytest.approx(sds(plain, "mu"), rel=0.25)
+
+
+@pytest.mark.parametrize("form", ["dates", "shuffled text", "years"])
+def test_autocorrelated_errors_warn_and_are_allowed_for(form):
+    rng, x = np.random.default_rng(0), np.linspace(-1, 1, 600)
+    y = signal.lfilter([1], [1, -0.6], rng.normal(size=600))
+    days, order = pd.date_range("2024-01-01", periods=600), np.arange(600)
+    if form == "shuffled text":
+        days, order = days.strftime("%Y-%m-%d"), rng.permutation(600)
+    dim, labels = ("year", order) if form == "years" else ("when", days[order])
+    with pm.Model(coords={dim: labels}):
+        mean = pm.Normal("a", 0, 10) + pm.Normal("trend", 0, 10) * x[order]
+        pm.Normal("y", mean, pm.HalfNormal("s", 5), observed=y[order], dims=dim)
+        with pytest.warns(gvi.ConvergenceWarning, match="autocorrelated"):
+            gvi.sample(random_seed=0)
+        draws = gvi.sample(calibrate=True, random_seed=0).posterior["trend"]
+    exact = np.sqrt(x @ linalg.toeplitz(0.6 ** np.arange(600) / 0.64) @ x) / (x @ x)
+    assert draws.std() == pytest.approx(exact, rel=0.35)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_clusters_above_the_group_effects_widen_the_population_mean(centred):
+    rng, site = np.random.default_rng(2), np.repeat(np.arange(90), 4)
+    y = rng.normal(0, 2, 18)[site // 5] + rng.normal(0, 0.5, 90)[site] + rng.normal(size=360)
+    with pm.Model():
+        mu, tau = pm.Normal("mu", 0, 10), pm.HalfNormal("tau", 3)
+        z = pm.Normal("z", *((mu, tau) if centred else (0, 1)), shape=90)
+        pm.Normal("y", (z if centred else mu + tau * z)[site], pm.HalfNormal("s"), observed=y)
+        draws = gvi.sample(calibrate=site // 5, random_seed=0).posterior["mu"]
+    assert draws.std() == pytest.approx(stats.sem(y.reshape(18, -1).mean(axis=1)), rel=0.3)
+
+
+def test_a_potential_that_is_data_is_calibrated():
+    y = np.random.default_rng(0).normal(0, 3, 200)
+    with pm.Model():
+        pm.Potential("rows", pm.logp(pm.Normal.dist(pm.Normal("mu", 0, 10)), y))
+        idata = gvi.sample(potentials={"rows": "data"}, calibrate=True, random_seed=0)
+    assert idata.posterior["mu"].std() == pytest.approx(stats.sem(y), rel=0.1)

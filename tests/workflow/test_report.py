@@ -1,6 +1,9 @@
 """Prior conflict against closed forms, the report, and the advice of compare and tune."""
 
+import re
+
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from scipy import special, stats
@@ -95,3 +98,42 @@ def test_conflict_follows_the_tails_and_the_ties_of_a_prior():
         conflict = gvi.prior_conflict(gvi.sample(**QUIET))["conflict"]
     assert conflict["heavy"] == pytest.approx(stats.norm.ppf(stats.cauchy.cdf(6)), abs=0.08)
     assert conflict["cuts[0]"] < -3
+
+
+@pytest.mark.parametrize("divergence", [gvi.KL(), gvi.Doubt(), {"p": gvi.Renyi(0.5)}])
+def test_the_data_alone_give_the_maximum_likelihood_estimate(divergence):
+    y = np.random.default_rng(0).normal(3, 2, 12)
+    with pm.Model():
+        pm.Binomial("hits", 10, pm.Beta("p", 30, 10), observed=3)
+        pm.Normal("y", pm.Normal("mu", 0, 1), pm.HalfNormal("sigma", 1000), observed=y)
+        table = gvi.prior_conflict(gvi.sample(divergence=divergence, **QUIET))
+    assert table["data"].tolist() == pytest.approx([0.3, y.mean(), y.std()], rel=0.01)
+    assert abs(table.loc["sigma", "conflict"]) < 0.1
+
+
+def test_a_uniform_prior_that_counts_twice_changes_nothing():
+    with pm.Model():
+        pm.Binomial("y", 10, pm.Uniform("p"), observed=0)
+        assert gvi.prior_conflict(gvi.sample(**QUIET))["prior_sensitivity"].item() < 1e-6
+
+
+def test_the_verdict_names_a_conflict_by_its_label_and_says_what_it_did_not_see():
+    with pm.Model(coords={"day": ["Mon", "Tue", "Wed"]}) as model:
+        week = pm.ZeroSumNormal("week", 0.2, dims="day")
+        pm.Normal("y", week, 0.1, observed=[[-1, 2, -1]] * 5)
+    idata = gvi.sample(model=model, **QUIET)
+    page = gvi.report(idata, model)
+    assert page.verdict[0].startswith("Do not trust") and "'week[Tue]'" in page.verdict[1]
+    assert page.prior_conflict["data"].tolist() == pytest.approx([-1, 2, -1], abs=0.01)
+    assert "does not tell whether the priors conflict" in gvi.report(idata).verdict[-1]
+
+
+def test_the_page_stands_alone_and_shows_what_discounting_changed():
+    y = np.r_[np.random.default_rng(0).normal(5, 1, 39), 500]
+    with pm.Model(coords={"day": pd.date_range("2024-01-01", periods=40)}) as model:
+        pm.Normal("y", pm.Normal("mu", 0, 100), pm.HalfNormal("s", 100), observed=y, dims="day")
+    page = gvi.report(gvi.sample(model=model, loss=gvi.BetaLoss(), **QUIET), model)
+    assert page.undiscounted.loc["mu", "mean"] == pytest.approx(y.mean(), abs=1.5)
+    text = re.sub(r'src="data:[^"]*"', "", page.to_html())
+    assert text.startswith("<!DOCTYPE html>") and text.count("<img") == 3
+    assert ">2024-02-09<" in text and not re.search(r"\de-\d|src=|href=", text)

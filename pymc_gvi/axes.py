@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_gvi.errors import check_number, import_extra
+from pymc_gvi.times import plain_dates
 
 if TYPE_CHECKING:
     import matplotlib.axes
@@ -23,8 +24,15 @@ def axes_or_new(ax: "Axes | None", height: float = 4.0) -> Axes:
 
 def plain(label: object) -> str:
     """Keep Matplotlib from reading a name as mathematics, or hiding it from the legend."""
-    text = (f"{label:g}" if isinstance(label, float) else str(label)).replace("$", r"\$")
+    text = (f"{label:g}" if isinstance(label, float) else plain_dates(str(label))).replace(
+        "$", r"\$"
+    )
     return f" {text}" if text.startswith("_") else text
+
+
+def label_dates(ax: Axes) -> None:
+    concise = import_extra("matplotlib.dates", "plots").ConciseDateFormatter
+    ax.xaxis.set_major_formatter(concise(ax.xaxis.get_major_locator()))
 
 
 def finish(ax: Axes, xlabel: object, ylabel: object, legend: object = None) -> Axes:

@@ -1,0 +1,119 @@
+"""The marginal likelihood of a model."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+from pymc.util import RandomState
+from scipy import special
+
+from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.compat import ArviZData, as_generator
+from pymc_gvi.divergences.block import Factor
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.gaussian_fitter import finish
+from pymc_gvi.graph.distributions import is_a
+from pymc_gvi.graph.prior import Prior
+from pymc_gvi.losses import LogLoss
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.sampling.bridge import log_mass
+from pymc_gvi.sampling.chains import DRAWS, LIMIT, ShortChains, obstacle
+from pymc_gvi.sampling.check import unmixed
+from pymc_gvi.sampling.correction import explore
+from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.verdict import warn_of_each
+from pymc_gvi.workflow.importance import saved_fit
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The ``log`` of the marginal likelihood, and its standard error ``se``."""
+
+    log: float
+    se: float
+
+
+def evidence(
+    idata: ArviZData, model: pm.Model | None = None, *, random_seed: RandomState = 0
+) -> Evidence:
+    """Estimate the log marginal likelihood, by bridge sampling in each mode.
+
+    The difference between two models of the same data is their log Bayes factor. Unlike the
+    posterior, it depends strongly on how wide the priors are.
+
+    Parameters
+    ----------
+    idata
+        A fit under the log loss, by any method.
+    model
+        The model that was fitted, which needs proper priors. By default, the model in context.
+    random_seed
+        For the chains that are run.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If those did not mix.
+    """
+    idata, model = in_pymc_terms(idata, model)
+    rng = as_generator(random_seed)
+    if saved := saved_fit(idata):
+        if not (saved.is_log_loss and saved.holds_no_code):
+            raise GVIError(_only_bayes(idata))
+        run, fit = None, restore_fit(idata, model)
+    else:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of Bambi's centring
+            run = prepare(Choices(model=model, random_seed=rng), "later")
+        fit = run.fit
+    problem = fit.problem
+    is_bayes = all(x == LogLoss() for x in problem.data.losses.values()) and not problem.groups
+    if not is_bayes or problem.blocks or problem.temperature != 1:
+        raise GVIError(_only_bayes(idata))
+    with fit_settings():
+        prior_mass, runs = _log_prior_mass(fit), list[ShortChains]()
+        fit = run.advance() if run else fit
+        if any(x.kind == "label_switching" for x in fit.verdict.findings):
+            raise GVIError(
+                "The posterior repeats itself with labels switched, and the evidence needs every "
+                "copy. Order the components, with pm.distributions.transforms.ordered."
+            )
+        if reason := obstacle(fit):
+            raise GVIError(f"The evidence is not estimated, since {reason}. Use gvi.loo.")
+        if not problem.family.size:
+            return Evidence(-float(fit.target.energy(np.zeros((1, 0)), False)[0][0]), 0.0)
+        fit = finish(explore(fit, runs, DRAWS, 1, rng))
+        masses, errors = np.transpose([log_mass(x) for x in runs])
+    warn_of_each([unmixed(fit, x) for x in runs if x.error > LIMIT][:1], stacklevel=2)
+    total = float(special.logsumexp(masses) - prior_mass)
+    return Evidence(total, float(np.linalg.norm(special.softmax(masses) * errors)))
+
+
+def _only_bayes(idata: ArviZData) -> str:
+    attrs = idata["posterior"].attrs
+    return (
+        f"This fit has the loss {attrs['loss']} and the divergence {attrs['divergence']}, and only "
+        "LogLoss() with KL() or Doubt() has a marginal likelihood. Compare such fits by gvi.loo."
+    )
+
+
+def _log_prior_mass(fit: Fit) -> float:
+    """Refuse a prior that has no mass of its own. One that a transform cuts has less than 1."""
+    graph, problem = fit.graph, fit.problem
+    if potentials := [name for name, label in problem.labels.items() if label == "prior"]:
+        raise GVIError(
+            f"The Potential {quoted(potentials)} leaves the prior's total mass unknown, so there "
+            "is no evidence. If it is a likelihood, fit with potentials="
+            f"{dict.fromkeys(potentials, 'data')}."
+        )
+    priors = {x.name: Prior(graph, [x.name]) for x in graph.layout.continuous}
+    cut = {name: x for name, x in priors.items() if not x.is_normalised}
+    improper = [n for n, x in priors.items() if x.improper or is_a(graph.free[n], pm.ICAR)]
+    if improper := improper + [name for name in cut if problem.structure.involves[name]]:
+        raise GVIError(
+            f"The prior of {quoted(improper)} does not integrate to a known number, so the model "
+            "has no evidence. Give it a proper prior, with its default transform."
+        )
+    return sum(Factor(x).log_normaliser for name, x in cut.items() if name not in problem.doubts)

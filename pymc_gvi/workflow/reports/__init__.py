@@ -1,0 +1,1 @@
+"""One page on a fit, for a reader who did not make it."""

@@ -1,0 +1,76 @@
+"""Each row beside what the fit expects of it."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.objective.data import LOW_WEIGHT
+from pymc_gvi.objective.labels import entry_labels
+from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.times import as_times
+from pymc_gvi.workflow.reports.page import number
+
+DISCOUNTED = ["variable", "label", "observed", "expected", "weight"]
+#: The most rows of a variable that are drawn, and the most variables.
+MOST_DRAWN, MOST_VARIABLES = 2000, 4
+
+
+@fit_settings()
+def row_tables(
+    idata: ArviZData, fit: Fit | None, thetas: np.ndarray
+) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
+    """Return the discounted rows and groups, and by variable the rows that are drawn."""
+    groups, discounted, drawn = from_arviz(idata), [], dict[str, pd.DataFrame]()
+    observations = dict(fit.graph.observations) if fit else {}
+    for group in fit.target.groups if fit else ():
+        assert group.studies
+        observations |= dict.fromkeys(group.keys, group.studies.observations[group.name])
+    for key, weights in groups.get("observation_weights", xr.Dataset()).items():
+        name, flat = str(key), weights.to_numpy().ravel()
+        observation, blank = observations.get(name), np.full(weights.shape, np.nan)
+        data = np.asarray(
+            observation.data if observation else groups["observed_data"].get(name, blank)
+        )
+        count = int(np.clip(2e7 // (data.size + 1), 20, 500))
+        draws = (
+            observation.replicated(thetas[:: -(-len(thetas) // count)])
+            if observation
+            else data[None] * np.nan
+        )
+        cells = [x.reshape(len(flat), -1) for x in (data, draws.mean(axis=0))] if flat.size else []
+        labels = entry_labels(weights) if (flat < LOW_WEIGHT).any() else []
+        for i in np.flatnonzero(flat < LOW_WEIGHT):
+            discounted.append(
+                (name, labels[i][len(name) + 1 : -1], *(_cell(x[i]) for x in cells), flat[i])
+            )
+        if data.size == len(flat) > 1 and np.isfinite(data).all() and len(drawn) < MOST_VARIABLES:
+            drawn[name] = _to_draw(weights, data.ravel(), draws.reshape(len(draws), -1))
+    table = pd.DataFrame(discounted, columns=DISCOUNTED)
+    return table.sort_values("weight", kind="stable", ignore_index=True), drawn
+
+
+def _to_draw(weights: xr.DataArray, data: np.ndarray, draws: np.ndarray) -> pd.DataFrame:
+    """Put the rows along their time, or else along their predictions."""
+    rng, dim = np.random.default_rng(0), str(weights.dims[0])
+    chosen = rng.permutation(len(data))[:MOST_DRAWN]
+    data, draws = data[chosen], draws[:, chosen]
+    table = pd.DataFrame({"observed": data, "weight": weights.to_numpy().ravel()[chosen]})
+    index = pd.Index(chosen, name="row")
+    if np.isfinite(draws).all():
+        table["low"], table["high"] = np.quantile(draws, [0.05, 0.95], axis=0)
+        # A count's rank lies anywhere among its ties.
+        table["rank"] = (draws < data).mean(axis=0) + rng.random(len(data)) * (draws == data).mean(
+            axis=0
+        )
+        index = pd.Index(
+            draws.mean(axis=0).argsort().argsort(), name="rows, in the order of their predictions"
+        )
+    if weights.ndim == 1 and (times := as_times(dim, weights[dim].to_index())) is not None:
+        index = times[chosen].rename(dim)
+    return table.set_axis(index).sort_index()
+
+
+def _cell(values: np.ndarray) -> float | str:
+    return float(values[0]) if len(values) == 1 else ", ".join(number(float(x)) for x in values)
