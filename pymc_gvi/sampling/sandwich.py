@@ -258,12 +258,17 @@ def _by_cluster(
                 slopes += weight * len(rows) / term.rows * total
         return slopes
 
+    # Between a location and a scale, a cluster's curvature is only its residual, and no leverage.
+    is_scale = np.isin(
+        np.arange(len(centre)), fit.graph.layout.indices(fit.problem.structure.scales)
+    )
+    is_alike = is_scale == is_scale[global_columns(fit), None]
     of_effects = nested_effects(fit, (of_rows(i, points[:1])[0] != 0 for i in range(count)))
     for cluster in range(count):
         slopes = of_rows(cluster, points) + of_effects(cluster, points)
         change = np.subtract(*np.split(slopes, 2)) / 2
         is_used, curvature = change.any(axis=0), curvature + change @ along.T
-        taken_up = (deviations[:, is_used] @ change[:, is_used].T).var(axis=0)
+        taken_up = (deviations[:, is_used] @ (change * is_alike)[:, is_used].T).var(axis=0)
         found.append([along @ slopes.mean(axis=0), (change * along).sum(axis=1), taken_up])
     slopes, shares, taken_up = np.swapaxes(found, 0, 1)
     # A cluster's own curvature is noisy, and may be near zero.

@@ -14,6 +14,7 @@ from scipy import stats
 
 from pymc_gvi.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData
+from pymc_gvi.divergences.block import Factor
 from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, finish
@@ -168,6 +169,8 @@ def _rows(
         # Data that only bound a variable may still have dragged it far from its prior.
         dragged = _against_prior(before, centre, after.std(axis=0))[1]
         conflict = np.where(says, conflict, np.where(abs(dragged) > CONFLICT, dragged, np.nan))
+        if is_plain and (normal := Factor(prior).quadratic):
+            median = normal.centre.round(12)
         places = np.stack([median, np.where(says, estimate, centre), centre])
         if is_plain:
             # A value is no surprise where the prior is about as dense as at its median.

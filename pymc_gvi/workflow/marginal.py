@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 from pymc.util import RandomState
-from scipy import special
+from scipy import special, stats
 
 from pymc_gvi.adapters.preparation import Choices, prepare
 from pymc_gvi.bambi_models import in_pymc_terms
@@ -73,7 +73,7 @@ def evidence(
     if not is_bayes or problem.blocks or problem.temperature != 1:
         raise GVIError(_only_bayes(idata))
     with fit_settings():
-        prior_mass, runs = _log_prior_mass(fit), list[ShortChains]()
+        (prior_mass, variance), runs = _log_prior_mass(fit, rng), list[ShortChains]()
         fit = run.advance() if run else fit
         if any(x.kind == "label_switching" for x in fit.verdict.findings):
             raise GVIError(
@@ -88,7 +88,9 @@ def evidence(
         masses, errors = np.transpose([log_mass(x) for x in runs])
     warn_of_each([unmixed(fit, x) for x in runs if x.error > LIMIT][:1], stacklevel=2)
     total = float(special.logsumexp(masses) - prior_mass)
-    return Evidence(total, float(np.linalg.norm(special.softmax(masses) * errors)))
+    return Evidence(
+        total, float(np.sqrt(variance + ((special.softmax(masses) * errors) ** 2).sum()))
+    )
 
 
 def _only_bayes(idata: ArviZData) -> str:
@@ -99,8 +101,8 @@ def _only_bayes(idata: ArviZData) -> str:
     )
 
 
-def _log_prior_mass(fit: Fit) -> float:
-    """Refuse a prior that has no mass of its own. One that a transform cuts has less than 1."""
+def _log_prior_mass(fit: Fit, rng: np.random.Generator) -> tuple[float, float]:
+    """Return it with its variance, or refuse. A prior that a transform cuts has less than 1."""
     graph, problem = fit.graph, fit.problem
     if potentials := [name for name, label in problem.labels.items() if label == "prior"]:
         raise GVIError(
@@ -116,4 +118,15 @@ def _log_prior_mass(fit: Fit) -> float:
             f"The prior of {quoted(improper)} does not integrate to a known number, so the model "
             "has no evidence. Give it a proper prior, with its default transform."
         )
-    return sum(Factor(x).log_normaliser for name, x in cut.items() if name not in problem.doubts)
+    masses = [_log_mass(x, rng) for name, x in cut.items() if name not in problem.doubts]
+    return sum(x for x, _ in masses), sum(x for _, x in masses)
+
+
+def _log_mass(prior: Prior, rng: np.random.Generator, count: int = 40_000) -> tuple[float, float]:
+    """Integrate a prior by importance sampling. Return the log of that, and its variance."""
+    moments = Factor(prior).alone(1.0)
+    shape = np.diag(moments.cov) if moments.cov.ndim == 1 else moments.cov
+    proposal = stats.multivariate_t(prior.start + moments.mean, shape, df=4)
+    draws = proposal.rvs(count, random_state=rng).reshape(count, -1)
+    logs = -prior.energy(draws, gradient=False)[0] - proposal.logpdf(draws)
+    return special.logsumexp(logs, b=1 / count), (special.softmax(logs) ** 2).sum() - 1 / count

@@ -29,6 +29,11 @@ def test_a_normal_inverse_gamma_regression():
     assert_evidence(gvi.models.nig_regression(X, Y, mean=0, unscaled_cov=4, a=2, b=3), exact)
 
 
+def test_a_hierarchical_regression():
+    exact = gvi.conjugate.full_bayes(X, Y).log_evidence
+    assert_evidence(gvi.models.hierarchical_regression(X, Y), exact)
+
+
 @pytest.mark.parametrize("groups", [8, pytest.param(500, marks=pytest.mark.slow)])
 def test_a_centred_hierarchy(groups):
     y, grid = np.random.default_rng(1).normal(0, 1.5, groups), np.arange(0.5, 3000) * 0.005
