@@ -11,6 +11,7 @@ from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.objective.partitioned import Partitioned
 from pymc_gvi.version import __version__ as __version__
 from pymc_gvi.workflow import (
+    anomalies,
     compare,
     evidence,
     influence,
@@ -21,6 +22,7 @@ from pymc_gvi.workflow import (
     report,
     sweep,
     tune,
+    update,
 )
 
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "LogLoss",
     "Partitioned",
     "Renyi",
+    "anomalies",
     "compare",
     "conjugate",
     "divergences",
@@ -55,4 +58,5 @@ __all__ = [
     "sample",
     "sweep",
     "tune",
+    "update",
 ]

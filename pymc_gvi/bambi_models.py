@@ -4,6 +4,7 @@ Bambi fits the intercept of centred predictors and reports that of the raw ones.
 the standardised group effects, and the likelihood's parameters for each row, out of its draws.
 """
 
+from importlib.metadata import version
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph import Constant, ancestors
 
+from pymc_gvi.builders import built_model, is_builder
 from pymc_gvi.compat import ArviZData, as_bambi_reports, from_arviz, to_arviz
 from pymc_gvi.errors import GVIError
 
@@ -30,11 +32,16 @@ def is_bambi(model: AnyModel) -> bool:
 def pymc_model(model: AnyModel) -> pm.Model:
     """Return the PyMC model that is meant, which by default is the one in context."""
     if is_bambi(model):
+        if tuple(map(int, (found := version("bambi")).split(".")[:2])) < (0, 17):
+            raise GVIError(f"This is Bambi {found}, and GVI needs 0.17 or later. Upgrade it.")
         if not model.built:
             model.build()
         return model.backend.model
+    if is_builder(model):
+        return built_model(model)
     if model is not None and not isinstance(model, pm.Model):
-        raise GVIError(f"model must be a pm.Model or a bambi.Model, got a {type(model).__name__}.")
+        kind = type(model).__name__
+        raise GVIError(f"model must be a pm.Model or a bambi.Model, or a builder, got a {kind}.")
     return pm.modelcontext(model)
 
 
@@ -55,6 +62,11 @@ def reported_names(model: AnyModel) -> list[str]:
     return [
         x.name for x in pymc_model(model).deterministics if "__obs__" not in _dims(model, x.name)
     ]
+
+
+def as_reported(model: AnyModel, posterior: xr.Dataset) -> xr.Dataset:
+    """Give the PyMC model's draws the intercepts of a Bambi model, and leave them otherwise."""
+    return posterior.assign(as_bambi_reports(model, posterior)) if is_bambi(model) else posterior
 
 
 def in_pymc_terms(idata: ArviZData, model: AnyModel) -> tuple[ArviZData, pm.Model | None]:

@@ -82,11 +82,32 @@ TRANSIENT_FLAGS = ("cxx", "optdb__max_use_ratio", "traceback__limit", "warn_floa
 
 #: An ``arviz.InferenceData`` under ArviZ 0.x, an ``xarray.DataTree`` under 1.x.
 ArviZData: TypeAlias = Any
+_ArviZData: Any = xr.DataTree if ARVIZ_1 else az.InferenceData
 
 
 def to_arviz(groups: Mapping[str, xr.Dataset]) -> ArviZData:
     """Bundle datasets as the installed ArviZ expects them."""
-    return xr.DataTree.from_dict(dict(groups)) if ARVIZ_1 else az.InferenceData(**groups)
+    is_plain = not any(_as_text(x) for x in groups.values())
+    kind = _ArviZData if is_plain else _SavedAsText
+    return kind.from_dict(dict(groups)) if ARVIZ_1 else kind(**groups)
+
+
+def _as_text(group: xr.Dataset) -> dict[Any, np.ndarray]:
+    """Return as text the labels that netCDF cannot hold, such as periods and zoned dates."""
+    return {
+        dim: np.array([str(x) for x in index])
+        for dim, index in group.indexes.items()
+        if np.asarray(index).dtype == object and index.inferred_type not in ("string", "empty")
+    }
+
+
+class _SavedAsText(_ArviZData):
+    """In memory the labels stay as they are, since PyMC compares them with the model's."""
+
+    def to_netcdf(self, *arguments: Any, **options: Any) -> Any:
+        plain = to_arviz({n: x.assign_coords(_as_text(x)) for n, x in from_arviz(self).items()})
+        plain.attrs = self.attrs
+        return plain.to_netcdf(*arguments, **options)
 
 
 def from_arviz(idata: ArviZData) -> dict[str, xr.Dataset]:

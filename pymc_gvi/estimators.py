@@ -8,15 +8,24 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
+from pandas.api.types import is_numeric_dtype
 from scipy import special
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.compose import ColumnTransformer
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    check_random_state,
+    validate_data,
+)
 
 from pymc_gvi.adapters.entry import sample
 from pymc_gvi.errors import GVIError
 from pymc_gvi.features import Identity
-from pymc_gvi.inputs import row_index
+from pymc_gvi.inputs import as_pandas, row_index
 from pymc_gvi.losses import BetaLoss, LogLoss
 from pymc_gvi.models import hierarchical_regression, logistic_regression
 from pymc_gvi.workflow import observation_weights
@@ -28,9 +37,17 @@ __all__ = ["GVIClassifier", "GVIRegressor"]
 BATCH = 256
 
 
+def _encoder(is_label: list[bool]) -> ColumnTransformer:
+    """Fill a missing number with the median and mark it, and give each category a column."""
+    numbers = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
+    labels = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    parts = [("numbers", numbers, ~np.array(is_label)), ("labels", labels, np.array(is_label))]
+    return ColumnTransformer(parts, verbose_feature_names_out=False).set_output(transform="default")
+
+
 class _Estimator(BaseEstimator):
     beta: float | Literal["auto"]
-    calibrate: bool
+    calibrate: Any
     random_state: Any
 
     def to_model(self) -> pm.Model:
@@ -40,22 +57,61 @@ class _Estimator(BaseEstimator):
     @abstractmethod
     def _build(self, X: Any, y: np.ndarray) -> pm.Model: ...
 
-    def _sample(self, X: ArrayLike, rows: np.ndarray, y: ArrayLike) -> None:
-        names = getattr(self, "feature_names_in_", None)
-        self._training = pd.DataFrame(rows, row_index(X), names, copy=True), np.array(y)
+    def _sample(self, X: Any, y: Any, sample_weight: ArrayLike | None) -> None:
+        table = self._table(X, reset=True)
+        self.encoder_ = _encoder(self._is_label)
+        rows = self.encoder_.fit_transform(table)
+        names = (
+            self.encoder_.get_feature_names_out() if hasattr(self, "feature_names_in_") else None
+        )
+        check_consistent_length(rows, y)
+        self._training = pd.DataFrame(rows, row_index(X), names, dtype=float), np.array(y)
         self.idata_ = sample(
             model=self.to_model(),
             loss=LogLoss() if self.beta == 1 else BetaLoss(self.beta),
-            calibrate=bool(self.calibrate),
+            calibrate=self.calibrate if np.ndim(self.calibrate) else bool(self.calibrate),
+            sample_weight=sample_weight,
             random_seed=check_random_state(self.random_state),
             progressbar=False,
         )
-        self.beta_ = json.loads(self.idata_["posterior"].attrs["powers"])["y"]
+        attrs = self.idata_["posterior"].attrs
+        if "unfinished" in attrs["findings"]:  # or a search over many fits would go on
+            raise KeyboardInterrupt
+        self.beta_ = json.loads(attrs["powers"])["y"]
         self.row_weights_ = observation_weights(self.idata_)["y"].to_numpy()
+
+    def _table(self, X: Any, reset: bool) -> pd.DataFrame:
+        """Check the inputs as scikit-learn does, but leave a data frame its categories."""
+        frame = as_pandas(X)
+        if isinstance(frame, pd.DataFrame):
+            validate_data(self, frame, reset=reset, skip_check_array=True)
+        else:
+            options = {"ensure_all_finite": "allow-nan", "ensure_min_samples": 1 + reset}
+            frame = pd.DataFrame(validate_data(self, X, reset=reset, dtype=float, **options))
+        names = getattr(self, "feature_names_in_", range(frame.shape[1]))
+        frame = frame.set_axis([str(x) for x in names], axis=1)
+        if reset:
+            self._is_label = [not is_numeric_dtype(x) for x in frame.infer_objects().dtypes]
+        if any(x.kind in "mM" for x in frame.dtypes):
+            raise GVIError("X has dates. Convert them to numbers, such as days from a fixed date.")
+        columns = zip(frame.items(), self._is_label, strict=True)
+        return pd.DataFrame(
+            {
+                name: x.astype(object).where(x.notna(), "missing").astype(str)
+                if is_so
+                else x.to_numpy(float, na_value=np.nan)
+                for (name, x), is_so in columns
+            }
+        )
 
     def _rows(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, reset=False, dtype=float)
+        return self.encoder_.transform(self._table(X, reset=False))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     def _draws(self, name: str) -> np.ndarray:
         return stacked(self.idata_["posterior"][name])
@@ -80,7 +136,9 @@ class GVIRegressor(RegressorMixin, _Estimator):
     Attributes
     ----------
     coef_, intercept_
-        The posterior means, in raw units.
+        The posterior means, in raw units, for the columns that ``encoder_`` gives.
+    encoder_
+        It fills in and marks missing numbers, and gives each category of a data frame a column.
     beta_
         The power that was used.
     row_weights_
@@ -93,15 +151,14 @@ class GVIRegressor(RegressorMixin, _Estimator):
         self,
         beta: float | Literal["auto"] = 1.25,
         *,
-        calibrate: bool = False,
+        calibrate: bool | ArrayLike = False,
         random_state: Any = None,
     ) -> None:
         self.beta, self.calibrate, self.random_state = beta, calibrate, random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model, and warn if the fit should not be trusted."""
-        rows, y = validate_data(self, X, y, y_numeric=True, dtype=float, ensure_min_samples=2)
-        self._sample(X, rows, y)
+        self._sample(X, validate_data(self, y=y, y_numeric=True), sample_weight)
         means = self._draws("theta").mean(axis=0)
         self.intercept_, self.coef_ = means[0], means[1:]
         return self
@@ -137,7 +194,7 @@ class GVIClassifier(ClassifierMixin, _Estimator):
     ----------
     classes_
         The sorted labels.
-    coef_, intercept_, beta_, row_weights_, idata_
+    coef_, intercept_, encoder_, beta_, row_weights_, idata_
         As for :class:`GVIRegressor`, with a row of coefficients for each class if there are more
         than two.
     """
@@ -146,19 +203,19 @@ class GVIClassifier(ClassifierMixin, _Estimator):
         self,
         beta: float | Literal["auto"] = 1.5,
         *,
-        calibrate: bool = False,
+        calibrate: bool | ArrayLike = False,
         random_state: Any = None,
     ) -> None:
         self.beta, self.calibrate, self.random_state = beta, calibrate, random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model, and warn if the fit should not be trusted."""
-        rows, y = validate_data(self, X, y, dtype=float, ensure_min_samples=2)
+        y = validate_data(self, y=y)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise GVIError("y has only one class. Pass rows of at least two.")
-        self._sample(X, rows, y)
+        self._sample(X, y, sample_weight)
         self.coef_ = np.atleast_2d(self._draws("theta").mean(axis=0).T)
         self.intercept_ = np.atleast_1d(self._draws("intercept").mean(axis=0))
         return self

@@ -321,23 +321,41 @@ def _some(items: Iterable[object], limit: int = 10) -> str:
     return quoted(listed[:limit]) + f" and {len(listed) - limit} more" * (len(listed) > limit)
 
 
-def as_codes(argument: str, labels: Any, rows: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Number the labels of each variable's rows in sorted order, alike for all the variables."""
-    given = labels if isinstance(labels, Mapping) else dict.fromkeys(rows, labels)
+def by_variable(argument: str, given: Any, rows: Mapping[str, pd.Index | int]) -> dict[str, Any]:
+    """Return a column for each variable, in the order of its ``rows``: their labels or number."""
+    given = given if isinstance(given, Mapping) else dict.fromkeys(rows, given)
     if set(given) != set(rows):
-        raise GVIError(f"{argument} has labels for {quoted(given)}. Give them for {quoted(rows)}.")
-    for name, count in rows.items():
-        if np.shape(given[name]) != (count,):
+        raise GVIError(f"{argument} is given for {quoted(given)}. Give it for {quoted(rows)}.")
+    columns = {}
+    for name, labels in rows.items():
+        column, count = as_pandas(given[name]), len(labels) if isinstance(labels, pd.Index) else labels
+        if np.shape(column) != (count,):
             raise GVIError(
-                f"{argument} has shape {np.shape(given[name])}, but {name!r} has {count} rows. "
-                "Pass one label for each row, or a dict of those by observed variable."
+                f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "
+                "Pass one value for each row, or a dict of those by observed variable."
             )
-    codes, _ = pd.factorize(
-        pd.concat([pd.Series(as_pandas(given[name])) for name in rows]), sort=True
-    )
+        columns[name] = in_order_of(argument, column, labels) if np.ndim(labels) else column
+    return columns
+
+
+def in_order_of(name: str, column: Any, labels: pd.Index) -> Any:
+    """Match a column to rows by its index, if it has one that holds their labels."""
+    index = row_index(column)
+    if index is not None and index.is_unique and labels.is_unique and set(index) == set(labels):
+        return column.iloc[index.get_indexer(labels)]
+    check_same_order({name: index, "the model's rows": labels})
+    return column
+
+
+def as_codes(
+    argument: str, labels: Any, rows: Mapping[str, pd.Index | int]
+) -> dict[str, np.ndarray]:
+    """Number the labels of each variable's rows in sorted order, alike for all the variables."""
+    columns = [pd.Series(x) for x in by_variable(argument, labels, rows).values()]
+    codes, _ = pd.factorize(pd.concat(columns), sort=True)
     if (codes < 0).any():
         raise GVIError(f"{argument} has missing labels. Give every row one.")
-    return dict(zip(rows, np.split(codes, np.cumsum(list(rows.values()))[:-1]), strict=True))
+    return dict(zip(rows, np.split(codes, np.cumsum(list(map(len, columns)))[:-1]), strict=True))
 
 
 def as_pandas(given: Any) -> Any:
@@ -345,11 +363,17 @@ def as_pandas(given: Any) -> Any:
     if isinstance(given, xr.DataArray):
         is_labelled = given.ndim in (1, 2) and given.dims[-1] in given.coords
         return given.to_pandas() if is_labelled else given.to_numpy()
-    if isinstance(given, pd.DataFrame | pd.Series):
-        return given
-    table = nw.from_native(given, eager_only=True, allow_series=True, pass_through=True)
+    library = type(given).__module__.partition(".")[0]
+    if library in ("pyarrow", "dask", "dask_expr"):
+        return given.to_pandas() if library == "pyarrow" else given.compute()
+    table = (
+        given
+        if isinstance(given, pd.DataFrame | pd.Series)
+        else nw.from_native(given, allow_series=True, pass_through=True)
+    )
+    table = table.collect() if isinstance(table, nw.LazyFrame) else table
     if isinstance(table, nw.Series):
         return pd.Series(table.to_numpy(), name=table.name)
     if isinstance(table, nw.DataFrame):
-        return pd.DataFrame({x.name: x.to_numpy() for x in table.iter_columns()})
+        return pd.DataFrame({name: table.get_column(name).to_numpy() for name in table.columns})
     return given

@@ -37,6 +37,7 @@ KINDS: dict[str, Scope] = {
     "autocorrelated": "spread",
     "too_narrow": "spread",
     "weak_calibration": "spread",
+    "assumed_censoring": "note",
     "doubted_prior": "note",
     "mode_shares": "note",
     "label_switching": "note",

@@ -11,6 +11,7 @@ from pymc.variational.opvi import Approximation
 
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
+from pymc_gvi.builders import handed_over, is_builder
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import check_count
 from pymc_gvi.families import Family
@@ -30,6 +31,7 @@ def fit(
     family: str | Family | Approximation = "auto",
     model: pm.Model | Partitioned | None = None,
     random_seed: RandomState = None,
+    sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
     time_limit: float | None = None,
     progressbar: bool = True,
     **choices: Any,
@@ -48,6 +50,8 @@ def fit(
         By default, the model in context.
     random_seed
         The same seed gives the same fit.
+    sample_weight
+        How many times each row counts, or a dict of that by observed variable.
     time_limit
         Seconds. What there is by then comes back with a warning, as it does after Ctrl-C.
     progressbar
@@ -62,8 +66,9 @@ def fit(
         If the fit should not be trusted. It is still returned.
     """
     choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
+    choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
     with stoppable(time_limit):
-        run = prepare(Choices.of(choices | {"random_seed": random_seed}))
+        run = prepare(Choices.of(choices))
         run.fit.problem.describe()
         result = run.advance(progressbar=progressbar)
     warn_of_each(result.verdict.doubts, stacklevel=2)
@@ -78,6 +83,7 @@ def sample(
     family: str | Family | Approximation = "auto",
     model: pm.Model | Partitioned | None = None,
     random_seed: RandomState = None,
+    sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
     time_limit: float | None = None,
     chains: int = 4,
     var_names: Sequence[str] | None = None,
@@ -95,7 +101,8 @@ def sample(
     loss
         How each row is scored, such as ``BetaLoss("auto")`` against outliers.
     divergence, family, model, random_seed
-        As in :func:`fit`. By default, the model is the one in context.
+        As in :func:`fit`. By default, the model is the one in context. A built ``ModelBuilder``
+        is left as after its own ``fit``.
     draws, chains
         Draws per chain, and chains. Uncorrected draws are independent, so R-hat says nothing of
         them. Each corrected chain is several short ones end to end, and R-hat and ESS hold.
@@ -114,7 +121,7 @@ def sample(
         ``True`` gives the global parameters their sandwich spread, which holds even if the
         likelihood is wrong about the noise. With a label for each row, or a dict of those by
         observed variable, rows that share a label may also depend on each other.
-    time_limit, progressbar, **choices
+    sample_weight, time_limit, progressbar, **choices
         As in :func:`fit`.
 
     Returns
@@ -131,9 +138,10 @@ def sample(
     check_count("draws, the only argument without a keyword,", draws)
     request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
     choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
+    choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
     with stoppable(time_limit):
         # Check the choices against the model and make the plan, before any work is done.
-        run = prepare(Choices.of(choices | {"random_seed": random_seed}), request.checks)
+        run = prepare(Choices.of(choices), request.checks)
         check_request(run.fit, request)
         run.fit.problem.describe()
         # Run the plan's stages, which fit q and judge it.
@@ -141,4 +149,4 @@ def sample(
         # Draw from q, or from chains that start there, and label the draws.
         idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
     warn_of_each(findings_of(idata), stacklevel=2)
-    return idata
+    return handed_over(model, idata) if is_builder(model) else idata

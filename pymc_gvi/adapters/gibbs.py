@@ -1,5 +1,6 @@
 """The Gibbs posterior as a PyMC model, so that MCMC can check a fit."""
 
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,7 +12,7 @@ from pytensor.graph import Variable
 from pymc_gvi.adapters.approximation import GVIApproximation
 from pymc_gvi.adapters.opvi import read_fit
 from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.bambi_models import pymc_model
+from pymc_gvi.bambi_models import hides_centring, pymc_model
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.execute.rewrites import substitute
@@ -80,6 +81,12 @@ def gibbs_model(
             )
 
     source = graph.model
+    if hides_centring(source):
+        warnings.warn(
+            "In this model, as inside Bambi, the Intercept is that of centred predictors. To "
+            "compare with Bambi's draws, subtract each slope times the mean of its predictor.",
+            stacklevel=2,
+        )
     parts = [*source.free_RVs, *source.deterministics, *source.potentials]
     copies = dict(zip((x.name for x in parts), graph.detach(parts), strict=True))
     initial = dict(source.rvs_to_initial_values)

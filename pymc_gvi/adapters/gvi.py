@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import pymc as pm
 import pytensor
+from numpy.typing import ArrayLike
 from pymc.util import RandomState
 from pymc.variational.inference import Inference
 from pymc.variational.opvi import Approximation
@@ -73,6 +74,9 @@ class GVI(Inference):
         and a :class:`Partitioned` is fitted on Dask.
     random_seed
         The same seed gives the same fit.
+    sample_weight
+        How many times each row counts, or a dict of that by observed variable. For survey weights,
+        draw with ``calibrate=True``.
     """
 
     hist: np.ndarray
@@ -92,9 +96,10 @@ class GVI(Inference):
         solver: Literal["auto", "deterministic", "stochastic"] = "auto",
         model: pm.Model | Partitioned | None = None,
         random_seed: RandomState = None,
+        sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
     ) -> None:
         options = gradient, potentials, starts, start, backend, solver, model, random_seed
-        self._run = prepare(Choices(loss, divergence, family, *options))
+        self._run = prepare(Choices(loss, divergence, family, *options, sample_weight))
         self._callbacks: Sequence[Callback] | None = None
         self._adopt(self._run.fit)
 

@@ -48,6 +48,7 @@ class Choices:
     solver: str = "auto"
     model: pm.Model | Partitioned | None = None
     random_seed: RandomState = None
+    sample_weight: Any = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Choices":
@@ -126,6 +127,13 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         potentials = before.potentials if potentials is None else potentials
         solver = before.solver if solver == "auto" else solver
     graph, partitions = read_model(model, choices.start)
+    weights = choices.sample_weight
+    if weights is None and earlier is not None:
+        weights = earlier.graph.sample_weight or None
+    if weights is not None and partitions:
+        raise GVIError("A Partitioned model takes no sample_weight. Fit the rows in memory.")
+    if weights is not None:
+        graph.count_rows(weights)
     if not graph.bambi and hides_centring(graph.model):
         warnings.warn(CENTRED, stacklevel=6)
     check_kinds(loss, divergence)

@@ -58,7 +58,7 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
         return
     thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
-    found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS))
+    found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS, are_repeats=True))
     yield from (x for x in found if is_automatic or x.kind == "autocorrelated")
 
 

@@ -130,7 +130,14 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
                 name,
                 share,
             )
-    for name in fit.graph.observations:
+    for name, observation in fit.graph.observations.items():
+        if observation.has_imputed_limits and target.data.losses[name].redescends:
+            yield Finding(
+                "assumed_censoring",
+                f"{name!r} has no time of censoring for the rows that were not censored. Those "
+                "were estimated, on the assumption that censoring is independent of the outcome.",
+                variable=name,
+            )
         if caution := target.data.losses[name].caution(target.data.rows[name]):
             yield Finding("few_rows", f"In {name!r}, {caution}", variable=name)
     if fit.unsettled:

@@ -1,7 +1,7 @@
 """The prior of a block of variables, and the integrals that divergences are built from."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -24,7 +24,7 @@ class Factor:
 
     def __init__(self, prior: Prior) -> None:
         self.prior, self.size = prior, prior.layout.size
-        self.alone = cache(self._alone)
+        self._alone: dict[float, Tilted] = {}
 
     @cached_property
     def quadratic(self) -> Quadratic | None:
@@ -58,11 +58,13 @@ class Factor:
             return by_quadrature(self.prior, q, a, b)
         return by_bridge(self.prior, q, a, b)
 
-    def _alone(self, power: float) -> Tilted:
+    def alone(self, power: float) -> Tilted:
         """Integrate a power of the prior by itself, with x measured from its start."""
         unit = np.ones(self.size) if self.prior.factorises else np.eye(self.size)
-        with np.errstate(all="ignore"):
-            return self.tilt(Marginal(self.prior.start, unit), 0.0, power)
+        if power not in self._alone:
+            with np.errstate(all="ignore"):
+                self._alone[power] = self.tilt(Marginal(self.prior.start, unit), 0.0, power)
+        return self._alone[power]
 
     @cached_property
     def log_normaliser(self) -> float:

@@ -60,7 +60,8 @@ def build(
     program = Program(inputs, outputs, batched)
     if names := sorted({_name(node.op) for node in program.one_by_one}):
         _report(", ".join(names))
-    if backend == "numpy":
+    # Compiled code cannot stack draws whose arrays differ in shape.
+    if backend == "numpy" or program.varies_in_shape:
         return program
     # Whole-array NumPy keeps up with compiled code. A Python loop over time steps or elements,
     # repeated for every draw of every step, soon costs more than the compiler.

@@ -124,6 +124,9 @@ def elementwise(node: Apply, zero_wins: bool = False) -> Kernel | None:
     dtype = working_dtype(node.outputs[0].dtype)
     is_comparison = dtype.kind == "b" and kind is not ps.Cast
     needs_cast = [not is_comparison and working_dtype(x.dtype) != dtype for x in node.inputs]
+    if any(x.dtype.startswith("complex") for x in node.inputs) and kind is not ps.Cast:
+        # The functions of this file assume real numbers, and a modulus needs the complex one.
+        return library_function(node.op.scalar_op) if len(node.inputs) < 3 else None
     if kind in (ps.Switch, ps.Second):
         needs_cast[0] = False
     if not any(needs_cast):

@@ -83,6 +83,10 @@ class Program:
     def __reduce__(self) -> tuple[type, tuple]:
         return Program, self._arguments
 
+    @property
+    def varies_in_shape(self) -> bool:
+        return bool(self._keys)
+
     def __len__(self) -> int:
         return len(self._steps)
 

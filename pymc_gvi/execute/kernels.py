@@ -223,9 +223,7 @@ def _update_slice(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     return run
 
 
-def _positions(
-    op: Op, shape: tuple[int, ...], indices: Sequence[Any], batched: Flags
-) -> np.ndarray:
+def positions(op: Op, shape: tuple[int, ...], indices: Sequence[Any], batched: Flags) -> np.ndarray:
     """Return where in one flattened draw an advanced index points, behind an axis of draws."""
     grid = np.arange(prod(shape)).reshape(shape)
     if not any(batched):
@@ -241,9 +239,9 @@ def _can_index(op: Op, indices: Sequence[Any], batched: Flags) -> bool:
     )
 
 
-def _offset(positions: np.ndarray, x: np.ndarray) -> np.ndarray:
+def offset(places: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Turn positions in one draw of ``x`` into positions in all of it."""
-    return positions + align(np.arange(len(x)) * x[0].size, True, positions.ndim)
+    return places + align(np.arange(len(x)) * x[0].size, True, places.ndim)
 
 
 def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
@@ -253,10 +251,10 @@ def _gather(op: Op, node: Apply, batched: Flags) -> Kernel | None:
         return None
 
     def run(x: np.ndarray, *indices: Any) -> np.ndarray:
-        positions = _positions(op, x.shape[batched[0] :], indices, batched[1:])
+        places = positions(op, x.shape[batched[0] :], indices, batched[1:])
         if not any(batched[1:]):
-            return x.reshape(len(x), -1).take(positions[0], axis=1)
-        return x.take(_offset(positions, x) if batched[0] else positions)
+            return x.reshape(len(x), -1).take(places[0], axis=1)
+        return x.take(offset(places, x) if batched[0] else places)
 
     return run
 
@@ -271,7 +269,7 @@ def _scatter(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     def run(*values: Any) -> np.ndarray:
         draws = len(values[batched.index(True)])
         x = np.broadcast_to(values[0], (draws, *values[0].shape[batched[0] :]))
-        targets = _offset(_positions(op, x.shape[1:], values[2:], batched[2:]), x)
+        targets = offset(positions(op, x.shape[1:], values[2:], batched[2:]), x)
         y = np.broadcast_to(align(values[1], batched[1], targets.ndim), targets.shape)
         if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
             out = x.flatten()

@@ -8,19 +8,40 @@ from pytensor.graph import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor import TensorType
-from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.basic import Alloc, ARange, Nonzero
+from pytensor.tensor.shape import Reshape, Shape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
 
+from pymc_gvi.compat import GATHER_OPS, index_of
 from pymc_gvi.execute.elementwise import working_dtype
 from pymc_gvi.execute.kernels import Flags
+from pymc_gvi.execute.rewrites import by_value
 
 
 def can_loop(node: Apply, batched: Flags) -> bool:
-    """Say whether a node is a scan of fixed length over plain arrays."""
+    """Say whether a node is a scan of fixed length over plain arrays of fixed shapes."""
     op = node.op
     if not isinstance(op, Scan) or op.info.as_while or batched[0]:
         return False
+    if not by_value(_shaping(op.inner_outputs)).isdisjoint(
+        op.inner_inputs[: len(op.inner_inputs) - op.info.n_non_seqs]
+    ):
+        return False
     is_plain = all(isinstance(x.type, TensorType) for x in op.inner_inputs)
     return is_plain and not op.info.n_untraced_sit_sot and not any(op.outer_nitsot(batched))
+
+
+def _shaping(outputs: Sequence[Variable]) -> list[Variable]:
+    """Return the variables whose values set a shape, as the end of a slice does."""
+    found: list[Any] = []
+    for node in toposort(outputs):
+        if isinstance(node.op, (Subtensor, *GATHER_OPS)):
+            index = index_of(node.op, node.inputs[1:])
+            found += [y for x in index if isinstance(x, slice) for y in (x.start, x.stop, x.step)]
+            found += [x for x in index if getattr(x, "dtype", "") == "bool"]
+        elif isinstance(node.op, ARange | Nonzero | Alloc | Reshape):
+            found += node.inputs[isinstance(node.op, Alloc | Reshape) :]
+    return [x for x in found if isinstance(x, Variable)]
 
 
 class Loop:

@@ -19,11 +19,10 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pymc_gvi import compat
 from pymc_gvi.execute.elementwise import Kernel
+from pymc_gvi.execute.kernels import offset, positions
 
 #: A constant is spread to the shape of a result this small, since NumPy is slow to broadcast.
 SMALL = 4096
-#: Up to this many groups, a matrix product is the quickest way to sum over each.
-FEW_GROUPS = 32
 _POWERS: dict[Any, Kernel] = {1: np.positive, 2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
 
 
@@ -210,25 +209,19 @@ class _Simplifier:
             or any(step.batched[2:])
         ):
             return step
-        index = (slice(None),) * any(step.batched) + compat.index_of(op, indices)
-        places = np.arange(prod(shape)).reshape(shape)[index]
-        if places.shape != np.shape(added) or added.dtype.kind != "f" or not places.size:
+        has_draws = any(step.batched)
+        places = positions(op, shape[has_draws:], indices, ())
+        places = offset(places, np.broadcast_to(0, shape)) if has_draws else places[0]
+        # A value with no axis of draws may have the right shape by chance.
+        is_whole = places.shape == np.shape(added) and step.batched[1] == has_draws
+        if not is_whole or added.dtype.kind != "f" or not places.size:
             return step
-        width = prod(shape[1:])
-        rows = places.reshape(len(places), -1) - width * np.arange(len(places))[:, None]
-        if len(places) == shape[0] and width <= FEW_GROUPS and (rows == rows[0]).all():
-            sums = partial(_sums_by_product, np.eye(width)[rows[0]])
-        else:
-            sums = partial(_sums_by_count, places.ravel(), prod(shape))
-        return Step(lambda x, y: x + sums(y).reshape(shape), step.inputs[:2], step.outputs)
+        places, size = places.ravel(), prod(shape)
 
+        def scatter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return x + np.bincount(places, y.ravel(), size).reshape(shape)
 
-def _sums_by_product(indicators: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return x.reshape(len(x), -1) @ indicators
-
-
-def _sums_by_count(places: np.ndarray, size: int, x: np.ndarray) -> np.ndarray:
-    return np.bincount(places, x.ravel(), size)
+        return Step(scatter, step.inputs[:2], step.outputs)
 
 
 def _take(places: np.ndarray, x: np.ndarray) -> np.ndarray:

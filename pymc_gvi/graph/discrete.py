@@ -2,6 +2,7 @@
 
 import itertools
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
@@ -11,7 +12,10 @@ from pytensor.graph import Variable
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.execute.interpreter import evaluate
 from pymc_gvi.execute.rewrites import depends_on
-from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.distributions import CUSTOM, MIXTURES, base_of, is_a, is_truncated
+
+if TYPE_CHECKING:
+    from pymc_gvi.graph.model import ModelGraph
 
 MAX_STATES = 2048
 _ADVICE = (
@@ -20,10 +24,10 @@ _ADVICE = (
 )
 
 
-def joint_states(graph: ModelGraph) -> np.ndarray:
+def joint_states(graph: "ModelGraph") -> np.ndarray:
     """Return one row for each state. With no discrete variable, that is one empty row."""
     slots = [slot for slot in graph.layout if slot.discrete]
-    supports = [_support(graph, slot.name) for slot in slots]
+    supports = [support_of(graph, graph.free[slot.name], slot.name) for slot in slots]
     count = prod(len(support) ** slot.size for support, slot in zip(supports, slots, strict=True))
     if count > MAX_STATES:
         raise GVIError(
@@ -34,29 +38,33 @@ def joint_states(graph: ModelGraph) -> np.ndarray:
     return np.array(list(itertools.product(*axes)), dtype=float)
 
 
-def _support(graph: ModelGraph, name: str) -> range:
-    rv = graph.free[name]
-    op = rv.owner.op
-    bounds: list[Variable | int] | None = None
-    if isinstance(op, pm.Bernoulli.rv_type):
-        return range(2)
-    if isinstance(op, pm.Categorical.rv_type):
-        (p,) = graph.express(op.dist_params(rv.owner))
-        return range(int(graph.observe([p.shape[-1]])[0]))
-    if isinstance(op, pm.Binomial.rv_type | pm.BetaBinomial.rv_type):
-        bounds = [0, op.dist_params(rv.owner)[0]]
-    elif isinstance(op, pm.DiscreteUniform.rv_type):
-        bounds = list(op.dist_params(rv.owner))
-    elif isinstance(op, pm.Truncated.rv_type):
-        bounds = rv.owner.inputs[-2:]
-    if bounds:
-        ends = graph.express([pt.as_tensor(bound) for bound in bounds])
-        if not depends_on(ends, [slot.input for slot in graph.layout]):
-            lower, upper = evaluate(ends)
-            if np.isfinite(upper).all():
-                first = lower.min() if np.isfinite(lower).all() else 0
-                return range(int(first), int(upper.max()) + 1)
+def support_of(graph: "ModelGraph", rv: Variable, name: str) -> range:
+    ends = graph.express([pt.as_tensor(x) for x in _bounds(graph, rv)])
+    if not depends_on(ends, [slot.input for slot in graph.layout]):
+        lower, upper = evaluate(ends)
+        if np.isfinite(lower).all() and np.isfinite(upper).all():
+            return range(int(np.ceil(lower.min())), int(np.floor(upper.max())) + 1)
     raise GVIError(
         f"The discrete variable {name!r} has no fixed, finite support, so GVI cannot sum it out. "
-        f"Bound it with pm.Truncated. {_ADVICE}"
+        f"Bound it on both sides with pm.Truncated. {_ADVICE}"
     )
+
+
+def _bounds(graph: "ModelGraph", rv: Variable) -> list[Variable | float]:
+    """Return the least and the greatest value, or an infinity where that is not known."""
+    op = rv.owner.op
+    if is_a(rv, pm.Bernoulli):
+        return [0, 1]
+    if is_a(rv, pm.Categorical):
+        (p,) = graph.express(op.dist_params(rv.owner))
+        return [0, int(graph.observe([p.shape[-1]])[0]) - 1]
+    if is_a(rv, pm.Binomial) or is_a(rv, pm.BetaBinomial):
+        return [0, op.dist_params(rv.owner)[0]]
+    if is_a(rv, pm.DiscreteUniform):
+        return list(op.dist_params(rv.owner))
+    if is_truncated(rv):
+        (low, high), (lower, upper) = _bounds(graph, base_of(rv)), rv.owner.inputs[-2:]
+        # A given bound stands in for one that depends on a variable.
+        high = np.inf if depends_on([pt.as_tensor(high)], graph.model.free_RVs) else high
+        return [pt.maximum(low, lower), pt.minimum(high, upper)]
+    return [-np.inf if isinstance(op, (*CUSTOM, *MIXTURES)) else 0, np.inf]

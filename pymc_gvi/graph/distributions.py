@@ -4,6 +4,7 @@ from functools import reduce
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
@@ -11,13 +12,15 @@ from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.pytensorf import constant_fold
 from pytensor.compile.ops import TypeCastingOp
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Constant, Variable, ancestors
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 
 from pymc_gvi.compat import HurdleRV
+from pymc_gvi.execute.rewrites import is_elementwise
 
 MIXTURES = (MixtureRV, HurdleRV)
 CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
@@ -46,6 +49,8 @@ def as_distribution(variable: Variable) -> Variable:
     if is_a(variable, pm.Interpolated):  # Its density reads its points from constants.
         points = constant_fold(op.dist_params(variable.owner))
         return op.make_node(*variable.owner.inputs[:2], *points).default_output()
+    if is_elementwise(variable, (ps.Clip, ps.Maximum, ps.Minimum)):  # as pymc.dims.Censored is
+        return _as_censored(variable)
     if not isinstance(op, TypeCastingOp | SpecifyShape | DimShuffle):
         return variable
     inner = as_distribution(variable.owner.inputs[0])
@@ -58,6 +63,23 @@ def as_distribution(variable: Variable) -> Variable:
         x.dimshuffle(*op.new_order, *range(inner.ndim, x.ndim)) for x in node.op.dist_params(node)
     ]
     return node.op.make_node(node.inputs[0], variable.shape, *values).default_output()
+
+
+def _as_censored(variable: Variable) -> Variable:
+    inner, *bounds = variable.owner.inputs
+    base = as_distribution(inner) if inner.owner else inner
+    if not (base.owner and isinstance(base.owner.op, RandomVariable | pm.SymbolicRandomVariable)):
+        return variable
+    # A missing bound is written as the variable itself.
+    limits = [
+        None if any(isinstance(y.type, RandomType) for y in ancestors([x])) else x for x in bounds
+    ]
+    limits = (
+        [None] * is_elementwise(variable, ps.Minimum)
+        + limits
+        + [None] * is_elementwise(variable, ps.Maximum)
+    )
+    return pm.Censored.dist(base, *limits)
 
 
 def is_discrete(rv: Variable) -> bool:

@@ -7,24 +7,22 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.data import MinibatchOp
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.initial_point import convert_str_to_rv_dict, make_initial_point_expression
 from pymc.logprob.transforms import CircularTransform
-from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import graph_inputs
 from pytensor.sparse import as_sparse_variable
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
 from scipy.sparse import issparse
 
 from pymc_gvi.errors import GVIError, quoted
@@ -38,10 +36,11 @@ from pymc_gvi.execute.rewrites import (
     substitute,
     with_dims_of,
 )
-from pymc_gvi.graph.distributions import as_distribution, is_discrete
+from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.likelihoods import counts_of, minibatches, not_random, observation_of
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.steps import as_series
+from pymc_gvi.models.table import labelled_rows
 
 #: The distributions whose log density may be constant because the user wants a flat prior.
 MAY_BE_FLAT = (FlatRV, HalfFlatRV, CustomDistRV, CustomSymbolicDistRV)
@@ -62,6 +61,8 @@ class ModelGraph:
         self.model = model = _with_counts_untransformed(model)
         #: The Bambi model that it was built by, if draws are to follow Bambi's conventions.
         self.bambi: Any = None
+        #: How many times each row counts, by observed variable, as far as the user said.
+        self.sample_weight: dict[str, np.ndarray] = {}
         self._frozen: dict[Variable, Variable] = {}
         self._inputs: dict[str, Variable] = {}
         #: The dims and coords as they are now, which is all that labelling draws needs of a model.
@@ -76,7 +77,7 @@ class ModelGraph:
                     "observed variables only. Give it one entry for each row of the data."
                 )
             self._inputs[rv.name] = self._tensor_input(rv)
-        values = self._lower(model.replace_rvs_by_values(model.free_RVs))
+        values = self.lower(model.replace_rvs_by_values(model.free_RVs))
         #: Each free variable on its own scale.
         self.constrained = dict(zip(self._inputs, values, strict=True))
 
@@ -111,7 +112,7 @@ class ModelGraph:
     @cached_property
     def priors(self) -> dict[str, Variable]:
         """The log prior of each free variable, Jacobian included, and not summed."""
-        logps = self._lower(self.model.logp(list(self.free.values()), sum=False))
+        logps = self.lower(self.model.logp(list(self.free.values()), sum=False))
         for (name, rv), logp in zip(self.free.items(), logps, strict=True):
             op = getattr(rv.owner.op, "core_op", rv.owner.op)
             # The density of a joint variable's missing entries is in that of its observed ones.
@@ -123,22 +124,22 @@ class ModelGraph:
                     "sampler, as a BART variable does. Use pm.sample for this model, or replace "
                     "the variable with a spline or a Gaussian process."
                 )
-        return {name: _not_random(name, x) for name, x in zip(self.free, logps, strict=True)}
+        return {name: not_random(name, x) for name, x in zip(self.free, logps, strict=True)}
 
     @cached_property
     def potentials(self) -> dict[str, Variable]:
         for potential in self.model.potentials:
-            if _minibatches([potential]):
+            if minibatches([potential]):
                 raise GVIError(
                     f"The Potential {potential.name!r} uses pm.Minibatch, and GVI cannot tell how "
                     "it was scaled. Write it over all the rows, or as an observed variable."
                 )
         graphs = zip(self.model.potentials, self.express(self.model.potentials), strict=True)
-        return {p.name: _not_random(p.name, graph) for p, graph in graphs}
+        return {p.name: not_random(p.name, graph) for p, graph in graphs}
 
     @cached_property
     def observations(self) -> dict[str, Observation]:
-        return {rv.name: self._observation(rv) for rv in self.model.observed_RVs}
+        return {rv.name: observation_of(self, rv) for rv in self.model.observed_RVs}
 
     @cached_property
     def scorable(self) -> dict[str, Observation]:
@@ -150,11 +151,18 @@ class ModelGraph:
             for name, logp in self.potentials.items()
         }
 
+    def count_rows(self, sample_weight: Any) -> None:
+        """Have each row count this many times, before anything is built from the rows."""
+        self.sample_weight = counts_of(self, sample_weight)
+        for name, counts in self.sample_weight.items():
+            observation = self.observations[name]
+            observation.counts = counts * (1 if observation.counts is None else observation.counts)
+
     def express(self, variables: Sequence[Variable]) -> list[Variable]:
         """Write variables of the model in terms of the unconstrained inputs and the data."""
         known = {rv: with_dims_of(rv, self.constrained[name]) for name, rv in self.free.items()}
         known |= {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
-        return self._lower(substitute(variables, known))
+        return self.lower(substitute(variables, known))
 
     def draws(
         self, names: Sequence[str], thetas: np.ndarray, rng: np.random.Generator
@@ -178,7 +186,7 @@ class ModelGraph:
         for rv in (self.free[slot.name] for slot in self.layout):
             transform = self.model.rvs_to_transforms[rv]
             graphs.append(transform.forward(rv, *rv.owner.inputs) if transform else rv)
-        graphs = split_checks(self._lower(substitute(graphs, known)))[0]
+        graphs = split_checks(self.lower(substitute(graphs, known)))[0]
         parts = simulate(
             graphs, {x: draws[name] for name, x in given.items()}, np.random.default_rng(0)
         )
@@ -201,7 +209,7 @@ class ModelGraph:
         return simulate(split_checks(graphs)[0], given, np.random.default_rng(0))
 
     def data_of(self, variable: Variable) -> np.ndarray:
-        return evaluate(self._lower([variable]))[0].astype(variable.dtype, copy=False)
+        return evaluate(self.lower([variable]))[0].astype(variable.dtype, copy=False)
 
     def detach(self, variables: Sequence[Variable]) -> list[Variable]:
         """Rebuild variables of the model with data in the place of the observed variables."""
@@ -229,6 +237,15 @@ class ModelGraph:
             parts.append(str(labels[i] if len(labels) == length else i))
         return f"{slot.name}[{', '.join(parts)}]" if parts else slot.name
 
+    def row_labels(self, name: str, count: int) -> pd.Index | int:
+        """Return the labels of an observed variable's rows, or their number if they have none."""
+        dim = next(iter(self.labels.named_vars_to_dims.get(name, ())), None)
+        labels = pd.Index(self.labels.coords.get(dim) or (), tupleize_cols=False)
+        if dim == "row" and (index := labelled_rows(self.model)) is not None:
+            return index if len(index) == count else count
+        is_positions = list(labels) == list(range(len(labels)))
+        return count if is_positions or len(labels) != count else labels
+
     def wrapped(self, thetas: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""
         transforms = {name: self.model.rvs_to_transforms[rv] for name, rv in self.free.items()}
@@ -246,7 +263,7 @@ class ModelGraph:
     @property
     def batch_size(self) -> int | None:
         """The size of the model's own minibatches, if it has any."""
-        batches = _minibatches([self.model.rvs_to_values[rv] for rv in self.model.observed_RVs])
+        batches = minibatches([self.model.rvs_to_values[rv] for rv in self.model.observed_RVs])
         return next((x.type.shape[0] for x in batches), None)
 
     def _tensor_input(self, rv: Variable) -> Variable:
@@ -271,12 +288,12 @@ class ModelGraph:
 
     def _freeze(self, graphs: Sequence[Variable]) -> list[Variable]:
         self._read_data(graphs)
-        batches = _minibatches(graphs)
+        batches = minibatches(graphs)
         whole = substitute(list(batches.values()), self._frozen)
         new = self._frozen | dict(zip(batches, whole, strict=True))
         return substitute(graphs, new, resizes=bool(batches))
 
-    def _lower(self, graphs: Sequence[Variable]) -> list[Variable]:
+    def lower(self, graphs: Sequence[Variable]) -> list[Variable]:
         graphs = self._freeze(graphs)
         if not any(hasattr(x.type, "dims") for x in ancestors(graphs)):
             return graphs
@@ -297,7 +314,7 @@ class ModelGraph:
             initval_strategies=overrides,
             return_transformed=True,
         )
-        graphs = infer_shapes(split_checks(self._lower(graphs))[0])
+        graphs = infer_shapes(split_checks(self.lower(graphs))[0])
         values = simulate(graphs, {pt.scalar(): np.zeros(1)}, np.random.default_rng(0))
         return {name: value[0] for name, value in zip(self._inputs, values, strict=True)}
 
@@ -322,50 +339,6 @@ class ModelGraph:
                 )
         return point
 
-    def _observation(self, rv: Variable) -> Observation:
-        name, observed = rv.name, self.model.rvs_to_values[rv]
-        data = self.data_of(observed)
-        if not np.isfinite(data).all():
-            rows = np.unique(np.argwhere(~np.isfinite(np.atleast_1d(data)))[:, 0])
-            raise GVIError(
-                f"The data of {name!r} are infinite or NaN in rows {rows[:10].tolist()}. "
-                "Correct or drop those rows."
-            )
-        scale = 1.0
-        if isinstance(rv.owner.op, MinibatchRandomVariable):
-            rv, *total_size = rv.owner.inputs
-            scale = float(self.data_of(get_scaling(total_size, pt.as_tensor(data.shape))))
-        elif _minibatches([observed]):
-            raise GVIError(
-                f"{name!r} is observed through pm.Minibatch but has no total_size. "
-                "Pass total_size, the number of rows in the whole data."
-            )
-        value = pt.tensor(dtype=str(data.dtype), shape=data.shape)
-        is_first = None
-        if isinstance(rv.owner.op, PartialObservedRV):
-            distribution, (logp,) = None, self._lower(self.model.logp([rv], sum=False))
-        else:
-            try:
-                # A copy of the node, since the variable itself would be replaced by its data.
-                (distribution,) = self.express([rv.owner.clone().outputs[rv.index]])
-                distribution = as_distribution(distribution)
-                if series := as_series(distribution):
-                    distribution, logp, is_first = series.stepwise(value, data)
-                else:
-                    logp = pm.logp(distribution, value)
-            except GVIError:
-                raise
-            except ValueError as error:
-                raise GVIError(
-                    f"The likelihood of {name!r} does not fit its data, of shape {data.shape}: "
-                    f"{error}. After pm.set_data, set the inputs back or replace the responses "
-                    "too; a factory's model has to be built again."
-                ) from error
-        logp = _not_random(name, logp)
-        return Observation(
-            name, distribution, value, data, logp, scale, self.layout, self.start, is_first
-        )
-
 
 def _with_counts_untransformed(model: pm.Model) -> pm.Model:
     """Return a view of a model in which PyMC has not taken a truncated count for continuous."""
@@ -379,26 +352,7 @@ def _with_counts_untransformed(model: pm.Model) -> pm.Model:
     return view
 
 
-def _minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:
-    """Map each minibatch in the graphs to the data that it is drawn from."""
-    return {
-        x: x.owner.inputs[x.index]
-        for x in ancestors(graphs)
-        if x.owner and isinstance(x.owner.op, MinibatchOp) and isinstance(x.type, TensorType)
-    }
-
-
 def _is_placeholder(logp: Variable, value: Variable) -> bool:
     """Say whether a log density reads no more of its variable than the shape."""
     fills = [x for x in ancestors([logp]) if is_elementwise(x, ps.Second)]
     return value not in by_value([logp, *(x.owner.inputs[1] for x in fills)], blockers=fills)
-
-
-def _not_random(name: str, logp: Variable) -> Variable:
-    shapes = [x for x in ancestors([logp]) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    if any(isinstance(x.type, RandomType) for x in ancestors([logp], blockers=shapes)):
-        raise GVIError(
-            f"The log density of {name!r} is itself random, as a Simulator's is. GVI needs one "
-            "that it can evaluate: use pm.sample_smc for this model."
-        )
-    return logp

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from pymc import SymbolicRandomVariable
@@ -30,6 +31,10 @@ class Observation:
         A flat draw near the posterior, for losses that need fixed numbers from the model.
     is_first
         For a time series, which rows are its first steps, that have no past.
+    counts
+        How many times each row counts, if not once.
+    has_imputed_limits
+        Whether the rows that were not censored had to be given a time of censoring.
     anchored
         Whether a loss has used the anchor, and so has to be rebuilt when the fit moves.
     """
@@ -43,6 +48,8 @@ class Observation:
     layout: Layout
     anchor: np.ndarray
     is_first: np.ndarray | None = None
+    counts: np.ndarray | None = None
+    has_imputed_limits: bool = False
     anchored: bool = field(default=False, init=False)
 
     @property
@@ -50,8 +57,9 @@ class Observation:
         """The likelihood, as a random variable whose parameters depend on the free variables."""
         if self.distribution is None:
             raise GVIError(
-                f"{self.name!r} is imputed jointly with its missing entries, so its rows have no "
-                "density of their own. Drop the incomplete rows, or give it LogLoss()."
+                f"The rows of {self.name!r} have no density of their own, since they are imputed "
+                "jointly with missing entries, or share a discrete variable that was summed out. "
+                "Give it LogLoss(), or drop the incomplete rows."
             )
         if not isinstance(self.distribution.owner.op, RandomVariable | SymbolicRandomVariable):
             raise GVIError(
@@ -59,6 +67,11 @@ class Observation:
                 "integrate. Write it as a pm.CustomDist with dist=, or give it LogLoss()."
             )
         return self.distribution
+
+    def times(self, rows: Any = slice(None)) -> Any:
+        """Return how many times these rows count, shaped to multiply their losses."""
+        counts = self.counts
+        return 1.0 if counts is None else counts[rows].reshape(-1, *[1] * (self.logp.ndim - 1))
 
     def anchored_at(self, theta: np.ndarray) -> "Observation":
         return replace(self, anchor=theta)

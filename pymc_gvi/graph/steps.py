@@ -36,6 +36,8 @@ class Series(ABC):
 
     start: Variable
     order, axis = 1, -1
+    #: Whether a step given its past is a distribution that PyMC has.
+    has_steps = True
 
     def __init__(self, op: Op, inputs: Sequence[Variable]) -> None:
         self.op, self.inputs = op, list(inputs)
@@ -75,14 +77,17 @@ class _Walk(Series):
         super().__init__(op, inputs)
         self.start, self._innovation = inputs[:2]
         self.axis = -1 - self._innovation.owner.op.ndim_supp
+        self.has_steps = type(self._innovation.owner.op) in _LOCATIONS
 
     def given_past(self, data: np.ndarray) -> Variable:
         node = self._innovation.owner
         op, time = node.op, data.ndim + self.axis
-        values = [
-            pt.moveaxis(pt.atleast_Nd(x, n=time + 1 + own), 0, time)
-            for x, own in zip(op.dist_params(node), op.ndims_params, strict=True)
-        ]
+        values, before = [], np.arange(data.shape[self.axis]) - 1
+        for given, own in zip(op.dist_params(node), op.ndims_params, strict=True):
+            x = pt.atleast_Nd(given, n=time + 1 + own)
+            # A parameter may differ by step, and no step leads to the first value.
+            x = x if x.type.broadcastable[0] else x[pt.clip(before, 0, x.shape[0] - 1)]
+            values.append(pt.moveaxis(x, 0, time))
         values[_LOCATIONS[type(op)]] += _lagged(data, 1, self.axis)
         if isinstance(op, pm.SymbolicRandomVariable):
             return op.rv_op(*values)
@@ -194,9 +199,7 @@ _KINDS: dict[type, type[Series]] = {
 def as_series(rv: Variable, inputs: Sequence[Variable] | None = None) -> Series | None:
     """Return the series that a random variable is, on other ``inputs`` if they are given."""
     kind = _KINDS.get(type(rv.owner.op))
-    if kind is None or (kind is _Walk and type(rv.owner.inputs[1].owner.op) not in _LOCATIONS):
-        return None
-    return kind(rv.owner.op, inputs or rv.owner.inputs)
+    return kind(rv.owner.op, inputs or rv.owner.inputs) if kind else None
 
 
 def _lagged(data: np.ndarray, lag: int, axis: int = -1) -> np.ndarray:

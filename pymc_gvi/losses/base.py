@@ -71,6 +71,10 @@ class Loss(ABC):
     def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         """Return the :meth:`rows`, in which the first steps of a time series are taken as given."""
         graphs = self.rows(observation, power)
+        if observation.counts is not None:
+            times = observation.times()
+            counted = times * graphs["loss"]
+            graphs["loss"] = counted if times.all() else pt.switch(times > 0, counted, 0.0)
         if observation.is_first is None:
             return graphs
         only_first = by_value([observation.logp]) - by_value([observation.rv])

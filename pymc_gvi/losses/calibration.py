@@ -46,6 +46,8 @@ class Calibration:
         traces = self._under_likelihood if self._expected else self._under_data
         with np.errstate(invalid="ignore", over="ignore"):
             numerator, denominator = traces(centre, deviations, power)
+            # A row that counts twice is two rows, and not one with twice the gradient.
+            denominator = denominator / np.maximum(self._observation.times(self._rows), 1e-300)
             usable = np.isfinite(numerator + denominator)
         share = self._term.rows / min(self._term.rows, MAX_ROWS)
         return share * np.array([numerator[usable].sum(), denominator[usable].sum()])

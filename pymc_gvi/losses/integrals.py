@@ -39,7 +39,6 @@ def density_and_integral(
     density has units. To be ``unit_free``, it is taken per robust standard deviation of the data.
     """
     rv, logp, log_unit = observation.rv, observation.logp, 0.0
-    _check_censoring(observation)
     if isinstance(rv.owner.op, NO_DENSITY):
         raise GVIError(
             f"{observation.name!r} ({kind(rv)}) has no density that integrates to 1, which this "
@@ -54,20 +53,6 @@ def density_and_integral(
         log_unit = np.log(spread or 1.0)
         logp = logp + pt.switch(on_atom, 0.0, log_unit)
     return logp, _log_integral(observation, rv, power, log_unit)
-
-
-def _check_censoring(observation: Observation) -> None:
-    """Refuse bounds that were made from the outcomes, which serve the log loss only."""
-    bounds = [x[0] for x in observation.evaluate(atoms(observation.rv))]
-    for bound in (np.broadcast_to(x, observation.data.shape) for x in bounds):
-        finite = np.isfinite(bound)
-        if 0 < finite.sum() < finite.size and np.all(bound[finite] == observation.data[finite]):
-            raise GVIError(
-                f"{observation.name!r} has a bound only in the rows that were censored. A robust "
-                "loss integrates over all that a row could have been, so it would be biased. Give "
-                "every row the limit that applied to it. If those are unknown, use LogLoss() "
-                "with a likelihood that has heavier tails."
-            )
 
 
 def _log_integral(

@@ -31,13 +31,17 @@ def learnt_from(model: pm.Model) -> np.ndarray | None:
     return getattr(model["X"].tag, "learnt_from", None) if "X" in model.named_vars else None
 
 
-def with_row_labels(dataset: xr.Dataset, model: pm.Model | None) -> xr.Dataset:
-    """Label the rows by the data frame that a factory was given, while its model holds that."""
+def labelled_rows(model: pm.Model | None) -> pd.Index | None:
+    """Return the index of the data frame that a factory was given, while its model holds that."""
     X = None if model is None else model.named_vars.get("X")
-    if X is None or not hasattr(X.tag, "labelled_rows") or "row" not in dataset.dims:
-        return dataset
+    if X is None or not hasattr(X.tag, "labelled_rows"):
+        return None
     rows, index = X.tag.labelled_rows
-    if not np.array_equal(rows, X.get_value(borrow=True)):
+    return index if np.array_equal(rows, X.get_value(borrow=True)) else None
+
+
+def with_row_labels(dataset: xr.Dataset, model: pm.Model | None) -> xr.Dataset:
+    if "row" not in dataset.dims or (index := labelled_rows(model)) is None:
         return dataset
     labels = np.asarray(index)
     # netCDF holds numbers, text and plain dates only.

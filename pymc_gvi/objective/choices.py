@@ -10,6 +10,7 @@ from pytensor.graph import Variable
 from pymc_gvi.divergences import KL, Divergence, Doubt
 from pymc_gvi.divergences.block import BlockPrior
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.execute.rewrites import by_value
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.losses import LogLoss, Loss
@@ -152,6 +153,13 @@ def check_rows(graph: ModelGraph, loss: LossChoice) -> None:
         observation = graph.observations.get(name)
         if observation and not observation.data.size and not isinstance(choice, LogLoss):
             raise GVIError(f"{name!r} has no rows for {choice!r} to score. Check its data.")
+        is_given = observation and observation.distribution is not None and choice.redescends
+        if observation and is_given and observation.value not in by_value([observation.logp]):
+            raise GVIError(
+                f"The log density of {name!r} is computed beforehand, as a Kalman filter's is, so "
+                f"{choice!r} cannot ask it about other values. Give it LogLoss(), or write the "
+                "states as a pm.GaussianRandomWalk or a pm.AR under a pm.Normal likelihood."
+            )
         if not observation or not choice.redescends or observation.logp.ndim:
             continue
         if observation.data.size > 1 and observation.distribution is not None:

@@ -207,10 +207,16 @@ class LocalData:
         return weights
 
     def ignored(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
-        return {
-            name: np.resize((x < LOW_WEIGHT).reshape(len(x), -1).mean(axis=1), len(thetas))
-            for name, x in self.row_weights(thetas, subset).items()
-        }
+        shares = {}
+        for name, x in self.row_weights(thetas, subset).items():
+            times = (
+                self.observations[name].times(subset.get(name, ALL_ROWS))
+                if "weight" in self.terms[name].names
+                else 1.0
+            )
+            is_low = (x < LOW_WEIGHT) * (times / np.mean(times))
+            shares[name] = np.resize(is_low.reshape(len(x), -1).mean(axis=1), len(thetas))
+        return shares
 
     def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
         return {

@@ -54,7 +54,8 @@ def entry_labels(variable: xr.DataArray) -> list[str]:
 
 
 def _labels(values: Sequence) -> np.ndarray:
-    if all(isinstance(value, str | tuple) for value in values):
+    # As NumPy and so PyMC do, one piece of text makes all the labels text.
+    if any(isinstance(value, str | tuple) for value in values):
         return np.array([str(value) for value in values])
     return pd.Index(values).to_numpy()
 

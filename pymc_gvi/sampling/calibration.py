@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.fitting.fit import Draws, Fit
-from pymc_gvi.inputs import as_codes
+from pymc_gvi.inputs import as_codes, as_pandas
 from pymc_gvi.objective.runtime import untimed
 from pymc_gvi.sampling import sandwich
 from pymc_gvi.verdict import Finding
@@ -15,9 +15,13 @@ from pymc_gvi.verdict import Finding
 
 def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
     """Check the argument ``calibrate``, and return the cluster of each row if it has labels."""
+    calibrate = as_pandas(calibrate)
     if isinstance(calibrate, str) or not (np.ndim(calibrate) or isinstance(calibrate, bool | dict)):
         raise GVIError(f"calibrate must be True, False or a label for each row, got {calibrate!r}.")
-    rows = {name: fit.target.data.rows[name] for name in fit.graph.observations}
+    rows = {
+        name: fit.graph.row_labels(name, fit.target.data.rows[name])
+        for name in fit.graph.observations
+    }
     is_by_row = calibrate is True or fit.problem.partitions or not rows
     clusters = None if is_by_row else as_codes("calibrate", calibrate, rows)
     sandwich.check(fit, clusters)

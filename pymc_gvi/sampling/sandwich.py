@@ -137,9 +137,16 @@ def global_columns(fit: Fit) -> np.ndarray:
 
 
 def estimate(
-    fit: Fit, thetas: np.ndarray, clusters: Clusters | None = None, most_rows: float = np.inf
+    fit: Fit,
+    thetas: np.ndarray,
+    clusters: Clusters | None = None,
+    most_rows: float = np.inf,
+    are_repeats: bool = False,
 ) -> Sandwich:
-    """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable."""
+    """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable.
+
+    A row's weight is a survey's, unless weights ``are_repeats`` of independent rows.
+    """
     columns, centre = global_columns(fit), thetas.mean(axis=0)
     deviations = thetas - centre
     spread = np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0))
@@ -149,7 +156,7 @@ def estimate(
     if clusters:
         parts = _by_cluster(fit, centre, directions, deviations, axes, clusters)
     else:
-        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series)
+        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series, are_repeats)
     scatter, pull, sums = np.zeros((len(root), len(root))), np.zeros(len(root)), np.zeros((4, 1))
     curvature, count = np.zeros_like(scatter), 0.0
     for slopes, shares, own_curvature, times in parts:
@@ -190,6 +197,7 @@ def _by_row(
     axes: np.ndarray,
     most_rows: float,
     series: list[np.ndarray],
+    are_repeats: bool,
 ) -> Parts:
     """Take differences over one sd, which also serve a loss with kinks or with no gradient.
 
@@ -216,8 +224,15 @@ def _by_row(
             )
             up, down = np.split(losses[:-1], 2)
             bends = up + down - 2 * losses[-1]
-            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0)).clip(0, MAX_LEVERAGE)
-            slopes = ((up - down)[:k] / 2 / np.sqrt(1 - leverage)).T
+            known = fit.graph.observations.get(name) if are_repeats else None
+            counts = known.times(part) if known else 1.0
+            repeats = (
+                np.maximum(np.broadcast_to(counts, (len(part), *term.shape[1:])).ravel(), 1e-300)
+                if np.ndim(counts)
+                else 1.0
+            )
+            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0) / repeats).clip(0, MAX_LEVERAGE)
+            slopes = ((up - down)[:k] / 2 / np.sqrt(repeats * (1 - leverage))).T
             if when is not None:
                 np.add.at(series[-1], (when[part] if term.rows > 1 else when).ravel(), slopes)
             yield slopes, bends[k : 2 * k].T, 0.0, times

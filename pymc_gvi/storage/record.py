@@ -35,6 +35,7 @@ class Record:
     parameters: np.ndarray
     start: np.ndarray
     history: np.ndarray
+    sample_weight: dict[str, np.ndarray]
 
     @property
     def family(self) -> BoundFamily:
@@ -62,8 +63,10 @@ class Record:
 
     @property
     def is_log_loss(self) -> bool:
-        """Whether every observed variable had the log loss, under any weight."""
-        return all(part["name"] == "LogLoss" for part in _parts(self.settings["loss"]))
+        """Whether every observed variable had the log loss, under any weight for all rows."""
+        return not self.settings.get("is_weighted") and all(
+            part["name"] == "LogLoss" for part in _parts(self.settings["loss"])
+        )
 
     def choice(self, name: str, given: Any = None) -> Any:
         """Rebuild the ``"loss"`` or the ``"divergence"``, or check the one that is given."""
@@ -160,6 +163,8 @@ def write(fit: Fit) -> xr.Dataset:
         "fences": [[x.normal.tolist(), x.offset] for x in fit.target.fences],
         "modes": [[q.mean.tolist(), q.sd.tolist()] for q in fit.modes],
         "is_sketch": fit.is_sketch,
+        "is_weighted": any(x.counts is not None for x in fit.graph.observations.values()),
+        "sample_weight": list(fit.graph.sample_weight),
         "is_kl": not problem.blocks,
         "kl_weight": problem.temperature,
         "is_automatic": problem.is_automatic,
@@ -175,6 +180,7 @@ def write(fit: Fit) -> xr.Dataset:
         "start": fit.graph.start,
         "history": np.array(fit.history, dtype=float),
     }
+    vectors |= {f"sample_weight_{i}": x for i, x in enumerate(fit.graph.sample_weight.values())}
     return xr.Dataset(
         {name: (f"{name}_index", x) for name, x in vectors.items()},
         attrs={"format_version": FORMAT_VERSION, "settings": json.dumps(settings, default=float)},
@@ -194,8 +200,19 @@ def read(idata: ArviZData) -> Record:
             f"This fit was saved in format {found}, and this pymc_gvi reads up to format "
             f"{FORMAT_VERSION}. Upgrade pymc_gvi."
         )
-    vectors = (group[x].to_numpy() for x in ("pattern", "parameters", "start", "history"))
-    return Record(json.loads(group.attrs["settings"]), *vectors)
+    pattern, parameters, start, history = (
+        group[x].to_numpy() for x in ("pattern", "parameters", "start", "history")
+    )
+    settings = json.loads(group.attrs["settings"])
+    names = enumerate(settings.get("sample_weight", ()))
+    return Record(
+        settings,
+        pattern,
+        parameters,
+        start,
+        history,
+        {x: group[f"sample_weight_{i}"].to_numpy() for i, x in names},
+    )
 
 
 def _encode(choice: Any) -> Any:

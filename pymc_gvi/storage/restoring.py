@@ -37,6 +37,8 @@ def restore_fit(
     check_kinds({} if loss is None else loss, {} if divergence is None else divergence)
     # The fit may have had a start= because the model's own initial point is invalid.
     graph.start = saved.start
+    if saved.sample_weight:
+        graph.count_rows(saved.sample_weight)
     problem = Problem(
         graph,
         saved.choice("loss", loss),

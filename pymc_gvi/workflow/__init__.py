@@ -10,12 +10,14 @@ from pymc_gvi.workflow.rows import influence, observation_weights
 from pymc_gvi.workflow.scores import loo
 from pymc_gvi.workflow.sweeping import Sweep, sweep
 from pymc_gvi.workflow.tuning import Tuning, tune
+from pymc_gvi.workflow.watching import anomalies, update
 
 __all__ = [
     "Evidence",
     "Report",
     "Sweep",
     "Tuning",
+    "anomalies",
     "compare",
     "evidence",
     "influence",
@@ -26,4 +28,5 @@ __all__ = [
     "report",
     "sweep",
     "tune",
+    "update",
 ]

@@ -200,7 +200,7 @@ def _score_table(
         )
     elif scored:
         clusters = next(iter(scored.values())).clusters
-        held = {place: x.elpd_i.to_numpy().ravel() for place, x in scored.items()}
+        held = {place: x.row_elpd.to_numpy().ravel() for place, x in scored.items()}
         proper = {place: x.proper_elpd_i for place, x in scored.items()}
         # With no data to spread outliers over, the plain log score is the proper one.
         proper = proper if np.isfinite(list(proper.values())).all() else held

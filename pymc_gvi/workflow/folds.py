@@ -10,6 +10,7 @@ import pandas as pd
 
 from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.inputs import as_codes, as_pandas
+from pymc_gvi.times import as_dates
 
 DEFAULT_FOLDS = 10
 #: The most groups that are left out one at a time, since each needs a fit.
@@ -57,15 +58,18 @@ def is_structured(folds: Any, future: bool) -> bool:
     return future or np.ndim(folds) > 0 or isinstance(folds, Mapping)
 
 
-def split(rows: Mapping[str, int], folds: Any, future: bool, rng: np.random.Generator) -> Folds:
-    """Split the ``rows`` of each variable as :func:`~pymc_gvi.loo` is asked to."""
+def split(
+    labels: Mapping[str, pd.Index | int], folds: Any, future: bool, rng: np.random.Generator
+) -> Folds:
+    """Split each variable's rows, given by their labels or their number, as ``loo`` is asked to."""
+    rows = {name: x if isinstance(x, int) else len(x) for name, x in labels.items()}
     if single := [name for name, count in rows.items() if count < 2]:
         raise GVIError(
             f"{single[0]!r} is one row, so no part can be held out. Leave it out of observed."
         )
     most = max(rows.values())
     if is_structured(folds, False):
-        codes = as_codes("folds", folds, rows)
+        codes = as_codes("folds", folds, labels)
         if future:
             _check_ordered(folds)
             return _forward(codes, DEFAULT_FOLDS)
@@ -87,6 +91,9 @@ def split(rows: Mapping[str, int], folds: Any, future: bool, rng: np.random.Gene
     count = folds or min(DEFAULT_FOLDS, most)
     if not future:
         return Folds({name: rng.permutation(n) % count for name, n in rows.items()})
+    dates = {name: as_dates(x) for name, x in labels.items() if not isinstance(x, int)}
+    if all(dates.get(name) is not None for name in rows):
+        return _forward(as_codes("The time coordinate", dates, rows), count)
     if len(set(rows.values())) > 1:
         raise GVIError(
             f"The observed variables differ in their rows, {dict(rows)}. Pass the time of each "

@@ -6,35 +6,52 @@ import numpy as np
 import pandas as pd
 
 from pymc_gvi.errors import GVIError
+from pymc_gvi.times import as_dates
 
 
 def steps_of(dim: str, fitted: Sequence, labels: Sequence, places: np.ndarray) -> np.ndarray:
     """Return the step that each label stands for. New ones, with a place of -1, follow the last."""
     new = [label for label, place in zip(labels, places, strict=True) if place < 0]
-    if new and not _follows(pd.Index(list(fitted)), pd.Index([*fitted, *new])):
-        raise GVIError(
-            f"The new labels of {dim!r}, from {new[0]}, do not go on from the last fitted one, "
-            f"{fitted[-1]}, in equal steps. A series is forecast a step at a time, so pass "
-            "every step up to the last that you want, in order."
-        )
+    if new and (fault := _fault(list(fitted), new)):
+        raise GVIError(f"The labels of {dim!r} {fault}")
     return np.where(places < 0, len(fitted) - 1 + np.cumsum(places < 0), places)
 
 
-def _follows(fitted: pd.Index, whole: pd.Index) -> bool:
-    """Say whether numbers or dates go on as they began. Other labels have no order to check."""
-    if fitted.inferred_type == "date":
-        fitted, whole = pd.to_datetime(fitted), pd.to_datetime(whole)
-    if isinstance(whole, pd.PeriodIndex):
-        fitted, whole = pd.Index(fitted.asi8), pd.Index(whole.asi8)
-    is_dated = isinstance(fitted, pd.DatetimeIndex)
-    if not (is_dated or fitted.dtype.kind in "iuf") or not fitted.is_monotonic_increasing:
-        return True
-    if not (isinstance(whole, pd.DatetimeIndex) if is_dated else whole.dtype.kind in "iuf"):
-        return False
-    if is_dated and (frequency := pd.DatetimeIndex(fitted, freq="infer").freq):
+def _fault(fitted: list, new: list) -> str | None:
+    """Say how numbers or dates fail to go on as they began. Other labels have no order to check."""
+    old, whole = (
+        pd.Index(x) if (dates := as_dates(x)) is None else dates for x in (fitted, fitted + new)
+    )
+    if old.dtype.kind not in "iufM":
+        return None
+    if not old.is_monotonic_increasing:
+        return (
+            "are not in the order of time, and a series is forecast from its last row. Sort the "
+            "data, oldest first, and fit again."
+        )
+    is_alike = (whole.dtype.kind == "M") == (old.dtype.kind == "M") and whole.dtype.kind in "iufM"
+    # Hours are even across a change of the clocks, and days are even on the wall.
+    readings = (
+        [whole]
+        if not getattr(fitted[0], "tzinfo", None) or not is_alike
+        else [whole, pd.to_datetime(fitted + new, utc=True).tz_localize(None)]
+    )
+    if is_alike and any(_follows(x, len(old)) for x in readings):
+        return None
+    return (
+        f"from {new[0]} do not go on from the last fitted one, {fitted[-1]}, in equal steps. A "
+        "series is forecast a step at a time, so pass every step up to the last that you want, "
+        "in order."
+    )
+
+
+def _follows(whole: pd.Index, count: int) -> bool:
+    if whole.dtype.kind == "M" and (
+        frequency := pd.DatetimeIndex(whole[:count], freq="infer").freq
+    ):
         return bool((pd.date_range(whole[0], periods=len(whole), freq=frequency) == whole).all())
     # Uneven steps, such as trading days, may be a little longer than any before.
-    old, new = np.split(np.diff(whole.to_numpy()).astype(float), [len(fitted) - 1])
+    old, new = np.split(np.diff(whole.to_numpy()).astype(float), [count - 1])
     if np.allclose(old, old[0]):
         return bool(np.allclose(new, old[0]))
     return bool(np.all((new > 0) & (new <= 1.5 * old.max())))

@@ -101,7 +101,7 @@ class Forward:
         name, old = rv.name, self._graph.data_of(self._model.rvs_to_values[rv]).shape
         dims, coords = dims_of(self._model, name), self.new.coords
         shape = [len(coords[x]) if x in coords else n for x, n in zip(dims, old, strict=True)]
-        if old and (rows := self._new_rows(rv, dims[0], old[0])):
+        if old and (rows := self._new_rows(rv, dims[0], old[0]) or self.new.rows.get(name)):
             shape[0] = rows
             if f"{name.removesuffix('_observed')}_unobserved" in self._model.named_vars:
                 raise GVIError(

@@ -1,5 +1,6 @@
 """Leave one row out by importance sampling, with the ratios of the loss that was used."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,11 +32,12 @@ INDEPENDENT = 0.85
 
 @dataclass(frozen=True)
 class Pointwise:
-    """Draws, each row's log likelihood at them, and the log ratios that take the row out."""
+    """Draws, each row's log likelihood, and losses that, times a factor, take it out."""
 
     posterior: xr.Dataset
     log_likelihood: xr.Dataset
-    log_ratios: dict[str, xr.DataArray]
+    losses: xr.Dataset
+    factors: dict[str, float]
 
     @property
     def count(self) -> int:
@@ -55,9 +57,14 @@ class Pointwise:
         share = float(np.nanmean(np.concatenate([np.ravel(x) for x in sizes]))) / self.count
         return share if share < INDEPENDENT else 1.0
 
-    def log_weights(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return smoothed, normalised log weights, as rows by draws, and each row's Pareto k."""
-        ratios = stacked(self.log_ratios[name]).reshape(self.count, -1).T
+    def log_weights(self, name: str) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yield blocks of rows, their smoothed log weights by draw, and each one's Pareto k."""
+        losses = stacked(self.losses[name]).reshape(self.count, -1).T
+        size = 2**19 // self.count + 1
+        for block in (slice(i, i + size) for i in range(0, len(losses), size)):
+            yield block, *self._smoothed(name, losses[block] * self.factors[name])
+
+    def _smoothed(self, name: str, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not np.isfinite(ratios).all():
             raise GVIError(
                 f"The log likelihood or loss of {name!r} is not finite at some draws. Give the "
@@ -145,11 +152,11 @@ def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState
             rng = as_generator(random_seed)
             groups = from_arviz(draw(restore_fit(idata, model), request, rng))
     logps = groups["log_likelihood"]
-    losses = groups["loss"] if saved and not saved.is_log_loss else -logps
+    has_loss = saved is not None and not saved.is_log_loss
     weights = saved.settings["weights"] if saved else dict.fromkeys(logps, 1.0)
     temperature = saved.settings["kl_weight"] if saved else 1.0
-    ratios = {str(name): losses[name] * (weights[name] / temperature) for name in logps}
-    return Pointwise(groups["posterior"], logps, ratios)
+    factors = {str(x): weights[x] / temperature * (1 if has_loss else -1) for x in logps}
+    return Pointwise(groups["posterior"], logps, groups["loss"] if has_loss else logps, factors)
 
 
 def _is_stored(groups: dict[str, xr.Dataset], saved: record.Record | None) -> bool:

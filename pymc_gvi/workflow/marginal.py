@@ -61,7 +61,7 @@ def evidence(
     idata, model = in_pymc_terms(idata, model)
     rng = as_generator(random_seed)
     if saved := saved_fit(idata):
-        if not (saved.is_log_loss and saved.holds_no_code):
+        if not saved.holds_no_code:
             raise GVIError(_only_bayes(idata))
         run, fit = None, restore_fit(idata, model)
     else:

@@ -10,6 +10,7 @@ import xarray as xr
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, row_index
+from pymc_gvi.times import as_dates
 
 
 def dims_of(model: pm.Model, name: str) -> tuple[str | None, ...]:
@@ -51,6 +52,8 @@ class NewData:
             )
         self.coords = {dim: _like(dim, x, model.coords.get(dim) or ()) for dim, x in coords.items()}
         self.named = set(coords)
+        #: The rows of observed variables, where no input says how many there are.
+        self.rows: Mapping[str, int] = {}
         self._row_dims = {
             dim for rv in model.observed_RVs for dim in dims_of(model, rv.name)[:1] if dim
         }
@@ -167,9 +170,11 @@ def _like(dim: str, labels: Sequence, fitted: Sequence) -> list:
     kind = pd.api.types.infer_dtype(fitted)
     if not kind.startswith(("date", "period")) or isinstance(next(iter(labels), None), pd.Period):
         return list(labels)
-    dates = pd.to_datetime([str(x) for x in labels], errors="coerce", format="ISO8601")
-    if dates.isna().any():
+    zone = getattr(fitted[0], "tzinfo", None)
+    if zone and all(getattr(x, "tzinfo", None) for x in labels):
+        return [pd.Timestamp(x).tz_convert(zone) for x in labels]
+    if (dates := as_dates(map(str, labels))) is None:
         raise GVIError(f"The fitted labels of {dim!r} are dates. Pass dates, such as {fitted[-1]}.")
     if kind == "period":
         return list(dates.to_period(fitted[0].freq))
-    return list(dates.date if kind == "date" else dates)
+    return list(dates.date if kind == "date" else dates.tz_localize(zone))

@@ -25,9 +25,10 @@ from pymc_gvi.models.table import with_row_labels
 from pymc_gvi.objective.data import LOW_WEIGHT
 from pymc_gvi.objective.labels import labelled
 from pymc_gvi.storage.groups import MAX_ELEMENTS
-from pymc_gvi.workflow.draws import Names, posterior_of, select
+from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
+from pymc_gvi.workflow.odd_rows import with_outliers
 from pymc_gvi.workflow.same_model import check_same_scaling, spare_variables
 from pymc_gvi.workflow.ties import check_ties
 
@@ -39,6 +40,7 @@ def predict(
     *,
     coords: Mapping[str, Sequence] | None = None,
     var_names: Names = None,
+    include_outliers: bool = False,
     random_seed: RandomState = None,
 ) -> ArviZData:
     """Draw from the posterior predictive at new data. The model and the fit are left unchanged.
@@ -62,6 +64,9 @@ def predict(
         through the new labels, and an observed one keeps its data at the fitted labels.
     var_names
         The variables and Deterministics to return, by default the observed variables.
+    include_outliers
+        A robust fit predicts the rows that it counted. If odd ones will come again, this moves as
+        large a share of the draws as was discounted, and by as much.
     random_seed
         The same seed gives the same draws.
 
@@ -77,10 +82,25 @@ def predict(
         If the posterior has variables that the model lacks, or the model combines rows of data
         that were replaced.
     """
+    return predicted(idata, model, data, coords, var_names, random_seed, {}, include_outliers)
+
+
+def predicted(
+    idata: ArviZData,
+    model: pm.Model | None,
+    data: Any,
+    coords: Mapping[str, Sequence] | None,
+    var_names: Names,
+    random_seed: RandomState,
+    rows: Mapping[str, int],
+    include_outliers: bool = False,
+) -> ArviZData:
+    """Do the work of :func:`predict`, with these numbers of ``rows`` where no input sets them."""
     if isinstance(model, Mapping | pd.DataFrame):
         raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
     if is_bambi(model) and (data is not None or coords):
         raise GVIError("Bambi makes the design for new rows. Call model.predict(idata, data=...).")
+    as_given = posterior_of(idata)
     idata, model = in_pymc_terms(idata, model)
     posterior, model = posterior_of(idata), pm.modelcontext(model)
     data = as_pandas(data)
@@ -91,6 +111,7 @@ def predict(
         )
     check_same_scaling(idata, model)
     new = NewData(model, {} if data is None else dict(data.items()), coords or {})
+    new.rows = rows
     if var_names is None and not model.observed_RVs:
         raise GVIError("The model has no observed variable to predict. Pass var_names.")
     default = [rv.name for rv in model.observed_RVs]
@@ -119,12 +140,15 @@ def predict(
             "If responses were imputed, pass the same model built on complete rows only."
         ) from error
 
+    if as_given.attrs.get("modeling_interface") == "bambi":  # which has its own intercepts
+        arrays |= {x: stacked(as_given[x]) for x in arrays if x in as_given and x not in default}
+    arrays = with_outliers(arrays, idata, model, rng) if include_outliers else arrays
     _warn_of_odd_ends(idata, forward.continued)
     if spare := spare_variables(idata, model):
         warnings.warn(
             f"The fit has {quoted(spare)}, which the model lacks, so they have no part in these "
             "predictions. Pass the model that was fitted, unless they were added afterwards.",
-            stacklevel=2,
+            stacklevel=3,
         )
     labels: Any = SimpleNamespace(
         named_vars_to_dims=model.named_vars_to_dims, coords={**model.coords, **new.coords}
@@ -146,7 +170,7 @@ def _warn_of_odd_ends(idata: ArviZData, continued: Mapping[str, int]) -> None:
             warnings.warn(
                 f"The forecast of {name!r} starts from its last steps, which the fit discounted. "
                 "If they are errors, so is the forecast: correct them, or fit the steps before.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

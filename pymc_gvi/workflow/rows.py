@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,7 @@ from pymc.util import RandomState
 from pytensor.graph import ancestors
 from pytensor.tensor.random.type import RandomType
 
-from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.bambi_models import as_reported, in_pymc_terms, is_bambi, reported_names
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.execute.interpreter import Program
@@ -34,6 +36,7 @@ from pymc_gvi.workflow.draws import (
     varying_sd,
 )
 from pymc_gvi.workflow.refits import RowRefits
+from pymc_gvi.workflow.same_model import check_same_rows
 from pymc_gvi.workflow.scores import unreliable
 
 
@@ -104,6 +107,7 @@ def influence(
     Under the beta loss a far outlier keeps a small, constant pull on a free scale. The curve
     returns to zero for a location, and under the gamma loss for the scale too.
     """
+    bambi = model if is_bambi(model) else None
     idata, model = in_pymc_terms(idata, model)
     names = select(var_names, posterior_of(idata).data_vars)
     if values is None and row is not None:
@@ -111,7 +115,9 @@ def influence(
     if values is None and (reason := importance.obstacle(idata, model)):
         raise GVIError(reason)
     if values is None and importance.has_ratios(idata):
-        result = _reweighted(importance.pointwise(idata, model, random_seed), observed, names)
+        found = importance.pointwise(idata, model, random_seed)
+        found = replace(found, posterior=as_reported(bambi, found.posterior))
+        result = _reweighted(found, observed, names)
         return labelled_as_weights(result, idata, model)
     if model is None or importance.saved_fit(idata) is None:
         raise GVIError(
@@ -120,11 +126,12 @@ def influence(
         )
 
     fit = restore_fit(idata, model)
+    check_same_rows(idata, model)
     terms = fit.data.terms
     terms = {x: terms[x] for x in select(observed, fit.graph.observations, "observed")}
     with fit_settings():
         refits = RowRefits(fit)
-        shift = _shift_from(fit, names, refits.thetas)
+        shift = _shift_from(fit, names, refits.thetas, bambi)
         if values is None:
             shifts = {
                 name: np.array([shift(refits.without(name, i)) for i in range(term.rows)])
@@ -154,9 +161,8 @@ def _reweighted(rows: importance.Pointwise, observed: Names, names: list[str]) -
     standard = np.nan_to_num((draws - draws.mean(axis=0)) / varying_sd(draws))
     shifts = {}
     for name in select(observed, rows.log_likelihood, "observed"):
-        log_weights, pareto_k = rows.log_weights(name)
-        parts = np.split(log_weights, range(1000, len(log_weights), 1000))
-        largest = np.concatenate([np.abs(np.exp(x) @ standard).max(axis=1) for x in parts])
+        blocks = rows.log_weights(name)
+        largest, pareto_k = np.hstack([[abs(np.exp(x) @ standard).max(1), k] for _, x, k in blocks])
         like = template(rows.log_likelihood[name])
         shifts[name] = like.copy(data=largest.reshape(like.shape))
         if not (pareto_k <= rows.good_k).all():
@@ -165,9 +171,18 @@ def _reweighted(rows: importance.Pointwise, observed: Names, names: list[str]) -
     return xr.Dataset(shifts)
 
 
-def _shift_from(fit: Fit, names: list[str], thetas: np.ndarray) -> Callable[[np.ndarray], float]:
+def _shift_from(
+    fit: Fit, names: list[str], thetas: np.ndarray, bambi: Any
+) -> Callable[[np.ndarray], float]:
     """Return a function that measures how far other draws lie from ``thetas``."""
-    watched = _watcher(fit, names)
+
+    def reported(thetas: np.ndarray) -> np.ndarray:
+        stored = dict.fromkeys([*fit.graph.free, *reported_names(bambi), *names])
+        arrays = fit.graph.draws(list(stored), thetas, np.random.default_rng(0))
+        posterior = as_reported(bambi, labelled(fit.graph.labels, arrays, 1))
+        return np.hstack([stacked(posterior[x]).reshape(len(thetas), -1) for x in names])
+
+    watched = reported if bambi else _watcher(fit, names)
     before = watched(thetas)
     mean, sd = before.mean(axis=0), varying_sd(before)
     return lambda other: float(np.nan_to_num(np.abs(watched(other).mean(axis=0) - mean) / sd).max())

@@ -5,7 +5,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_gvi.compat import ArviZData, from_arviz
-from pymc_gvi.errors import GVIError
+from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.models.table import learnt_from
 from pymc_gvi.workflow.draws import posterior_of
@@ -31,6 +31,15 @@ def changed_data(idata: ArviZData, model: pm.Model) -> list[str]:
         for name, x in variables.items()
         if name in groups.get(group, ()) and not _is_same(groups[group][name], graph.data_of(x))
     ]
+
+
+def check_same_rows(idata: ArviZData, model: pm.Model) -> None:
+    """Refuse rows in another order, which give the same posterior but other labels."""
+    if changed := changed_data(idata, model):
+        raise GVIError(
+            f"The model's {quoted(changed)} is not what this fit saw, or is in another order. Pass "
+            "the model that was fitted, with its data."
+        )
 
 
 def check_same_scaling(idata: ArviZData, model: pm.Model) -> None:

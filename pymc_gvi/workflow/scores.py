@@ -71,7 +71,7 @@ def loo(
         label are left out together, which scores predictions for new groups.
     future
         Predict the later half of the rows from earlier ones alone, in 10 blocks or in ``folds``.
-        Rows are in the order of time, unless ``folds`` holds the time of each.
+        Rows are in the order of time, unless their labels are dates or ``folds`` holds their times.
     client
         A ``dask.distributed.Client`` to fit the folds on.
     random_seed
@@ -81,8 +81,9 @@ def loo(
     -------
     ELPDData
         ``az.compare`` accepts it. Under every ArviZ it has ``elpd``, ``se``, ``p``, ``elpd_i`` and,
-        unless from folds, ``pareto_k``. ``robust_elpd`` is the trimmed mean of ``elpd_i`` times the
-        number of rows, ``robust_se`` its standard error, and ``method`` says how it was found.
+        unless from folds, ``pareto_k``. If groups were left out, ``elpd_i`` has the total of each,
+        and ``row_elpd`` has the rows. ``robust_elpd`` is the rows' trimmed mean times their
+        number, ``robust_se`` its standard error, and ``method`` says how it was found.
         ``proper_elpd`` is the log score of the fit mixed with a share of outliers, spread evenly
         over the range of the data. Unlike the trimmed mean, it does not favour narrow fits.
 
@@ -131,7 +132,9 @@ def score(
     else:
         fit, is_corrected = _refittable(idata, model, seed)
         names = select(observed, fit.graph.observations, "observed")
-        sizes = {name: fit.data.rows[name] for name in names}
+        # The future of a variable that is not scored has to be hidden too.
+        hidden = fit.graph.observations if future else names
+        sizes = {name: fit.graph.row_labels(name, int(fit.data.rows[name])) for name in hidden}
         parts = split(sizes, folds, future, np.random.default_rng(seed))
         densities = kfold.cross_validate(fit, parts, is_corrected, client, seed)
         held, seen = (pooled([x[name] for name in names]) for x in densities)
@@ -164,7 +167,10 @@ def score(
     proper = proper_scores(values, even, trim) if np.isfinite(even).all() else values * np.nan
     extras |= {"proper_elpd": float(proper.sum()), "proper_elpd_i": proper}
     extras["proper_se"] = total_se(proper, clusters)
-    extras |= {"method": method, "clusters": clusters}
+    extras |= {"method": method, "clusters": clusters, "row_elpd": held}
+    if clusters is not None:  # ArviZ takes its standard errors over the entries of elpd_i
+        totals = xr.DataArray(np.bincount(clusters, values), dims="group")
+        fields |= {"elpd_i": totals, "n_data_points": totals.size}
     return to_scores(fields | diagnostics, extras)
 
 
@@ -220,9 +226,11 @@ def unreliable(pareto_k: Any, good_k: float, advice: str = SCORE_ADVICE) -> str:
 def _reweighted(rows: importance.Pointwise, name: str) -> list[xr.DataArray]:
     """Return each row's log predictive density without it and with it, and its Pareto k."""
     logps = stacked(rows.log_likelihood[name]).reshape(rows.count, -1).T
-    log_weights, pareto_k = rows.log_weights(name)
-    held = special.logsumexp(logps + log_weights, axis=1)
-    seen = special.logsumexp(logps, axis=1, b=1 / rows.count)
+    parts = []
+    for block, log_weights, pareto_k in rows.log_weights(name):
+        held = special.logsumexp(logps[block] + log_weights, axis=1)
+        parts.append([held, special.logsumexp(logps[block], axis=1, b=1 / rows.count), pareto_k])
+    held, seen, pareto_k = np.hstack(parts)
     like = template(rows.log_likelihood[name])
     return [like.copy(data=x.reshape(like.shape)) for x in (held, seen, pareto_k)]
 

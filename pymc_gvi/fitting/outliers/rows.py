@@ -150,6 +150,8 @@ class Rows:
         for name, loss in robust.losses.items():
             rows = subset.get(name, np.arange(robust.rows[name]))
             rows = np.intersect1d(rows, robust.kept.get(name, rows))
+            if (counts := robust.observations[name].counts) is not None:
+                rows = _repeated(rows, counts[rows])
             if loss.redescends and "log_density" in robust.terms[name].names and len(rows) > 1:
                 is_in_order = is_series or robust.observations[name].is_first is not None
                 parts.append(Part(name, robust, plain.data, rows, is_in_order))
@@ -259,7 +261,17 @@ class Rows:
 
     def _counted(self, masks: np.ndarray) -> dict[str, LocalData]:
         counted = {
-            part.name: (part.rows, mask.reshape(-1, *part.shape).astype(float))
+            part.name: (
+                part.rows,
+                mask.reshape(-1, *part.shape)
+                / part.robust.observations[part.name].times(part.rows),
+            )
             for part, mask in self.split(masks)
         }
         return {part.name: part.plain.counting(counted) for part in self.parts}
+
+
+def _repeated(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """List each row as often as it counts, or in proportion if the total is out of range."""
+    size = int(np.clip(round(counts.sum()), np.count_nonzero(counts), max(len(rows), 1000)))
+    return rows[np.searchsorted(counts.cumsum() / counts.sum(), (np.arange(size) + 0.5) / size)]

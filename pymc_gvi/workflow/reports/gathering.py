@@ -26,6 +26,7 @@ from pymc_gvi.workflow.draws import draw_tables, own_thetas, posterior_of
 from pymc_gvi.workflow.refits import refit
 from pymc_gvi.workflow.reports.page import MOST_SHOWN, Report, number
 from pymc_gvi.workflow.reports.rows import row_tables
+from pymc_gvi.workflow.same_model import check_same_rows
 
 NEEDS_MODEL = "Pass model= to gvi.report for this."
 CENTRED = " Bambi puts its prior on the intercept of centred predictors, which is listed here."
@@ -51,6 +52,8 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
     saved, attributes = record.read(idata), posterior_of(idata).attrs
     own, inner = in_pymc_terms(idata, model)
     fit = restore_fit(own, model or inner) if inner is not None and saved.holds_no_code else None
+    if fit and not fit.problem.partitions:
+        check_same_rows(own, fit.graph.model)
     thetas = own_thetas(fit, own) if fit else np.zeros((0, 0))
     discounted, rows = row_tables(idata, fit, thetas)
     findings = record.findings_of(idata)
@@ -201,6 +204,6 @@ def _calibration(
         return empty, "", ()
     if reason := sandwich.obstacle(fit):
         return empty, f"The spread was not compared with the sandwich, because {reason}.", ()
-    found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
+    found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS, are_repeats=True)
     table = sandwich.by_label(fit, found, found.ratios).to_frame("sandwich_ratio")
     return table, f"{meaning} Near 1, the intervals are wide enough.", tuple(too_narrow(fit, found))

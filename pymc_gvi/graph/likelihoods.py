@@ -1,0 +1,171 @@
+"""Read an observed variable as rows, each with a distribution, a log density and a count."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.data import MinibatchOp
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.distribution import PartialObservedRV
+from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
+from pytensor.graph import Variable, ancestors
+from pytensor.tensor import TensorType
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.execute.interpreter import evaluate
+from pymc_gvi.execute.rewrites import depends_on, substitute
+from pymc_gvi.graph.censoring import imputed_limits, lacks_limits
+from pymc_gvi.graph.discrete import support_of
+from pymc_gvi.graph.distributions import as_distribution, base_of, kind
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.steps import as_series
+from pymc_gvi.inputs import Columns, as_matrix, by_variable
+
+if TYPE_CHECKING:
+    from pymc_gvi.graph.model import ModelGraph
+
+
+def observation_of(graph: "ModelGraph", rv: Variable) -> Observation:
+    name, observed = rv.name, graph.model.rvs_to_values[rv]
+    data, scale = graph.data_of(observed), 1.0
+    if not np.isfinite(data).all():
+        rows = np.unique(np.argwhere(~np.isfinite(np.atleast_1d(data)))[:, 0])
+        raise GVIError(
+            f"The data of {name!r} are infinite or NaN in rows {rows[:10].tolist()}. "
+            "Correct or drop those rows."
+        )
+    if isinstance(rv.owner.op, MinibatchRandomVariable):
+        rv, *total_size = rv.owner.inputs
+        scale = float(graph.data_of(get_scaling(total_size, pt.as_tensor(data.shape))))
+    elif minibatches([observed]):
+        raise GVIError(
+            f"{name!r} is observed through pm.Minibatch but has no total_size. "
+            "Pass total_size, the number of rows in the whole data."
+        )
+    value = pt.tensor(dtype=str(data.dtype), shape=data.shape)
+    found = Observation(name, None, value, data, value, scale, graph.layout, graph.start)
+    try:
+        found = _with_density(graph, rv, found)
+    except GVIError:
+        raise
+    except ValueError as error:
+        raise GVIError(
+            f"The likelihood of {name!r} does not fit its data, of shape {data.shape}: "
+            f"{error}. After pm.set_data, set the inputs back or replace the responses "
+            "too; a factory's model has to be built again."
+        ) from error
+    not_random(name, found.logp)
+    return found
+
+
+def counts_of(graph: "ModelGraph", sample_weight: Any) -> dict[str, np.ndarray]:
+    """Check ``sample_weight``, and return it by variable in the order of the rows."""
+    found, result = graph.observations, {}
+    named = sample_weight if isinstance(sample_weight, dict) else dict.fromkeys(found)
+    if not named:
+        raise GVIError("sample_weight has no observed variable to count the rows of.")
+    if lacking := [name for name in named if name not in found or not found[name].logp.ndim]:
+        raise GVIError(
+            f"sample_weight counts the rows of an observed variable, and {lacking[0]!r} is none, "
+            "or is one row. Pass a dict with the names of those that have rows."
+        )
+    sizes = {name: len(found[name].evaluate([found[name].logp])[0][0]) for name in named}
+    rows = {name: graph.row_labels(name, size) for name, size in sizes.items()}
+    for name, column in by_variable("sample_weight", sample_weight, rows).items():
+        counts = as_matrix("sample_weight", column, Columns(1))[0].ravel()
+        if counts.min() < 0 or not counts.any():
+            raise GVIError(f"sample_weight is negative or all zero for {name!r}. Pass counts.")
+        result[name] = counts
+    return result
+
+
+def _with_density(graph: "ModelGraph", rv: Variable, found: Observation) -> Observation:
+    # A copy of the node, since the variable itself would be replaced by its data.
+    own = rv.owner.clone().outputs[rv.index]
+    own = (
+        _as_mixture(graph, own, found.data.shape)
+        if hasattr(rv.owner.op, "n_dependent_rvs")
+        else own
+    )
+    if own is None or isinstance(rv.owner.op, PartialObservedRV):
+        return replace(found, logp=graph.lower(graph.model.logp([rv], sum=False))[0])
+    distribution = as_distribution(graph.express([own])[0])
+    if (series := as_series(distribution)) and series.has_steps:
+        steps, logp, is_first = series.stepwise(found.value, found.data)
+        return replace(found, distribution=steps, logp=logp, is_first=is_first)
+    if kind(distribution).startswith("Weighted"):
+        # Bambi's weighted(y, w) multiplies the log density of the distribution that it draws from.
+        weights, _ = pm.logp(distribution, found.value).owner.inputs
+        distribution = _inlined(distribution)[distribution.index]
+        found = replace(found, counts=evaluate([weights])[0].astype(float))
+    if limits := _missing_limits(distribution, found):
+        distribution = pm.Censored.dist(base_of(distribution), *limits)
+    logp = pm.logp(distribution, found.value)
+    return replace(found, distribution=distribution, logp=logp, has_imputed_limits=bool(limits))
+
+
+def _inlined(rv: Variable) -> list[Variable]:
+    op = rv.owner.op
+    given = dict(zip(op.inner_inputs, rv.owner.inputs, strict=True))
+    return substitute(op.inner_outputs, given, resizes=True)
+
+
+def _as_mixture(graph: "ModelGraph", rv: Variable, shape: tuple[int, ...]) -> Variable | None:
+    """Read what ``pymc_extras.marginalize`` made as a mixture, if each row had its own label."""
+    op = rv.owner.op
+    if not kind(rv).startswith("MarginalFinite") or [sorted(x) for x in op.dims_connections if None not in x] != [list(range(-len(shape), 0))]:
+        return None
+    label, response = _inlined(rv)[:2]
+    if not isinstance(response.owner.op, RandomVariable) or response.owner.op.ndim_supp:
+        return None
+    states = [
+        pt.constant(np.full(shape, x, label.dtype)) for x in support_of(graph, label, "label")
+    ]
+    if label.ndim != len(shape) or graph.observe(graph.express([label.shape]))[0].tolist() != list(
+        shape
+    ):
+        return None
+    shares = pt.stack([pt.exp(pm.logp(label, x, warn_rvs=False)) for x in states], axis=-1)
+    return pm.Mixture.dist(shares, [substitute([response], {label: x})[0] for x in states])
+
+
+def _missing_limits(rv: Variable, found: Observation) -> list[np.ndarray | None]:
+    """Return both limits of a censored variable, if the events lack one on some side."""
+    bounds = rv.owner.inputs[1:] if isinstance(rv.owner.op, CensoredRV) else []
+    if not bounds or depends_on(bounds, [slot.input for slot in found.layout]):
+        return []
+    limits, is_changed = [], False
+    for sign, bound in zip((-1, 1), evaluate(bounds), strict=True):
+        data, upper = (
+            sign * found.data.astype(float),
+            sign * np.broadcast_to(bound, found.data.shape),
+        )
+        if lacks_limits(data, upper):
+            bound, is_changed = sign * imputed_limits(data, upper), True
+        limits.append(None if np.isinf(bound).all() else bound)
+    return limits * is_changed
+
+
+def minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:
+    """Map each minibatch in the graphs to the data that it is drawn from."""
+    return {
+        x: x.owner.inputs[x.index]
+        for x in ancestors(graphs)
+        if x.owner and isinstance(x.owner.op, MinibatchOp) and isinstance(x.type, TensorType)
+    }
+
+
+def not_random(name: str, logp: Variable) -> Variable:
+    shapes = [x for x in ancestors([logp]) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
+    if any(isinstance(x.type, RandomType) for x in ancestors([logp], blockers=shapes)):
+        raise GVIError(
+            f"The log density of {name!r} is itself random, as a Simulator's is. GVI needs one "
+            "that it can evaluate: use pm.sample_smc for this model."
+        )
+    return logp
