@@ -9,7 +9,7 @@ import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
 from pandas.api.types import is_numeric_dtype
-from scipy import special
+from scipy import special, stats
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
@@ -43,6 +43,21 @@ def _encoder(is_label: list[bool]) -> ColumnTransformer:
     labels = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     parts = [("numbers", numbers, ~np.array(is_label)), ("labels", labels, np.array(is_label))]
     return ColumnTransformer(parts, verbose_feature_names_out=False).set_output(transform="default")
+
+
+def _prior_for_collinear(X: np.ndarray, y: np.ndarray) -> tuple[float, float] | None:
+    """Return a prior wide enough for nearly collinear columns, which may need large coefficients.
+
+    With few rows for each column, shrinking those is worth more.
+    """
+    columns = stats.zscore(X[:, np.ptp(X, axis=0) > 0])
+    if len(X) < 5 * X.shape[1] or not columns.size or not np.ptp(y):
+        return None
+    basis, sizes, _ = np.linalg.svd(columns, full_matrices=False)
+    basis, sizes = basis[:, sizes > 1e-6 * sizes[0]], sizes[sizes > 1e-6 * sizes[0]]
+    noise = np.std(y - basis @ (basis.T @ y)) / np.std(y)
+    # That is the sd which the data leave along the direction that they tell least of.
+    return (7.0, 7 * (10 * noise / sizes[-1]) ** 2) if noise > sizes[-1] / 2 else None
 
 
 class _Estimator(BaseEstimator):
@@ -164,7 +179,10 @@ class GVIRegressor(RegressorMixin, _Estimator):
         return self
 
     def _build(self, X: Any, y: np.ndarray) -> pm.Model:
-        return hierarchical_regression(X, y, features=Identity(), standardize=True)
+        prior = _prior_for_collinear(X.to_numpy(), y)
+        return hierarchical_regression(
+            X, y, rho2_prior=prior, features=Identity(), standardize=True
+        )
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Return the predictive means, and with ``return_std`` their sds, noise included."""

@@ -328,7 +328,10 @@ def by_variable(argument: str, given: Any, rows: Mapping[str, pd.Index | int]) -
         raise GVIError(f"{argument} is given for {quoted(given)}. Give it for {quoted(rows)}.")
     columns = {}
     for name, labels in rows.items():
-        column, count = as_pandas(given[name]), len(labels) if isinstance(labels, pd.Index) else labels
+        column, count = (
+            as_pandas(given[name]),
+            len(labels) if isinstance(labels, pd.Index) else labels,
+        )
         if np.shape(column) != (count,):
             raise GVIError(
                 f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "

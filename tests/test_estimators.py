@@ -55,3 +55,29 @@ def test_a_search_over_a_pipeline_picks_the_robust_fit():
 @parametrize_with_checks([GVIRegressor(), GVIClassifier()])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
+
+
+def test_a_frame_is_taken_as_it_comes_with_weights():
+    shop = np.array(["north", "south", None])[np.arange(300) % 3]
+    frame, y = (
+        X.assign(shop=shop, grams=X.grams.mask(X.index % 50 == 20)),
+        Y + 5 * (shop == "south"),
+    )
+    fitted = GVIRegressor(random_state=0).fit(frame, y, sample_weight=X.index >= 15)
+    rows = pd.DataFrame({"grams": 1000.0, "metres": 0.0, "shop": ["north", "south", "new"]})
+    assert fitted.predict(rows)[:2] == pytest.approx([70, 75], abs=0.35)
+    assert np.isfinite(fitted.predict(rows.assign(metres=np.nan))).all()
+
+
+@pytest.mark.slow
+def test_collinear_columns_keep_their_large_coefficients():
+    rng = np.random.default_rng(0)
+    a, gap = rng.normal(size=(2, 50))
+    rows, y = np.c_[a, a + 1e-3 * gap], 3 * a + 0.04 * gap + rng.normal(0, 0.1, 50)
+    exact = LinearRegression().fit(rows, y).coef_
+    assert GVIRegressor(random_state=0).fit(rows, y).coef_ == pytest.approx(exact, abs=7)
+
+
+def test_a_list_of_clusters_is_passed_on():
+    fitted = GVIRegressor(1, calibrate=list(X.index // 10), random_state=0).fit(X, Y)
+    assert fitted.idata_.posterior.attrs["calibrated"] == "by cluster"

@@ -12,6 +12,7 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.distributions import is_a, location_and_scale
 from pymc_gvi.objective.data import LOW_WEIGHT, LocalData
 from pymc_gvi.objective.labels import by_row, entry_labels
+from pymc_gvi.objective.runtime import untimed
 from pymc_gvi.sampling import sandwich
 from pymc_gvi.sampling.dependence import times_of
 from pymc_gvi.times import plain_dates
@@ -36,6 +37,17 @@ NEIGHBOURS = 4
 MOST_DISCOUNTED = 300
 
 
+def postpone(fit: Fit, rng: np.random.Generator) -> Fit:
+    return fit.but(awaits_doubt=True)
+
+
+@untimed()
+def doubt_draws(fit: Fit, rng: np.random.Generator) -> Fit:
+    return (
+        doubt(fit, rng) if fit.awaits_doubt and not fit.verdict_on_draws.about("fit", "q") else fit
+    )
+
+
 def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
     if fit.verdict.about("fit") or not isinstance(fit.target.data, LocalData):
         return fit
@@ -58,6 +70,8 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
         return
     thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
+    if fit.draws and fit.draws.stats and len(fit.draws.thetas) >= len(thetas) / 2:
+        thetas = fit.draws.thetas
     found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS, are_repeats=True))
     yield from (x for x in found if is_automatic or x.kind == "autocorrelated")
 
@@ -66,7 +80,8 @@ def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
     least = found.ratios**2 * np.exp(-STANDARD_ERRORS * found.errors)
     noises = _noise_scales(fit)
     limits = np.where(np.isin(found.columns, noises), TOO_NARROW_FOR_A_SCALE, TOO_NARROW)
-    if not (is_narrow := (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM)).any():
+    is_narrow = (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM) & found.is_quadratic
+    if not is_narrow.any():
         return
     ratios = sandwich.by_label(fit, found, np.where(is_narrow, found.ratios, np.nan))
     worst = ratios.dropna().nlargest(3)

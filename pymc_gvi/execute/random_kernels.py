@@ -51,6 +51,21 @@ def _all_at_once(op: Op, node: Apply, batched: Flags) -> Kernel | None:
     return run
 
 
+@kernel.register(basic.CategoricalRV)
+def _categories(op: Op, node: Apply, batched: Flags) -> Kernel | None:
+    if not batched[0] or batched[1]:
+        return None
+
+    def run(seeds: np.ndarray, size: Any, p: np.ndarray) -> list[np.ndarray]:
+        edges = align(p, batched[2], 2 + node.outputs[1].ndim).cumsum(axis=-1)[..., :-1]
+        shape = p.shape[batched[2] : -1] if size is None else size
+        rng = np.random.default_rng(deepcopy(seeds[0]))
+        drawn = (rng.random((len(seeds), *shape, 1)) > edges).sum(axis=-1)
+        return [new_seeds(rng, len(seeds)), drawn]
+
+    return run
+
+
 def _poisson(rng: np.random.Generator, rate: np.ndarray, size: Any) -> np.ndarray:
     return rng.poisson(np.nan_to_num(rate).clip(0, MAX_RATE), size)
 

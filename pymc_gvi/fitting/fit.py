@@ -51,6 +51,8 @@ class Fit:
         Whether the solver met its stopping rule.
     is_sketch
         Whether q was left at the first Gaussian, since chains were to follow.
+    awaits_doubt
+        Whether its spread is yet to be compared with the sandwich, once there are draws.
     error
         For each coordinate, how many sds the fit may be off through the solver's random draws.
     unsettled
@@ -73,6 +75,7 @@ class Fit:
     is_started: bool = False
     is_optimal: bool = False
     is_sketch: bool = False
+    awaits_doubt: bool = False
     error: np.ndarray = field(default_factory=lambda: np.zeros(0))
     unsettled: tuple[str, ...] = ()
     log_loss_fit: Gaussian | None = None

@@ -24,8 +24,9 @@ MAX_STEPS, STEPS_PER_ROUND = 80, 6
 FEW_STEPS = 20
 #: A robust loss's power is raised by about this much at a time, in at most this many stages.
 POWER_STEP, MAX_POWER_STAGES = 0.3, 4
-#: A loss is anchored anew if the fit moved by this many sds, and at most this many times.
-ANCHOR_TOLERANCE, MAX_ANCHORS = 0.3, 12
+#: A fit that moves by fewer sds than this is at rest. Until then its loss is anchored anew, at most
+#: this many times.
+AT_REST, MAX_ANCHORS = 0.3, 12
 #: The log ratio within which an automatic weight has settled.
 WEIGHT_TOLERANCE = 0.02
 #: Elements computed per step, above which a step is too dear to spend on a precaution.
@@ -115,17 +116,16 @@ class GaussianFitter:
         self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS
     ) -> NewtonSteps:
         """Alternate Newton steps with new weights, until both rest or reach a known optimum."""
-        last, stalls = None, 0
+        last, stalls, is_at_rest = None, 0, False
         while steps > 0 and stalls < 2:
             calibrated, changes = target.calibrated(self.draws(q))
             is_steady = max(changes.values(), default=0) < WEIGHT_TOLERANCE
-            if last and is_steady and last.error < self._tolerance:
+            if last and is_steady and (last.error < self._tolerance or is_at_rest):
                 return Optimum(target, q, last.value, settled=True)
             target, taken, centring = calibrated, 0, self.centring(q)
             energy = centring.energy(target.energy)
             iterates = newton(energy, centring.q, self._noise, self._tolerance)
-            has_pauses = changes or (self._scales >= 0).any()
-            for iterate in islice(iterates, STEPS_PER_ROUND if has_pauses else steps + 1):
+            for iterate in islice(iterates, STEPS_PER_ROUND):
                 last, taken = replace(iterate, q=centring.tangent(iterate.q)), taken + 1
                 yield target, last
                 for optimum in known:
@@ -136,6 +136,9 @@ class GaussianFitter:
                     if last.error < 1 and gaps.max(initial=0) < 1:
                         return optimum
             assert last is not None
+            # Where the posterior is skewed, further steps would only fit these few draws.
+            moves = np.abs([(last.q.mean - q.mean) / q.sd, np.log(last.q.sd / q.sd)])
+            is_at_rest = last.error < 1 and moves.max(initial=0) < AT_REST
             q, steps = last.q, steps - taken
             stalls = stalls + 1 if taken == 1 and last.error >= self._tolerance else 0
         assert last is not None
@@ -146,7 +149,7 @@ class GaussianFitter:
         for _ in range(MAX_ANCHORS):
             target = target.anchored_at(q.mean, q.sd)
             optimum = yield from self.settle(target, self._narrowed(target, q), known)
-            if not target.is_anchored or optimum.distance(q).max(initial=0) < ANCHOR_TOLERANCE:
+            if not target.is_anchored or optimum.distance(q).max(initial=0) < AT_REST:
                 return optimum
             target, q = optimum.target, optimum.q
         return replace(optimum, settled=False)

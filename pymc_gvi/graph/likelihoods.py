@@ -119,7 +119,9 @@ def _inlined(rv: Variable) -> list[Variable]:
 def _as_mixture(graph: "ModelGraph", rv: Variable, shape: tuple[int, ...]) -> Variable | None:
     """Read what ``pymc_extras.marginalize`` made as a mixture, if each row had its own label."""
     op = rv.owner.op
-    if not kind(rv).startswith("MarginalFinite") or [sorted(x) for x in op.dims_connections if None not in x] != [list(range(-len(shape), 0))]:
+    if not kind(rv).startswith("MarginalFinite") or list(op.dims_connections) != [
+        tuple(range(len(shape)))
+    ]:
         return None
     label, response = _inlined(rv)[:2]
     if not isinstance(response.owner.op, RandomVariable) or response.owner.op.ndim_supp:

@@ -103,6 +103,7 @@ def drawing(request: Request) -> tuple[Stage, ...]:
         purpose = "Unless q is shown to be right, draw by chains, and give each mode its share."
         stages.append(Stage("correct", purpose, partial(correction.correct, request=request)))
     stages.append(Stage("draw", "Otherwise take q's own draws.", partial(_draw, request=request)))
+    stages.append(Stage("compare", "Make any comparison that has waited.", doubt.doubt_draws))
     if request.calibrate is not False:
         run = partial(calibration.calibrate, by=request.calibrate)
         stages.append(Stage("calibrate", "Give the draws the sandwich spread.", run))
@@ -147,7 +148,8 @@ def _fitting(fit: Fit, search: Search) -> tuple[Stage, ...]:
     is_robust = problem.redescends or fit.target.automatic
     if search.checks != "never" and (is_robust or doubt.is_in_time(fit)) and not problem.partitions:
         purpose = "Compare the spread with the sandwich, and see whether discounted rows cluster."
-        stages.append(Stage("doubt", purpose, doubt.doubt))
+        purpose += " That waits for the draws." * is_corrected
+        stages.append(Stage("doubt", purpose, doubt.postpone if is_corrected else doubt.doubt))
     return tuple(stages)
 
 
@@ -236,7 +238,8 @@ def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
         if fit.is_adaptive:
             purpose = "Settle the automatic weights, which depend on the fit."
             stages.append(Stage("weigh", purpose, weigh.weigh))
-        if is_corrected and problem.family.overfits:
+        # On few draws for each parameter, L-BFGS would only fit those.
+        if is_corrected and (problem.family.overfits or polish.is_starved(fit)):
             purpose = "Leave the family at that Gaussian, since chains will follow."
             stages.append(
                 Stage("keep", purpose, lambda fit, _: fit.but(is_optimal=True, is_sketch=True))
@@ -246,5 +249,5 @@ def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
             stages.append(Stage("anneal", purpose, anneal.anneal))
         else:
             purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
-            stages.append(Stage("polish", purpose, polish.polish))
+            stages.append(Stage("polish", purpose, partial(polish.polish, is_brief=is_corrected)))
     return (*stages, Stage("judge", "Look for reasons not to trust the fit.", judge.judge))

@@ -174,7 +174,8 @@ class ShortChains:
         """Work is counted, and not timed, so that a seed gives the same draws."""
         chains = self.chains
         within = np.pi / 2 * chains.metric.longest / chains.step_size - 2
-        work = chains.gradients + transitions * within * (chains.transitions > 2 * WARM_UP[0])
+        trust = min(chains.transitions / sum(WARM_UP[:2]), 1) ** 2  # the first steps are too short
+        work = chains.gradients + transitions * within * trust
         is_worthwhile = within + 2 > FEWEST_STEPS and work * self._gradient_cost > COMPILER_COST
         if self._may_compile and is_worthwhile and seconds_left() > 10:
             chains.path, self._may_compile = compiled_path(self.frame, chains) or chains.path, False

@@ -98,9 +98,9 @@ class Noncentring:
             points, *parts = self._backward(thetas, *self.evidence)
             c, s, w, sd, noise, followed = (x.reshape(len(x), -1) for x in parts[6 * i : 6 * i + 6])
             columns, nudges = spread.slot.columns, np.zeros_like(points)
-            nudges[:, columns] = rng.choice([-0.3, 0.3], w.shape) * points[:, columns].std(
-                axis=0
-            ).clip(max=1)
+            # A coordinate's sd given the others is the inverse of its gradient's.
+            steepness = np.fmax(np.nanmedian(abs(self.force(points[:64])[:, columns]), axis=0), 1)
+            nudges[:, columns] = rng.choice([-0.3, 0.3], w.shape) / steepness
             with np.errstate(all="ignore"):
                 up, down = (self.force(points + x)[:, columns] for x in (nudges, -nudges))
                 excess = (up - down) / (2 * nudges[:, columns]) - sd**2

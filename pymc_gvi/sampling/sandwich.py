@@ -56,6 +56,8 @@ class Sandwich:
     freedom: np.ndarray
     #: For each column, how many times dependence in time has widened its sd.
     by_time: np.ndarray | float = 1.0
+    #: Whether the losses are near enough to quadratic, over the posterior, to judge it by.
+    is_quadratic: bool = True
 
     @property
     def ratios(self) -> np.ndarray:
@@ -182,7 +184,10 @@ def estimate(
         by_time = np.sqrt(by_time**2 + excess / variances)
         errors = np.where(excess > 0, np.maximum(errors, np.sqrt(2 / cosines)), errors)
     back = np.linalg.solve(axes, by_time[:, None] * axes) @ back
-    return Sandwich(columns, root, directions, back @ covariance @ back.T, errors, freedom, by_time)
+    covariance = back @ covariance @ back.T
+    return Sandwich(
+        columns, root, directions, covariance, errors, freedom, by_time, values.min() > -1
+    )
 
 
 #: Gradients, the shares of each column's precision, a curvature, and how often each unit counts.

@@ -42,17 +42,19 @@ class Metric(NamedTuple):
         points, slopes = points / scales, slopes * scales
         if size > MAX_DENSE:
             # A direction that is found in some draws looks wider there than it is.
-            (seen, points), (steep, slopes) = (np.array_split(x, 2) for x in (points, slopes))
-            basis = np.linalg.qr(np.hstack([np.eye(size, FEW), _widest(seen), _widest(steep)]))[0]
+            (seen, points), (pulls, slopes) = (np.array_split(x, 2) for x in (points, slopes))
+            basis = np.linalg.qr(np.hstack([np.eye(size, FEW), _widest(seen), _widest(pulls)]))[0]
             points, slopes = points @ basis, slopes @ basis
         count, width = points.shape
-        # Shrinking both towards their common diagonal leaves alone what the draws cannot show.
+        # With few draws, shrinking both towards their diagonal leaves alone what those cannot show.
         spread, steepness = (x.T @ x / count for x in (points, slopes))
-        ridge = np.diag(np.sqrt(np.diag(spread) * np.diag(steepness)) + 1e-12)
-        ridge *= 1e-4 + 0.3 * (width / count) ** 2
-        half = _power(steepness + ridge, 0.5)
-        inverse = np.linalg.inv(half)
-        root = _power(inverse @ _power(half @ (spread + ridge) @ half, 0.5) @ inverse, 0.5)
+        ridge = np.diag(np.maximum(np.diag(spread), np.diag(steepness)) + 1e-12)
+        ridge *= 1e-12 + max(width / count - 0.2, 0) ** 2
+        # Their geometric mean, by factors, since products would square the condition number.
+        wide, steep = (np.linalg.cholesky(x + ridge) for x in (spread, steepness))
+        _, sizes, turn = np.linalg.svd(steep.T @ wide)
+        axes, lengths, _ = np.linalg.svd(wide @ turn.T / np.sqrt(sizes))
+        root = axes * lengths @ axes.T
         units = np.linalg.solve(root, points.T)
         # A sample covariance overstates its largest eigenvalue, by Marchenko and Pastur's factor.
         widest = np.linalg.eigvalsh(units @ units.T)[-1] ** 0.5 / (count**0.5 + width**0.5)
@@ -83,8 +85,3 @@ class Metric(NamedTuple):
 
 def _widest(rows: np.ndarray) -> np.ndarray:
     return rows.T @ np.linalg.eigh(rows @ rows.T)[1][:, -FEW:]
-
-
-def _power(matrix: np.ndarray, power: float) -> np.ndarray:
-    values, vectors = np.linalg.eigh(matrix)
-    return vectors * np.maximum(values, 1e-14 * values.max()) ** power @ vectors.T

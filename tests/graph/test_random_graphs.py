@@ -42,6 +42,14 @@ STEPS = {
     "mask by value": lambda d, x, n, a: x + x[x > 0.1].sum(),
     "slice by value": lambda d, x, n, a: x + x[pt.argmax(x[:, 0]) :].sum(axis=0),
     "add at": lambda d, x, n, a: x[along(a, indices(d, n[a]))].inc(x.mean()),
+    "separated indices": lambda d, x, n, a: (x[:, :, None] * pt.cos(x)[:, None])[
+        indices(d, n[0], ROWS), :, indices(d, n[1], ROWS)
+    ],
+    "infinite rows by group": lambda d, x, n, a: pt.exp(
+        pt.zeros((2, n[1]))[indices(d, 2, n[0])].inc(
+            pt.tanh(x) + np.where(np.eye(*n, k=a), -np.inf, 0)
+        )
+    ),
     "set": lambda d, x, n, a: x[along(a, a_slice(d, n[a]))].set(x[0, 0]),
     "broadcast": lambda d, x, n, a: pt.broadcast_to(x.sum(a, keepdims=True), n) * x,
     "outer": lambda d, x, n, a: (x[:, None] * pt.tanh(x)[None]).sum(axis=d(st.integers(0, 2))),
@@ -68,11 +76,13 @@ def reference(w, outputs):
     return pytensor.function([w], outputs, mode=pytensor.Mode("py", None), on_unused_input="ignore")
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_values_gradients_and_row_slices(data):
     w = x = pt.tensor(shape=(3, 2), dtype="float64")
-    draws, shape = np.random.default_rng(1).normal(size=(30, 3, 2)), (3, 2)
+    # A batch may have as many draws as some axis has entries.
+    count = data.draw(st.sampled_from([1, 2, 3, ROWS])) * (CALLS_TO_SPECIALISE + 2)
+    draws, shape = np.random.default_rng(1).normal(size=(count, 3, 2)), (3, 2)
     for name in data.draw(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4)):
         x = STEPS[name](data.draw, x, shape, data.draw(st.integers(0, 1)))
         shape = reference(w, x)(draws[0]).shape
