@@ -57,7 +57,7 @@ def _prior_for_collinear(X: np.ndarray, y: np.ndarray) -> tuple[float, float] | 
     basis, sizes = basis[:, sizes > 1e-6 * sizes[0]], sizes[sizes > 1e-6 * sizes[0]]
     noise = np.std(y - basis @ (basis.T @ y)) / np.std(y)
     # That is the sd which the data leave along the direction that they tell least of.
-    return (7.0, 7 * (10 * noise / sizes[-1]) ** 2) if noise > sizes[-1] / 2 else None
+    return (7.0, 7 * (30 * noise / sizes[-1]) ** 2) if noise > sizes[-1] / 2 else None
 
 
 class _Estimator(BaseEstimator):

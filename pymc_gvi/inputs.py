@@ -332,6 +332,7 @@ def by_variable(argument: str, given: Any, rows: Mapping[str, pd.Index | int]) -
             as_pandas(given[name]),
             len(labels) if isinstance(labels, pd.Index) else labels,
         )
+        column = column if isinstance(column, pd.Series | list) else np.asarray(column)
         if np.shape(column) != (count,):
             raise GVIError(
                 f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "

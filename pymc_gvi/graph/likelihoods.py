@@ -95,6 +95,7 @@ def _with_density(graph: "ModelGraph", rv: Variable, found: Observation) -> Obse
     )
     if own is None or isinstance(rv.owner.op, PartialObservedRV):
         return replace(found, logp=graph.lower(graph.model.logp([rv], sum=False))[0])
+    own = _inlined(own)[own.index] if kind(own) == "DimCensored" else own
     distribution = as_distribution(graph.express([own])[0])
     if (series := as_series(distribution)) and series.has_steps:
         steps, logp, is_first = series.stepwise(found.value, found.data)

@@ -68,13 +68,18 @@ class Loss(ABC):
         """Say why a fit to this many rows should not be trusted, if that is so."""
         return None
 
-    def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
-        """Return the :meth:`rows`, in which the first steps of a time series are taken as given."""
+    def counted_rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
+        """Return the :meth:`rows`, with each loss as many times as its row counts."""
         graphs = self.rows(observation, power)
         if observation.counts is not None:
             times = observation.times()
             counted = times * graphs["loss"]
             graphs["loss"] = counted if times.all() else pt.switch(times > 0, counted, 0.0)
+        return graphs
+
+    def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
+        """Return the :meth:`rows`, in which the first steps of a time series are taken as given."""
+        graphs = self.counted_rows(observation, power)
         if observation.is_first is None:
             return graphs
         only_first = by_value([observation.logp]) - by_value([observation.rv])

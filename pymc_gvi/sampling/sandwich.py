@@ -186,7 +186,7 @@ def estimate(
     back = np.linalg.solve(axes, by_time[:, None] * axes) @ back
     covariance = back @ covariance @ back.T
     return Sandwich(
-        columns, root, directions, covariance, errors, freedom, by_time, values.min() > -1
+        columns, root, directions, covariance, errors, freedom, by_time, bool(values.min() > -1)
     )
 
 

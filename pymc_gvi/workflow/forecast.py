@@ -24,19 +24,17 @@ def _fault(fitted: list, new: list) -> str | None:
     )
     if old.dtype.kind not in "iufM":
         return None
-    if not old.is_monotonic_increasing:
+    is_zoned = bool(getattr(fitted[0], "tzinfo", None))
+    if not (pd.to_datetime(fitted, utc=True) if is_zoned else old).is_monotonic_increasing:
         return (
             "are not in the order of time, and a series is forecast from its last row. Sort the "
             "data, oldest first, and fit again."
         )
     is_alike = (whole.dtype.kind == "M") == (old.dtype.kind == "M") and whole.dtype.kind in "iufM"
     # Hours are even across a change of the clocks, and days are even on the wall.
-    readings = (
-        [whole]
-        if not getattr(fitted[0], "tzinfo", None) or not is_alike
-        else [whole, pd.to_datetime(fitted + new, utc=True).tz_localize(None)]
-    )
-    if is_alike and any(_follows(x, len(old)) for x in readings):
+    if is_alike and is_zoned and old.normalize().has_duplicates:
+        whole = pd.to_datetime(fitted + new, utc=True).tz_localize(None)
+    if is_alike and _follows(whole, len(old)):
         return None
     return (
         f"from {new[0]} do not go on from the last fitted one, {fitted[-1]}, in equal steps. A "

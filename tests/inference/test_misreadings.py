@@ -73,6 +73,7 @@ def test_a_walk_may_have_a_drift_for_each_step():
 
 
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+@pytest.mark.filterwarnings("ignore:.*autocorrelated")
 def test_no_variable_shows_the_future(order):
     step = 5.0 * (np.arange(40) >= 20)[order]
     with pm.Model(coords={"day": DAYS[:40][order]}) as model:

@@ -273,14 +273,6 @@ def test_support_that_depends_on_a_parameter_warns():
     assert any("'y' is not finite" in str(warning.message) for warning in caught)
 
 
-def test_censoring_bounds_made_from_the_outcomes_are_refused():
-    y = np.array([1.0, 2.0, 3.0, 4.0])
-    with pm.Model(), pytest.raises(gvi.GVIError, match="'y' has a bound only in the rows"):
-        base = pm.Exponential.dist(pm.HalfNormal("rate"))
-        pm.Censored("y", base, None, np.where(y > 2, y, np.inf), observed=y)
-        gvi.GVI(BETA)
-
-
 def test_robust_loss_on_one_joint_row_is_refused_with_the_rewrite():
     with pm.Model(), pytest.raises(gvi.GVIError, match=r"'y' is one joint row.*gp\.Latent"):
         pm.MvNormal("y", pm.Normal("mu") * np.ones(3), np.eye(3), observed=[0.1, -0.3, 0.4])

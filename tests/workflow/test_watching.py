@@ -49,7 +49,8 @@ def test_clean_new_rows_have_uniform_tails_and_odd_ones_no_weight():
     assert table.index.equals(new.index)
     assert stats.kstest(table["tail_probability"][~is_odd], "uniform").pvalue > 0.01
     assert table["tail_probability"][is_odd].max() < 1e-8 and table["weight"][is_odd].max() < 0.01
-    assert table["expected"].to_numpy() == pytest.approx(1 + 2 * X[1000:], abs=0.2)
+    least_squares = np.polyval(np.polyfit(X[:1000], CLEAN[:1000], 1), X[1000:])
+    assert table["expected"].to_numpy() == pytest.approx(least_squares, abs=0.1)
 
 
 def test_rows_with_no_predictors_are_scored_and_missing_responses_refused():
@@ -60,7 +61,7 @@ def test_rows_with_no_predictors_are_scored_and_missing_responses_refused():
     assert (
         found[1] == pytest.approx(stats.poisson(5).sf([8, 9]).sum(), abs=0.02) and found[2] < 1e-6
     )
-    with pytest.raises(gvi.GVIError, match="no responses.*'y'"):
+    with pytest.raises(gvi.GVIError, match=r"no responses.*'y'"):
         gvi.anomalies(idata, model, {})
 
 
@@ -69,14 +70,14 @@ def test_more_rows_give_a_fresh_fit_under_the_earlier_loss(robust):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("jump", [0, 6])
-def test_more_days_give_a_fresh_fit_also_after_a_jump(jump):
+@pytest.mark.parametrize(("jump", "loss"), [(0, gvi.BetaLoss()), (6, gvi.LogLoss())])
+def test_more_days_give_a_fresh_fit_also_after_a_jump(jump, loss):
     rng = np.random.default_rng(1)
     y = rng.normal(0, 0.3, 130).cumsum() + rng.normal(0, 0.5, 130) + jump * (np.arange(130) > 110)
-    before = gvi.sample(model=daily(y[:100]), loss=gvi.BetaLoss(), **QUIET)
+    before = gvi.sample(model=daily(y[:100]), loss=loss, **QUIET)
     scores = gvi.anomalies(before, daily(y[:100]), {"y": y[100:103]}, {"day": DAYS[100:103]})
     assert scores.index.equals(DAYS[100:103])
-    assert_as_fresh(gvi.update(before, daily(y), **QUIET), daily(y), loss=gvi.BetaLoss())
+    assert_as_fresh(gvi.update(before, daily(y), **QUIET), daily(y), loss=loss)
 
 
 @pytest.mark.slow
