@@ -35,6 +35,7 @@ def normal_by_logp(name, shape):
         (normal_by_logp, gvi.Renyi(0.5), 7.35, 1.87),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*surer than its data")
 def test_fifty_means_in_conflict_with_their_prior(prior, divergence, mean, sd):
     means, sds = fifty_means(prior, divergence=divergence, family="meanfield")
     np.testing.assert_allclose(means, mean, atol=0.1 * sd)
@@ -49,6 +50,7 @@ def test_fifty_means_in_conflict_with_their_prior(prior, divergence, mean, sd):
         (lambda name, shape: pm.Laplace(name, 0, 1, shape=shape), stats.laplace()),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*surer than its data")
 def test_renyi_to_priors_that_are_not_gaussian(prior, oracle, alpha):
     grid = np.arange(-20, 30, 0.005)
 

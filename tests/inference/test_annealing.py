@@ -42,6 +42,7 @@ def test_centred_effects_in_the_neck_warn_and_the_remedy_works():
     assert_exact(gvi.sample(model=model, random_seed=0), y)
 
 
+@pytest.mark.filterwarnings("ignore:.*surer than its data")
 def test_a_fit_that_goes_on_from_the_neck_gets_out_of_it():
     model, y = groups(1)
     with pytest.warns(gvi.ConvergenceWarning, match="cap"):

@@ -52,12 +52,14 @@ def test_a_table_of_counts_is_fitted_as_its_rows_are():
 
 
 def test_survey_weights_get_the_spread_of_weighted_least_squares():
-    weights, design = np.random.default_rng(1).uniform(200, 2000, 80), np.c_[np.ones(80), X]
-    idata = gvi.sample(model=line(X, Y), sample_weight=weights, calibrate=True, **QUIET)
+    rng = np.random.default_rng(1)  # With this many rows, the allowance for few of them is nil.
+    weights, x = rng.uniform(200, 2000, 800), rng.normal(size=800)
+    design, y = np.c_[np.ones(800), x], rng.normal(1 + 2 * x)
+    idata = gvi.sample(model=line(x, y), sample_weight=weights, calibrate=True, **QUIET)
     projection = np.linalg.solve(design.T * weights @ design, design.T * weights)
-    residuals = (Y - design @ projection @ Y) / np.sqrt(1 - np.diag(design @ projection))
+    residuals = (y - design @ projection @ y) / np.sqrt(1 - np.diag(design @ projection))
     assert idata.posterior["b"].std() == pytest.approx(
-        np.linalg.norm(projection[1] * residuals), rel=0.1
+        np.linalg.norm(projection[1] * residuals), rel=0.05
     )
 
 

@@ -55,11 +55,13 @@ def exact_draws(name):
     return CASES[name][1](DESIGN, Y).sample(25_000, random_seed=0).posterior
 
 
-def assert_agrees(idata, name, tolerance):
+def assert_agrees(idata, name, tolerance, logged=()):
     exact = exact_draws(name)
     assert set(idata.posterior.data_vars) == set(exact.data_vars)
     for variable in exact.data_vars:
         actual, expected = idata.posterior[variable].values, exact[variable].values
+        if variable in logged:
+            actual, expected = np.log(actual), np.log(expected)
         sd = expected.std(axis=(0, 1))
         shift = (actual.mean(axis=(0, 1)) - expected.mean(axis=(0, 1))) / sd
         assert_allclose(shift, 0, atol=tolerance, err_msg=variable)
@@ -84,7 +86,9 @@ def test_nuts_agrees_with_the_exact_answer(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_gvi_agrees_with_the_exact_answer(name):
-    assert_agrees(gvi.sample(model=build(name), random_seed=0, progressbar=False), name, 0.2)
+    idata = gvi.sample(model=build(name), random_seed=0, progressbar=False)
+    # One far draw can set the sd of an inverse-gamma variable, but not that of its log.
+    assert_agrees(idata, name, 0.1, logged=("sigma2", "rho2"))
 
 
 def logp(model, **point):

@@ -125,8 +125,9 @@ def test_groups_are_left_out_whole():
     for row, own in enumerate(site[:, None] == site):
         pull = np.linalg.solve(cov[np.ix_(~own, ~own)], cov[row, ~own])
         exact[row] = stats.norm.logpdf(y[row], pull @ y[~own], np.sqrt(14 - pull @ cov[row, ~own]))
-    np.testing.assert_allclose(scores.elpd_i, exact, atol=0.12)
-    assert scores.se == pytest.approx(2 * np.bincount(site, scores.elpd_i).std(ddof=1))
+    np.testing.assert_allclose(scores.row_elpd, exact, atol=0.12)
+    assert scores.se == pytest.approx(2 * np.bincount(site, scores.row_elpd).std(ddof=1))
+    assert sorted(scores.elpd_i.values) == pytest.approx(sorted(np.bincount(site, scores.row_elpd)))
 
 
 def test_the_future_is_scored_from_the_past_alone():

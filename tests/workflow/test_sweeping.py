@@ -18,6 +18,7 @@ def data(seed, outliers):
 
 
 @pytest.mark.parametrize(("parameter", "power"), [("weight", 1), ("kl_weight", -1)])
+@pytest.mark.filterwarnings("ignore:.*surer than its data")
 def test_a_sweep_of_a_weight_is_the_closed_form(normal_model, parameter, power):
     fits = gvi.sweep(parameter, [4, 0.25, 1], model=normal_model(data(0, 0), 1.0), random_seed=0)
     sds = [x.posterior["mu"].std() for x in fits.values()]

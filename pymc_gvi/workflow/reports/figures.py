@@ -59,7 +59,7 @@ def data(name: str, rows: pd.DataFrame) -> str:
 def ranks(name: str, rows: pd.DataFrame) -> str:
     figure, counted = _figure(2.0), rows["rank"][rows["weight"] >= LOW_WEIGHT]
     ax = figure.subplots()
-    ax.hist(100 * counted, 10, (0, 100), rwidth=0.92)
+    ax.hist(100 * counted, 10, range=(0, 100), rwidth=0.92)
     ax.axhline(len(counted) / 10, color="0.2", linestyle="--")
     ax.set(xlabel=plain(f"percentile of {name} among the fit's predictions"), ylabel="rows")
     return _image(figure, f"Where the rows of {name} fall among their predictions")
