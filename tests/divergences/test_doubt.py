@@ -26,7 +26,7 @@ QUIET = {"random_seed": 0, "progressbar": False}
 def test_one_estimate_matches_quadrature(centre, sd, estimate, error):
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("effect", centre, sd), error, observed=estimate)
-        idata = gvi.sample(divergence=gvi.Doubt(0.1), **QUIET)
+        idata = gvi.sample(5000, divergence=gvi.Doubt(0.1), **QUIET)
     grid, posterior = np.linspace(-20, 25, 45_001), idata.posterior
     priors = [0.9 * stats.norm.pdf(grid, centre, sd), 0.1 * stats.cauchy.pdf(grid, centre, 5 * sd)]
     parts = priors * stats.norm.pdf(estimate, grid, error)
