@@ -8,7 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 from scipy import sparse
-from scipy.sparse.linalg import spsolve_triangular
+from scipy.sparse.linalg import spsolve
 
 from pymc_gvi.execute.triangular import Triangle
 from pymc_gvi.families.base import LOG_2PI, BoundFamily, Params, Symbols, solve_lower, triangle
@@ -88,7 +88,7 @@ class BoundSparse(BoundFamily):
         border = np.zeros((r + n, (1 + 2 * g) * r))
         border[:r, :r] = np.diag(sd[self.dense])
         return {
-            "mean": spsolve_triangular(self.to_steps, q.mean)[self.noise.order],
+            "mean": spsolve(self.to_steps, q.mean)[self.noise.order],
             "hyper": np.diag(np.log(sd[self.hyper])),
             "border": border,
             "factor": (self.fill[0] == self.fill[1]) / sd[self.sites][self.fill[0]],
