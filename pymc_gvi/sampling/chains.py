@@ -149,6 +149,7 @@ class ShortChains:
 
     def _adapt(self, windows: tuple[int, ...], is_first: bool = True) -> Iterator[None]:
         chains = self.chains
+        is_bent = bool(self._fit.problem.structure.scales) and len(self._centre) < self.count
         for i, transitions in enumerate(windows, 1):
             states, moves = [], np.zeros(self.count)
             for moved in chains.tune(transitions):
@@ -161,7 +162,8 @@ class ShortChains:
             low, middle, high = np.quantile(chains.state.values, [0.25, 0.5, 0.75])
             is_stuck = (moves == 0) | (chains.state.values > middle + 4 * (high - low) + 5)
             chains.replace(is_stuck & is_first)
-            if chains.is_exact and is_first:
+            # Even single steps can miss the tail of a small model's scale, until that is bent in.
+            if chains.is_exact and is_first and not (is_bent and i < len(windows)):
                 return
             if i < len(windows) and not is_stuck.all():
                 late = states[transitions // 3 :: transitions // 60 + 1]

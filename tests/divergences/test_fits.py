@@ -115,6 +115,7 @@ def regression(scale=1.0):
     ids=repr,
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*surer than its data")
 def test_every_family_takes_every_divergence_in_any_units(divergence, family):
     mean, sd = moments(model=regression(), divergence=divergence, family="fullrank")
     other_mean, other_sd = moments(model=regression(1e4), divergence=divergence, family=family)

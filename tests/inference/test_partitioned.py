@@ -96,7 +96,7 @@ def test_parquet_on_the_default_cluster_equals_the_fit_in_memory(table, tmp_path
 def test_robust_fit_survives_the_loss_of_a_worker(table, client):
     def close_a_worker(approx, losses, step):
         if step == 5:
-            worker = next(iter(client.cluster.workers.values()))
+            worker = max(client.cluster.workers.values(), key=lambda x: len(x.data))
             assert worker.data
             client.sync(worker.close)
 
