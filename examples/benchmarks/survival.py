@@ -7,6 +7,7 @@ A wrong time is ten to a hundred times too short, as when it was entered in anot
 
 import logging
 import warnings
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -38,6 +39,6 @@ if __name__ == "__main__":
     logging.getLogger("pymc").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     print(f"The truth is {TRUTH}.")
-    for wrong, loss in ((0, gvi.BetaLoss()), (0.05, gvi.BetaLoss()), (0.05, gvi.LogLoss())):
+    for wrong, loss in product((0, 0.05), (gvi.LogLoss(), gvi.BetaLoss(), gvi.BetaLoss(1.5))):
         table = pd.DataFrame([measure(wrong, loss, seed) for seed in range(SETS)])
         print(f"{wrong:.0%} wrong, {loss}: {table.mean().round(3).to_dict()}", flush=True)

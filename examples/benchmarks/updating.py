@@ -15,7 +15,7 @@ def build(y):
     with pm.Model(coords={"day": range(len(y))}) as model:
         step, first = pm.HalfNormal("step"), pm.Normal.dist(0, 10)
         level = pm.GaussianRandomWalk("level", sigma=step, init_dist=first, dims="day")
-        pm.Normal("y", level, pm.HalfNormal("noise"), observed=y, dims="day")
+        pm.Normal("y", level, pm.InverseGamma("noise", 5, 3), observed=y, dims="day")
     return model
 
 
