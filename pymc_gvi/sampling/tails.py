@@ -41,6 +41,6 @@ def fitted_bend(draws: np.ndarray) -> np.ndarray:
     mean, square, log_slope = low[:, :, None] + high[:, None]
     scores = log_slope - np.log(square - mean**2 + 1e-300) / 2
     best = scores.reshape(-1, *centre.shape).argmax(axis=0)
-    chosen = POWERS[np.array(np.divmod(best, len(POWERS)))]
-    # Early draws understate a heavy tail, and chains stick in one that is bent too little.
-    return np.stack([centre, unit, *np.where(chosen < 1, 0.7 * chosen, chosen)])
+    lower, upper = POWERS[np.array(np.divmod(best, len(POWERS)))]
+    # Early draws understate a scale's tail towards zero, and chains stick if it is bent too little.
+    return np.stack([centre, unit, np.where(lower < 1, 0.7 * lower, lower), upper])

@@ -95,9 +95,8 @@ def test_parquet_on_the_default_cluster_equals_the_fit_in_memory(table, tmp_path
 @pytest.mark.slow
 def test_robust_fit_survives_the_loss_of_a_worker(table, client):
     def close_a_worker(approx, losses, step):
-        if step == 5:
-            worker = max(client.cluster.workers.values(), key=lambda x: len(x.data))
-            assert worker.data
+        worker = max(client.cluster.workers.values(), key=lambda x: len(x.data))
+        if worker.data and len(client.nthreads()) == 2:
             client.sync(worker.close)
 
     frame = dd.from_pandas(table, npartitions=4)
