@@ -42,5 +42,5 @@ def fitted_bend(draws: np.ndarray) -> np.ndarray:
     scores = log_slope - np.log(square - mean**2 + 1e-300) / 2
     best = scores.reshape(-1, *centre.shape).argmax(axis=0)
     lower, upper = POWERS[np.array(np.divmod(best, len(POWERS)))]
-    # Early draws understate a scale's tail towards zero, and chains stick if it is bent too little.
-    return np.stack([centre, unit, np.where(lower < 1, 0.7 * lower, lower), upper])
+    # Early draws understate the exponential tail of a scale towards zero, in which chains stick.
+    return np.stack([centre, unit, np.where(lower < 1, POWERS.min(), lower), upper])
