@@ -6,13 +6,13 @@ from scipy import optimize, special
 from pymc_gvi.sampling.chains import ShortChains
 
 
-def log_mass(short: ShortChains) -> tuple[float, float]:
+def log_mass(short: ShortChains, length: int | None = None) -> tuple[float, float]:
     """Return the log of the integral of ``exp(-energy)`` where the chains ran, and its error.
 
     The Gaussian is the one that their metric defines, so the draws that set that are not used.
     """
     chains = short.chains
-    own = np.transpose([chains.transition()["log_ratio"] for _ in range(short.length)])
+    own = np.transpose([chains.transition()["log_ratio"] for _ in range(length or short.length)])
     fresh = np.array([chains.fresh_log_ratios(short.count) for _ in own.T])
     fresh = np.nan_to_num(fresh, nan=-np.inf)
 

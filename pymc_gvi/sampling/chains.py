@@ -46,8 +46,6 @@ class ShortChains:
     ----------
     multiple
         The number of chains is a multiple of this.
-    region
-        Says which draws belong to the mode that is being sampled.
     """
 
     def __init__(
@@ -56,9 +54,11 @@ class ShortChains:
         draws: int,
         multiple: int,
         rng: np.random.Generator,
-        region: Region = lambda x: np.ones(len(x), bool),
     ) -> None:
-        self._fit, self._rng, self._region = fit, rng, region
+        self._fit, self._rng = fit, rng
+        self._region: Region = lambda x: np.ones(len(x), bool)
+        #: The part of these chains' error that shows in the draws of all the modes together.
+        self.weight = 1.0
         # More chains share the cost of a call, but each has to warm up, and is shorter afterwards.
         overhead, cost = (
             CALL_COST * (100 + fit.target.calls),
@@ -96,7 +96,7 @@ class ShortChains:
                     break
             self.error, self.slowest = standard_error(self.kept())
             # Divergences mark a region that is entered too seldom, which no spread can show.
-            self.error += self.diverging
+            self.error = self.weight * (self.error + self.diverging)
             if self.error <= TOLERANCE or chains.gradients > most:
                 return
             errors.append(self.error)
@@ -110,6 +110,11 @@ class ShortChains:
             del self._record[: len(self._record) // 4]
             if self.error > 1.2 * TOLERANCE:
                 yield from self._adapt((min(taken // 3, 60), WARM_UP[-1]), is_first=False)
+
+    def keep_in(self, region: Region) -> None:
+        """Confine the chains to the draws that belong to one mode."""
+        self._region = region
+        self.chains.replace(~region(self.chains.state.draws))
 
     def warm_up(self) -> Iterator[None]:
         if not self.chains.transitions:
@@ -149,7 +154,7 @@ class ShortChains:
 
     def _adapt(self, windows: tuple[int, ...], is_first: bool = True) -> Iterator[None]:
         chains = self.chains
-        is_bent = bool(self._fit.problem.structure.scales) and len(self._centre) < self.count
+        is_bent = bool(self.frame.map and self.frame.map.evidence) and len(self._centre) < self.count
         for i, transitions in enumerate(windows, 1):
             states, moves = [], np.zeros(self.count)
             for moved in chains.tune(transitions):

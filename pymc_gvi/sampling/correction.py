@@ -21,6 +21,8 @@ from pymc_gvi.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding
 
 STATS = ("acceptance_rate", "diverging", "energy", "n_steps", "step_size")
+#: The transitions that give each mode's share roughly, to decide how much work it deserves.
+ROUGH_TRANSITIONS = 4
 
 
 def corrects_unasked(fit: Fit) -> bool:
@@ -103,9 +105,14 @@ def explore(
             apart = [q for i, q in enumerate(fit.modes) if i and np.mean(owners == i) < 0.1]
             fit = fit.with_modes((fit.modes[0], *apart))
         for i, q in enumerate(fit.modes):
-            start = fit.but(point=q).judged(is_near=False) if i else fit
-            runs[i:] = [ShortChains(start, draws, multiple, rng, partial(_is_in, fit.modes, i))]
-        for short in runs:
+            if i:
+                runs.append(ShortChains(fit.but(point=q).judged(is_near=False), draws, multiple, rng))
+            runs[i].keep_in(partial(_is_in, fit.modes, i))
+            yield from runs[i].warm_up()
+        rough = [log_mass(x, ROUGH_TRANSITIONS)[0] for x in runs] if runs[1:] else [0.0]
+        for short, share in zip(runs, special.softmax(rough), strict=True):
+            # A mode with a small share of the draws adds little to their error.
+            short.weight = min(np.sqrt(share + 0.05), 1)
             yield from short.run()
         escapes = [x.escape for x in runs if x.escape is not None]
         if not escapes or attempt == 2 or (moved := restarted(fit, escapes[0], rng)) is None:

@@ -59,10 +59,10 @@ class ModelFrame(Frame):
         is_smooth = not fit.problem.without_gradient
         layout, effects = fit.graph.layout, {x.slot for x in spreads}
         others = [x for x in layout.continuous if x not in effects]
-        scales = [x for x in others if x.name in fit.problem.structure.scales]
-        plain, is_small = [x for x in others if x not in scales], self._size <= MAX_DENSE
+        plain = [x for x in others if x.name not in fit.problem.structure.scales]
+        bounded, is_small = [x for x in others if x.name != x.value_name], self._size <= MAX_DENSE
         self.map = Noncentring(
-            fit.target, layout, spreads, scales * is_small, plain if is_small else None, is_smooth
+            fit.target, layout, spreads, bounded * is_small, plain if is_small else None, is_smooth
         )
         self.potential, self.force = self.map.potential, self.map.force if is_smooth else None
         self._base: Gaussian | None = None

@@ -27,7 +27,7 @@ class Noncentring:
 
     Parameters
     ----------
-    scales
+    bounded
         The variables whose tails are bent.
     plain
         The variables that the estimates follow linearly, along with the earlier effects, as a
@@ -39,25 +39,25 @@ class Noncentring:
         target: Target,
         layout: Layout,
         spreads: Sequence[Spread],
-        scales: Sequence[Slot] = (),
+        bounded: Sequence[Slot] = (),
         plain: Sequence[Slot] | None = None,
         has_gradient: bool = True,
     ) -> None:
         self._target, self._layout, self._spreads = target, layout, spreads
         self._has_gradient, self._version = has_gradient, 0
-        self._scales, self._plain = scales if spreads else (), plain
+        self._bounded, self._plain = bounded, plain
         #: For each effect: the data's precision, whether the noise sets that, their estimate, and
-        #: its slopes in what it follows. Then the bend of each scale.
+        #: its slopes in what it follows. Then each bend.
         self.evidence: list[np.ndarray] = []
         for i, x in enumerate(spreads):
             followed = () if plain is None else [*plain, *(y.slot for y in spreads[:i])]
             self.evidence.append(np.zeros((3 + sum(y.size for y in followed), *x.slot.shape)))
-        self.evidence += [no_bend(x.shape) for x in self._scales]
+        self.evidence += [no_bend(x.shape) for x in self._bounded]
         self._symbols = [pt.tensor(shape=x.shape, dtype="float64") for x in self.evidence]
         self._point = pt.tensor(shape=(layout.size,), dtype="float64")
 
     def potential(self, points: np.ndarray) -> Sequence[np.ndarray]:
-        if not self._spreads:
+        if not self.evidence:
             return *self._target.energy(points, self._has_gradient), points
         return self._run(self._programs[0], points, self._target.energy)
 
@@ -65,9 +65,8 @@ class Noncentring:
         def slopes(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return self._target.energy(thetas, "only")
 
-        return (self._run(self._programs[1], points, slopes) if self._spreads else slopes(points))[
-            -1
-        ]
+        found = self._run(self._programs[1], points, slopes) if self.evidence else slopes(points)
+        return found[-1]
 
     def graph(self) -> tuple[list[Variable], Variable] | None:
         """Return the potential as one graph, of a point and the evidence, if it can be one."""
@@ -76,10 +75,10 @@ class Noncentring:
         return None if energy is None else ([self._point, *self._symbols], energy - log_volume)
 
     def draws(self, points: np.ndarray) -> np.ndarray:
-        return self._run(self._programs[2], points, None)[0] if self._spreads else points
+        return self._run(self._programs[2], points, None)[0] if self.evidence else points
 
     def points(self, thetas: np.ndarray) -> np.ndarray:
-        return self._backward(thetas, *self.evidence)[0] if self._spreads else thetas
+        return self._backward(thetas, *self.evidence)[0] if self.evidence else thetas
 
     def guess(self, thetas: np.ndarray) -> None:
         """Credit the data with all the precision of these draws, so that no first nudge is wild."""
@@ -90,7 +89,7 @@ class Noncentring:
 
     def learn(self, thetas: np.ndarray, rng: np.random.Generator) -> None:
         """Measure the evidence at these draws, by how the gradient answers to random nudges."""
-        for i, slot in enumerate(self._scales, len(self._spreads)):
+        for i, slot in enumerate(self._bounded, len(self._spreads)):
             self.evidence[i] = fitted_bend(slot.read(thetas))
         # An effect is the data of those that it depends on, so the last comes first.
         for i, spread in reversed(list(enumerate(self._spreads))):
@@ -144,11 +143,11 @@ class Noncentring:
         parts: list[Variable] = []
         results = dict(given)
         values = given if back else results
-        for slot, bend in zip(self._scales, self._symbols[len(self._spreads) :], strict=True):
+        for slot, bend in zip(self._bounded, self._symbols[len(self._spreads) :], strict=True):
             x = given[slot.input]
             results[slot.input], log_stretch = (unbent(x, bend), 0) if back else bent(x, bend)
             log_volume += log_stretch
-        followed = [given[x.input].ravel() for x in self._plain or ()]
+        followed = [values[x.input].ravel() for x in self._plain or ()]
         for spread, evidence in zip(self._spreads, self._symbols, strict=False):
             x, waves, estimate = given[spread.slot.input], spread.waves, evidence[2]
             others = pt.concatenate(followed) if followed else pt.constant(np.zeros(0))
