@@ -154,7 +154,9 @@ class ShortChains:
 
     def _adapt(self, windows: tuple[int, ...], is_first: bool = True) -> Iterator[None]:
         chains = self.chains
-        is_bent = bool(self.frame.map and self.frame.map.evidence) and len(self._centre) < self.count
+        is_bent = (
+            bool(self.frame.map and self.frame.map.evidence) and len(self._centre) < self.count
+        )
         for i, transitions in enumerate(windows, 1):
             states, moves = [], np.zeros(self.count)
             for moved in chains.tune(transitions):

@@ -23,6 +23,7 @@ from pymc_gvi.verdict import Finding
 STATS = ("acceptance_rate", "diverging", "energy", "n_steps", "step_size")
 #: The transitions that give each mode's share roughly, to decide how much work it deserves.
 ROUGH_TRANSITIONS = 4
+MOST_MEASURED = 2000
 
 
 def corrects_unasked(fit: Fit) -> bool:
@@ -60,6 +61,9 @@ def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
         faults += [x for x in fit.verdict.findings if x.kind == "modes"]
         return _with_draws(fit, runs, shares, faults, request, rng)
     with untimed():
+        # Measuring so large a q would take a good part of the time, and no draw comes from it.
+        if fit.problem.family.size > MOST_MEASURED and not fit.verdict.is_right:
+            fit = fit.but(is_sketch=True)
         fit = measured(fit, runs[0], rng)
         weighty = [x for x, share in zip(runs, shares, strict=True) if share > 0.01]
         faults = [unmixed(fit, x) for x in weighty if x.error > LIMIT][:1]
@@ -106,7 +110,9 @@ def explore(
             fit = fit.with_modes((fit.modes[0], *apart))
         for i, q in enumerate(fit.modes):
             if i:
-                runs.append(ShortChains(fit.but(point=q).judged(is_near=False), draws, multiple, rng))
+                runs.append(
+                    ShortChains(fit.but(point=q).judged(is_near=False), draws, multiple, rng)
+                )
             runs[i].keep_in(partial(_is_in, fit.modes, i))
             yield from runs[i].warm_up()
         rough = [log_mass(x, ROUGH_TRANSITIONS)[0] for x in runs] if runs[1:] else [0.0]

@@ -127,11 +127,15 @@ class ModelFrame(Frame):
 
 
 def frame_for(fit: Fit) -> Frame:
-    """Take q's own map for a series, unless that is short and made of walks."""
+    """Take q's own map for a series or a centred field, unless that is short and made of walks."""
     problem, family = fit.problem, fit.problem.family
     spreads = [] if problem.without_gradient else list(find_spreads(fit.graph, problem.structure))
     if isinstance(family, BoundSparse):
         known = fit.graph.layout.indices(x.slot.name for x in spreads if x.waves is not None)
-        if family.size > MAX_DENSE or not np.isin(family.sites, known).all():
+        is_short = family.size <= MAX_DENSE and np.isin(family.sites, known).all()
+        # A field's factor fills in, which makes its solves dearer than the steps that they save.
+        is_field = family.fill.shape[1] > 0.75 * (len(family.sites) + family.pairs.shape[1])
+        is_plain = not problem.structure.centred_scales and (family.before < 0).all()
+        if not (is_short or (is_field and is_plain)):
             return Frame(fit)
     return ModelFrame(fit, spreads)
