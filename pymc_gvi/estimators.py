@@ -198,7 +198,7 @@ class GVIRegressor(RegressorMixin, _Estimator):
 class GVIClassifier(ClassifierMixin, _Estimator):
     """A logistic regression that discounts wrong labels, for two classes or more.
 
-    It fits :func:`~pymc_gvi.models.logistic_regression`.
+    It fits :func:`~pymc_gvi.models.logistic_regression`, with ``standardize_binary=False``.
 
     Parameters
     ----------
@@ -239,7 +239,7 @@ class GVIClassifier(ClassifierMixin, _Estimator):
         return self
 
     def _build(self, X: Any, y: np.ndarray) -> pm.Model:
-        return logistic_regression(X, y)
+        return logistic_regression(X, y, standardize_binary=False)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return the posterior mean of each class's probability, in the order of ``classes_``."""

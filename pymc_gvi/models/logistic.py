@@ -11,7 +11,9 @@ from pymc_gvi.spreads import centres_and_sds
 __all__ = ["logistic_regression"]
 
 
-def logistic_regression(X: ArrayLike, y: ArrayLike, *, scale: float = 2.5) -> pm.Model:
+def logistic_regression(
+    X: ArrayLike, y: ArrayLike, *, scale: float = 2.5, standardize_binary: bool = True
+) -> pm.Model:
     """Build a logistic regression with an intercept, for two classes or more.
 
     Parameters
@@ -22,6 +24,9 @@ def logistic_regression(X: ArrayLike, y: ArrayLike, *, scale: float = 2.5) -> pm
         One label per row, which may be text.
     scale : float
         The sd of the Normal priors, on the coefficients of standardised columns.
+    standardize_binary : bool
+        With False, a column with two values is divided by their difference and not by its sd. That
+        keeps a rare category from having a vast prior (Gelman et al., 2008).
 
     Returns
     -------
@@ -33,6 +38,9 @@ def logistic_regression(X: ArrayLike, y: ArrayLike, *, scale: float = 2.5) -> pm
     check_number("scale", scale)
     data = Training.of(X, y, "classification")
     centres, sds = centres_and_sds(data.rows)
+    if not standardize_binary:
+        low, high = data.rows.min(axis=0), data.rows.max(axis=0)
+        sds = np.where(((data.rows == low) | (data.rows == high)).all(axis=0), high - low, sds)
     sds = np.where(sds > 0, sds, np.inf)
     dims = ("column", *data.outputs)
     with data.new_model({}) as model:
