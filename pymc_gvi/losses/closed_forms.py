@@ -8,12 +8,14 @@ from functools import singledispatch
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import betaln, check_parameters
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Op, Variable
 from scipy import special
 
+from pymc_gvi.execute.rewrites import is_elementwise
 from pymc_gvi.graph.distributions import parameters
 
 Rule = Callable[[Op, Variable, Variable], Variable | None]
@@ -190,12 +192,15 @@ def _mv_student_t(c: Variable, nu: Variable, mu: Variable, scale: Variable) -> V
 
 @_rule(pm.Bernoulli)
 def _bernoulli(c: Variable, p: Variable) -> Variable:
+    if is_elementwise(p, ps.Sigmoid):  # as from logit_p, which takes half the work
+        least = -abs(p.owner.inputs[0])
+        return pt.softplus(c * least) - c * pt.softplus(least)
     return pt.log(pt.exp(c * pt.log(p)) + pt.exp(c * pt.log1p(-p)))
 
 
 @_rule(pm.Categorical)
 def _categorical(c: Variable, p: Variable) -> Variable:
-    return pt.log((pt.maximum(p, 1e-300) ** c).sum(axis=-1))
+    return pt.log(pt.exp(c * pt.log(pt.maximum(p, 1e-300))).sum(axis=-1))
 
 
 @_rule(pm.Geometric)

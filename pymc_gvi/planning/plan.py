@@ -217,7 +217,8 @@ def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
         stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
     elif problem.family.is_rough:
         purpose = "Fit the hyperparameters, with the rest integrated out by Laplace's method."
-        stages.append(Stage("integrate", purpose, partial(integrate.integrate, again=search.again)))
+        run = partial(integrate.integrate, again=search.again, starts=search.starts)
+        stages.append(Stage("integrate", purpose, run))
         if problem.is_automatic:
 
             def afresh(fit: Fit, rng: np.random.Generator) -> Steps:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_gvi.execute.interpreter import CALL_COST
 from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.fitting.thinning import subsample
 from pymc_gvi.objective.runtime import seconds_left
 from pymc_gvi.sampling.compiled import compiled_path
 from pymc_gvi.sampling.frames import ModelFrame, frame_for
@@ -68,6 +69,14 @@ class ShortChains:
         best = np.clip(np.sqrt(draws * overhead / (sum(WARM_UP) * (cost + 1))), 16, 96)
         self.count = int(-(-best // multiple) * multiple)
         self.length, self._gradient_cost = -(-draws // self.count), overhead + self.count * cost
+        # A sample of the rows settles nearly every draw, for a small part of the work.
+        self._plateau_tests = [(fit.target, 0.5)] * fit.problem.redescends
+        if (
+            self._plateau_tests
+            and not fit.problem.partitions
+            and (few := subsample(fit.target.data, 100, rng))
+        ):
+            self._plateau_tests.insert(0, (fit.target.on_rows(few), 0.3))
         self.frame = frame = frame_for(fit)
         start = frame.start(self.count, rng)
         self.chains = Chains(frame.potential, frame.force, *start, rng, self._is_allowed)
@@ -202,6 +211,9 @@ class ShortChains:
 
     def _is_allowed(self, thetas: np.ndarray) -> np.ndarray:
         """Also keep the chains off the plateau of a bounded loss, where most rows are ignored."""
-        target = self._fit.target
-        shares = target.ignored(target.complete(thetas)) if self._fit.problem.redescends else {}
-        return np.all([self._region(thetas), *(x <= 0.5 for x in shares.values())], axis=0)
+        is_off = np.full(len(thetas), not self._plateau_tests)
+        for target, most in self._plateau_tests:
+            if not is_off.all():
+                shares = target.ignored(target.complete(thetas)).values()
+                is_off |= np.all([x <= most for x in shares], axis=0)
+        return is_off & self._region(thetas)

@@ -12,11 +12,19 @@ from pymc_gvi.fitting.sparse_fitter import SparseFitter, Summary
 from pymc_gvi.objective.data import LocalData
 
 
-def integrate(fit: Fit, rng: np.random.Generator, again: bool = False) -> Steps:
-    """With ``again``, outliers are looked for even if the fit is started."""
+def integrate(
+    fit: Fit, rng: np.random.Generator, again: bool = False, starts: int | None = None
+) -> Steps:
+    """With ``again``, outliers are looked for even if the fit is started.
+
+    They are not if there is one start, which the user gave.
+    """
     problem, fitter = fit.problem, SparseFitter(fit, rng)
     plain = problem.target(problem.likelihood)
-    is_afresh = (again or not fit.is_started) and (fit.is_adaptive or problem.redescends)
+    is_given = starts == 1 and problem.graph.started and not problem.chooses_power
+    is_afresh = (
+        (again or not fit.is_started) and not is_given and (fit.is_adaptive or problem.redescends)
+    )
     first = (yield from fitter.settle(plain, fitter.start)) if is_afresh else None
     data = fit.target.data
     if (
