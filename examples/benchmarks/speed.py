@@ -37,7 +37,9 @@ def sampler(method):
     import pymc as pm
 
     quiet = {"progressbar": False, "random_seed": 0}
-    if method == "GVI":
+    if method == "GVI without JAX":
+        sys.modules["jax"] = None
+    if method.startswith("GVI"):
         import pymc_gvi
 
         return lambda model: pymc_gvi.sample(model=model, **quiet)
@@ -109,7 +111,7 @@ def measure(path, options, cache):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda x: run_fresh(path, x, "nutpie compile", limit, cache), names))
     for name in names:
-        runs = {"GVI": run_fresh(path, name, "GVI", limit)}
+        runs = {x: run_fresh(path, name, x, limit) for x in ("GVI", "GVI without JAX")}
         runs["nutpie"] = first = run_fresh(path, name, "nutpie", limit, cache)
         # The other metric is stopped once it can no longer be the better one.
         rest = first["seconds"] + 1 if first.get("is_right") else limit
@@ -148,12 +150,14 @@ def report(table):
     best = rivals.sort_values(["is_right", "seconds"], ascending=[False, True])
     both = ours.join(best.groupby("model").first().add_suffix(" of nutpie"))
     both["ratio"] = (both["seconds of nutpie"] / both.seconds).where(both.is_right.eq(True), 0)
+    plain = table[table.method == "GVI without JAX"].set_index("model")
+    both["ratio without JAX"] = (both["seconds of nutpie"] / plain.seconds).where(
+        plain.is_right.eq(True), 0
+    )
     cold = table[table.method == "nutpie cold"].set_index("model")
     both["cold ratio"] = cold.seconds / both.seconds
     print(both.drop(columns="method").round(2).to_string())
-    print(
-        f"nutpie's time over GVI's: median {both.ratio.median():.1f}, least {both.ratio.min():.1f}"
-    )
+    print(both[["ratio", "ratio without JAX"]].agg(["median", "min"]).round(1), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """A Weibull fit to survival data that record no censoring time for those who had the event.
 
-A wrong time is ten to a hundred times too short, as when it was entered in another unit.
+A wrong time is 7 to 30 times too long or too short, as when it was entered in another unit.
 
     python examples/benchmarks/survival.py
 """
 
 import logging
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -18,12 +20,18 @@ import pymc_gvi as gvi
 SETS, PATIENTS, TRUTH = 200, 300, {"shape": 2.0, "scale": 3.0}
 
 
-def measure(wrong, loss, seed):
+#: The power to which a wrong time's factor is raised.
+ERRORS = {"none": 0, "too long": 1, "too short": -1}
+
+
+def measure(error, loss, seed):
+    logging.getLogger("pymc").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
     rng = np.random.default_rng(seed)
     life = TRUTH["scale"] * rng.weibull(TRUTH["shape"], PATIENTS)
     limit = rng.uniform(0.5, 8, PATIENTS)
-    is_wrong = rng.random(PATIENTS) < wrong
-    time = np.minimum(life, limit) / np.where(is_wrong, rng.uniform(10, 100, PATIENTS), 1)
+    factors = np.where(rng.random(PATIENTS) < 0.05, rng.uniform(7, 30, PATIENTS), 1)
+    time = np.minimum(life, limit) * factors ** ERRORS[error]
     with pm.Model():
         base = pm.Weibull.dist(pm.LogNormal("shape"), pm.LogNormal("scale", 1, 2))
         pm.Censored("time", base, None, np.where(life < limit, np.inf, time), observed=time)
@@ -36,9 +44,9 @@ def measure(wrong, loss, seed):
 
 
 if __name__ == "__main__":
-    logging.getLogger("pymc").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
     print(f"The truth is {TRUTH}.")
-    for wrong, loss in product((0, 0.05), (gvi.LogLoss(), gvi.BetaLoss(), gvi.BetaLoss(1.5))):
-        table = pd.DataFrame([measure(wrong, loss, seed) for seed in range(SETS)])
-        print(f"{wrong:.0%} wrong, {loss}: {table.mean().round(3).to_dict()}", flush=True)
+    with ProcessPoolExecutor() as pool:
+        cases = product(ERRORS, (gvi.LogLoss(), gvi.BetaLoss()))
+        for error, loss in [*cases, ("too short", gvi.BetaLoss(1.5))]:
+            table = pd.DataFrame(pool.map(partial(measure, error, loss), range(SETS)))
+            print(f"{error}, {loss}: {table.mean().round(3).to_dict()}", flush=True)
