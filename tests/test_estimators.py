@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from scipy import special
 from sklearn.linear_model import LinearRegression
@@ -90,3 +91,9 @@ def test_a_list_of_clusters_is_passed_on():
         X, Y - 40 * (X.index < 15)
     )
     assert fitted.idata_.posterior.attrs["calibrated"] == "by cluster"
+
+
+def test_a_rare_category_has_the_prior_of_a_common_one():
+    rows = pd.DataFrame({"rare": np.arange(300) < 2, "common": np.arange(300) % 2 * 7.0})
+    model = gvi.models.logistic_regression(rows, Y.median() < Y, standardize_binary=False)
+    assert pm.draw(model["theta"], 4000, 0).std(axis=0) == pytest.approx([2.5, 2.5 / 7], rel=0.05)

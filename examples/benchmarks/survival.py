@@ -24,7 +24,7 @@ SETS, PATIENTS, TRUTH = 200, 300, {"shape": 2.0, "scale": 3.0}
 ERRORS = {"none": 0, "too long": 1, "too short": -1}
 
 
-def measure(error, loss, seed):
+def measure(error, loss, is_logged, seed):
     logging.getLogger("pymc").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(seed)
@@ -33,8 +33,13 @@ def measure(error, loss, seed):
     factors = np.where(rng.random(PATIENTS) < 0.05, rng.uniform(7, 30, PATIENTS), 1)
     time = np.minimum(life, limit) * factors ** ERRORS[error]
     with pm.Model():
-        base = pm.Weibull.dist(pm.LogNormal("shape"), pm.LogNormal("scale", 1, 2))
-        pm.Censored("time", base, None, np.where(life < limit, np.inf, time), observed=time)
+        shape, scale = pm.LogNormal("shape"), pm.LogNormal("scale", 1, 2)
+        upper = np.where(life < limit, np.inf, time)
+        if is_logged:  # Minus the log of a Weibull is a Gumbel.
+            base = pm.Gumbel.dist(-pm.math.log(scale), 1 / shape)
+            pm.Censored("time", base, -np.log(upper), None, observed=-np.log(time))
+        else:
+            pm.Censored("time", pm.Weibull.dist(shape, scale), None, upper, observed=time)
         draws = gvi.sample(250, loss=loss, random_seed=seed, progressbar=False).posterior
     found = {"warned": not draws.attrs["converged"]}
     for name, value in TRUTH.items():
@@ -46,7 +51,7 @@ def measure(error, loss, seed):
 if __name__ == "__main__":
     print(f"The truth is {TRUTH}.")
     with ProcessPoolExecutor() as pool:
-        cases = product(ERRORS, (gvi.LogLoss(), gvi.BetaLoss()))
-        for error, loss in [*cases, ("too short", gvi.BetaLoss(1.5))]:
-            table = pd.DataFrame(pool.map(partial(measure, error, loss), range(SETS)))
-            print(f"{error}, {loss}: {table.mean().round(3).to_dict()}", flush=True)
+        cases = product(ERRORS, (gvi.LogLoss(), gvi.BetaLoss()), [False])
+        for case in [*cases, *product(["too short"], [gvi.BetaLoss(1.5)], [False, True])]:
+            table = pd.DataFrame(pool.map(partial(measure, *case), range(SETS)))
+            print(*case, table.mean().round(3).to_dict(), flush=True)

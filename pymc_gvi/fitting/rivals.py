@@ -8,6 +8,8 @@ from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.verdict import Finding
 
 OF_THE_SEARCH = ("breakdown", "rival", "lower_optimum")
+#: The share of the draws within an sd of a fence, above which it shapes the answer.
+PRESSING = 0.03
 
 
 def rivals(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
@@ -16,6 +18,22 @@ def rivals(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     for reference in fit.references:
         found = [*reference.breakdown(fit.graph, mean), *reference.findings]
         yield from {x.kind: x for x in reversed(found)}.values()
+
+
+def collapses(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
+    """Find the scales whose draws press on the fence that keeps them from zero."""
+    for fence in fit.target.fences if fit.problem.family.is_rough else ():
+        if (share := np.mean(thetas @ fence.normal > fence.offset - 1)) > PRESSING:
+            name = fit.graph.label_at(int(fence.normal.argmin()))
+            yield Finding(
+                "collapse",
+                f"The data do not keep the scale {name!r} from zero, where a robust loss gains "
+                f"without limit. It was held above that, and {share:.0%} of its draws lie against "
+                "the bound.",
+                "Give it a prior that vanishes at zero (InverseGamma).",
+                name,
+                share,
+            )
 
 
 def other_modes(fit: Fit) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from pymc_gvi.fitting.hyperparameters import HyperSearch
 from pymc_gvi.fitting.outliers import strays
 from pymc_gvi.fitting.outliers.explanations import ROUGH_GAP, Explanation, explain
 from pymc_gvi.fitting.outliers.rows import NEAR, Rows
+from pymc_gvi.objective.fence import Fence
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.gaussian import Gaussian, Pattern
 
@@ -58,6 +59,12 @@ class SparseFitter:
 
     def fence(self, target: Target, q: Gaussian, normal: np.ndarray) -> None:
         """Chains do not carry a stretch of a series over to a patch of outliers."""
+
+    def floored(self, found: Optimum) -> Target:
+        """Keep each noise from zero, where a bounded loss gains without limit in a series."""
+        columns = self._family.hyper[self._family.is_scale * ~self._is_smoothing > 0]
+        floors = (Fence.below(found.q, column) for column in columns)
+        return replace(found.target, fences=tuple(floors))
 
     def settle(
         self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS

@@ -6,6 +6,7 @@ import numpy as np
 from pytensor.graph import Variable
 
 from pymc_gvi.solvers.centring import Centring
+from pymc_gvi.solvers.gaussian import Gaussian
 from pymc_gvi.solvers.newton import Energy
 
 #: The distances, in sds, at which a fence may stand. No mass that matters lies beyond the last.
@@ -38,6 +39,12 @@ class Fence:
         ridge = first + int(np.argmax(np.r_[np.diff(energies[first:]) < 0, True]))
         offset = float(normal @ centring.draws(noise)[ridge] / sd)
         return cls(normal / sd, offset, float(energies[ridge] - energies[: ridge + 1].min()))
+
+    @classmethod
+    def below(cls, q: Gaussian, column: int) -> "Fence":
+        """Stop one coordinate from falling far below ``q``."""
+        normal = (np.arange(len(q.mean)) == column) / -q.sd[column]
+        return cls(normal, float(normal @ q.mean + PLACES.max()))
 
     def energy(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         beyond = (thetas[:, : len(self.normal)] @ self.normal - self.offset).clip(0)

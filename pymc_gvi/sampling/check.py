@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from pymc_gvi.errors import quoted
 from pymc_gvi.fitting.fit import Fit, Steps
-from pymc_gvi.fitting.rivals import OF_THE_SEARCH, rivals
+from pymc_gvi.fitting.rivals import OF_THE_SEARCH, collapses, rivals
 from pymc_gvi.fitting.stages.polish import polish
 from pymc_gvi.sampling import importance
 from pymc_gvi.sampling.accuracy import Error, errors_against
@@ -59,6 +60,8 @@ def measured(fit: Fit, short: ShortChains, rng: np.random.Generator) -> Fit:
     # Draws outside the support stay a fault, whatever q's moments.
     guessed = [x for x in fit.verdict.about("q") if x.kind not in ("outside_support", "modes")]
     fit = fit.judged(checked=method(fit, "chains")).finding(faults, guessed)
+    if fit.target.fences and short.has_draws:
+        fit = fit.finding(collapses(fit, np.concatenate(short.kept())))
     if fit.references and short.has_draws:
         # The chains may go along a curved valley to the outliers.
         before = [x for x in fit.verdict.findings if x.kind in OF_THE_SEARCH]
@@ -75,13 +78,18 @@ def unmixed(fit: Fit, short: ShortChains) -> Finding:
     name = fit.graph.label_at(short.slowest)
     share = short.diverging if short.has_draws else 0.0
     diverged = f", and {share:.0%} of their transitions diverged" * (share > 0.01)
+    remedy = "Try tighter priors, the other parameterisation (centred or not), or pm.sample."
+    structure = fit.problem.structure
+    if fit.problem.redescends and (
+        noises := sorted({*structure.scales} - {*structure.group_scales})
+    ):
+        remedy += f" If the loss has drawn {quoted(noises)} to zero, use an InverseGamma prior."
     return Finding(
         "not_mixed",
         f"The chains that check the fit did not mix: {name!r} is still uncertain by about "
         f"{2 * short.error:.1f} sd or more{diverged}. The posterior may be improper or have "
         "several modes.",
-        "Try tighter priors, the other parameterisation (centred or not), or a long run of "
-        "pm.sample.",
+        remedy,
         name,
         2 * short.error,
     )

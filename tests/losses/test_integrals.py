@@ -121,6 +121,7 @@ def negative_binomial(mu, alpha):
 
 COUNTS = [
     (named(pm.Bernoulli, 0.03), stats.bernoulli(0.03).pmf, 1e-9),
+    (named(pm.Bernoulli, logit_p=3.0), stats.bernoulli(special.expit(3)).pmf, 1e-9),
     (named(pm.Categorical, [0.2, 0.8, 0]), stats.bernoulli(0.8).pmf, 1e-7),
     (named(pm.Geometric, 0.02), stats.geom(0.02).pmf, 1e-7),
     *[(named(pm.Poisson, m), stats.poisson(m).pmf, 1e-6) for m in (1e-4, 0.7, 9, 27, 380, 5e4)],

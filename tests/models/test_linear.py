@@ -91,6 +91,16 @@ def test_gvi_agrees_with_the_exact_answer(name):
     assert_agrees(idata, name, 0.1, logged=("sigma2", "rho2"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10))
+def test_no_chain_lingers_in_a_heavy_tail(seed):
+    name = "hierarchical_regression"
+    draws = gvi.sample(model=build(name), random_seed=seed, progressbar=False).posterior
+    assert float(draws["rho2"].std() / exact_draws(name)["rho2"].std()) == pytest.approx(
+        1, abs=0.25
+    )
+
+
 def logp(model, **point):
     values = {
         value.name: np.log(point[rv.name]) if model.rvs_to_transforms[rv] else point[rv.name]

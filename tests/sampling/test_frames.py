@@ -6,11 +6,11 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import fft, special, stats
 
 import pymc_gvi as gvi
 from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.sampling import chains, compiled
+from pymc_gvi.sampling import chains, compiled, frames
 from pymc_gvi.sampling.mixing import end_to_end, nested_rhat, standard_error
 
 Y = np.random.default_rng(0).normal(size=(4, 2))
@@ -102,3 +102,23 @@ def test_a_local_linear_trend_matches_its_marginal_likelihood(seed):
     mass, levels = special.softmax(logp + stats.halfnorm(0, 0.05).logpdf(grid)), [0.1, 0.5, 0.9]
     found = np.interp(np.quantile(draws, levels), grid, mass.cumsum() - mass / 2)
     assert_allclose(stats.norm.ppf(found), stats.norm.ppf(levels), atol=0.2)
+
+
+@pytest.mark.slow
+def test_a_non_centred_field_is_sampled_in_its_own_coordinates():
+    side, rng = 22, np.random.default_rng(0)
+    y = np.sin(np.arange(side) / 3)[:, None] + rng.normal(0, 0.5, (side, side))
+    with pm.Model() as model:
+        field = pm.Normal("field", 0, 3, shape=(side, side))
+        gaps = [field[1:] - field[:-1], field[:, 1:] - field[:, :-1]]
+        pm.Potential("smooth", -sum((x**2).sum() for x in gaps) / 2)
+        pm.Normal("y", pm.HalfNormal("scale") * field, 0.5, observed=y)
+    fit = prepare(Choices(model=model, family="sparse", random_seed=0), "auto").advance()
+    assert frames.frame_for(fit).map is not None
+    draws = gvi.sample(model=model, family="sparse", correct=True, random_seed=0).posterior["scale"]
+    # Cosines along each side are independent, in the field and in the data.
+    waves, grid = 2 - 2 * np.cos(np.pi * np.arange(side) / side), np.arange(0.5, 1000) * 1e-3
+    sds = np.sqrt(grid[:, None, None] ** 2 / (waves[:, None] + waves + 1 / 9) + 0.25)
+    logp = stats.norm(0, sds).logpdf(fft.dctn(y, norm="ortho")).sum(axis=(1, 2)) - grid**2 / 2
+    found = np.interp(np.quantile(draws, [0.1, 0.5, 0.9]), grid, special.softmax(logp).cumsum())
+    assert_allclose(stats.norm.ppf(found), stats.norm.ppf([0.1, 0.5, 0.9]), atol=0.2)

@@ -70,7 +70,9 @@ def test_more_rows_give_a_fresh_fit_under_the_earlier_loss(robust):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("jump", "loss"), [(0, gvi.BetaLoss()), (6, gvi.LogLoss())])
+@pytest.mark.parametrize(
+    ("jump", "loss"), [(0, gvi.BetaLoss()), (2, gvi.BetaLoss()), (6, gvi.LogLoss())]
+)
 def test_more_days_give_a_fresh_fit_also_after_a_jump(jump, loss):
     rng = np.random.default_rng(1)
     y = rng.normal(0, 0.3, 130).cumsum() + rng.normal(0, 0.5, 130) + jump * (np.arange(130) > 110)
@@ -99,3 +101,25 @@ def test_predictions_cover_odd_rows_on_request(robust, include, share):
     found = gvi.predict(robust, line(400), {"x": X[400:]}, include_outliers=include, random_seed=0)
     low, high = np.quantile(found.predictions["y"], [0.05, 0.95], axis=(0, 1))
     assert np.mean((low < Y[400:]) & (Y[400:] < high)) == pytest.approx(share, abs=0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3, 7))
+def test_a_robust_level_keeps_its_noise_or_says_that_it_cannot(seed):
+    def level(y):
+        with pm.Model() as model:
+            step, first = pm.HalfNormal("step"), pm.Normal.dist(0, 10)
+            mean = pm.GaussianRandomWalk("level", sigma=step, init_dist=first, shape=len(y))
+            pm.Normal("y", mean, pm.HalfNormal("noise"), observed=y)
+        return model
+
+    rng = np.random.default_rng(seed)
+    walk, noise, odd = rng.normal(size=100).cumsum(), rng.normal(size=100), rng.random(100) < 0.03
+    robust = gvi.sample(
+        model=level(0.2 * walk + 0.5 * noise + 8 * odd), loss=gvi.BetaLoss(), **QUIET
+    )
+    clean = gvi.sample(model=level(0.2 * walk + 0.5 * noise), **QUIET).posterior["noise"]
+    assert abs(robust.posterior["noise"].mean() - clean.mean()) < clean.std()
+    with pytest.warns(gvi.ConvergenceWarning) as said:
+        gvi.sample(model=level(0.5 * walk + 0.1 * noise + 8 * odd), loss=gvi.BetaLoss(), **QUIET)
+    assert any("InverseGamma" in str(x.message) for x in said), [str(x.message) for x in said]

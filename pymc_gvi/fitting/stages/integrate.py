@@ -40,9 +40,10 @@ def integrate(
     else:
         found = yield from fitter.settle(fit.target, first.q if first else fitter.start)
     assert isinstance(found.q, Summary)
+    is_floored = problem.redescends and not problem.blocks
     return fit.but(
         point=found.q.params,
-        target=found.target,
+        target=fitter.floored(found) if is_floored else found.target,
         history=fitter.fit.history,
         is_started=True,
         is_optimal=found.settled,
