@@ -60,9 +60,10 @@ class ModelFrame(Frame):
         layout, effects = fit.graph.layout, {x.slot for x in spreads}
         others = [x for x in layout.continuous if x not in effects]
         plain = [x for x in others if x.name not in fit.problem.structure.scales]
-        bounded, is_small = [x for x in others if x.name != x.value_name], self._size <= MAX_DENSE
+        is_small = self._size <= MAX_DENSE
+        bounded = [x for x in others if x.name != x.value_name and is_small and is_smooth]
         self.map = Noncentring(
-            fit.target, layout, spreads, bounded * is_small, plain if is_small else None, is_smooth
+            fit.target, layout, spreads, bounded, plain if is_small else None, is_smooth
         )
         self.potential, self.force = self.map.potential, self.map.force if is_smooth else None
         self._base: Gaussian | None = None

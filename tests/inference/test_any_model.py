@@ -183,7 +183,9 @@ def test_a_check_in_a_branch_that_is_not_taken():
         np.testing.assert_allclose(moments(gvi.sample(**QUIET), "a"), [0.75, 0.5], atol=0.03)
 
 
-@pytest.mark.parametrize(("count", "kappa"), [(30, 4), (2, 0.7)])
+@pytest.mark.parametrize(
+    ("count", "kappa"), [pytest.param(30, 4, marks=pytest.mark.slow), (2, 0.7)]
+)
 def test_a_direction_near_the_cut(count, kappa):
     y = np.angle(np.exp(1j * np.random.default_rng(0).vonmises(3.1, kappa, count)))
     with pm.Model():

@@ -164,8 +164,13 @@ def exact_integral(rv):
     return np.trapezoid(density, grid), 5e-3
 
 
+QUICK = {"AR", "Censored", "Flat", "Gamma", "HurdleGamma", "Mixture", "MvNormal", "Poisson"}
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in NAMES]
+)
 def test_as_a_likelihood(name):
     skip_what_pymc_cannot_score(name)
     rv, data = example(name)

@@ -112,7 +112,8 @@ def test_separate_effects_of_the_same_sites_share_one_weight():
     np.testing.assert_array_equal(weights["effect"], weights["slope"])
 
 
-@pytest.mark.parametrize("weight", ["auto", pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("weight", ["auto", 2])
 def test_one_row_to_a_group_is_the_model_marginalised_by_hand(weight):
     rng, loss = np.random.default_rng(0), gvi.BetaLoss(1.25, weight)
     se = rng.uniform(0.2, 1, 20)
