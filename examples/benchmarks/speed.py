@@ -19,6 +19,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import million_rows
 import numpy as np
@@ -38,7 +39,7 @@ def sampler(method):
 
     quiet = {"progressbar": False, "random_seed": 0}
     if method == "GVI without JAX":
-        sys.modules["jax"] = None
+        mock.patch("pymc_gvi.sampling.compiled.find_spec", return_value=None).start()
     if method.startswith("GVI"):
         import pymc_gvi
 
