@@ -63,7 +63,7 @@ class Objective:
         return value, self.q.whiten(params, gradient)
 
     def cautions(self, params: Params, noise: np.ndarray) -> list[tuple[Block, str]]:
-        moments = self.q.forward(params, noise[:1])[2]
+        moments = self.q.forward(params, noise[:1])[2] if self.blocks else ()
         return [
             (block, caution)
             for block, q in zip(self.blocks, map(_marginal, moments), strict=True)
