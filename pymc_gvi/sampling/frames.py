@@ -132,7 +132,11 @@ def frame_for(fit: Fit) -> Frame:
     problem, family = fit.problem, fit.problem.family
     spreads = [] if problem.without_gradient else list(find_spreads(fit.graph, problem.structure))
     if isinstance(family, BoundSparse):
-        known = fit.graph.layout.indices(x.slot.name for x in spreads if x.waves is not None)
+        walks = [x.slot.name for x in spreads if x.waves is not None]
+        # Beside those, a series whose prior is fixed has no funnel to straighten.
+        layout, involves = fit.graph.layout, problem.structure.involves
+        fixed = [x.name for x in layout.continuous if walks and not involves[x.name]]
+        known = layout.indices(walks + fixed)
         is_short = family.size <= MAX_DENSE and np.isin(family.sites, known).all()
         # A field's factor fills in, which makes its solves dearer than the steps that they save.
         is_field = family.fill.shape[1] > 0.75 * (len(family.sites) + family.pairs.shape[1])
