@@ -85,13 +85,16 @@ def test_a_drift_that_all_the_chains_share_is_seen():
 def test_a_local_linear_trend_matches_its_marginal_likelihood(seed):
     rng, count = np.random.default_rng(seed), 60
     y = rng.normal(0, 0.3, count).cumsum() + rng.normal(0, 0.2, count)
-    with pm.Model():
+    with pm.Model() as model:
         slope, level = (
             pm.GaussianRandomWalk(name, sigma=scale, init_dist=pm.Normal.dist(), shape=count)
             for name, scale in (("slope", pm.HalfNormal("bend", 0.05)), ("level", 0.3))
         )
         pm.Normal("y", level + slope.cumsum(), 0.2, observed=y)
         draws = gvi.sample(random_seed=seed).posterior["bend"]
+    # In q's noise the chains miss the funnel's neck, but only on some runs.
+    fit = prepare(Choices(model=model, family="sparse", random_seed=seed), "auto").advance()
+    assert frames.frame_for(fit).map is not None
     sums, grid = np.tri(count), np.arange(0.5, 400) * 4e-4
 
     def walk(scale):
