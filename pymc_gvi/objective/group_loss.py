@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.prior import prior_term
@@ -43,6 +44,8 @@ class GroupLoss:
         The groups' estimates, as the data of the loss.
     rest
         The part of the energy that has no weight.
+    slack
+        The factor by which that widens the prior sd of each effect, as odd as it is at the anchor.
     """
 
     keys: tuple[str, ...]
@@ -53,6 +56,7 @@ class GroupLoss:
     weight: float
     studies: LocalData | None = None
     rest: Term | None = None
+    slack: Variable | None = None
 
     @property
     def name(self) -> str:
@@ -78,11 +82,17 @@ class GroupLoss:
             sd,
         )
         anchor = graph.with_start_state(centre[None])[0]
-        study, rest = self._graphs(evidence, anchor)
+        study, rest, slack = self._graphs(evidence, anchor)
         studies = LocalData({self.name: study}, {self.name: self.loss}, "numpy")
-        return replace(
-            self, studies=studies, rest=Term({"loss": rest}, graph.layout, anchor, "numpy")
-        )
+        term = Term({"loss": rest}, graph.layout, anchor, "numpy")
+        return replace(self, studies=studies, rest=term, slack=slack)
+
+    def slack_of(self, slot: Slot) -> Variable:
+        """Return the slack in the shape of one of the effects."""
+        assert self.slack is not None
+        columns = self.groups.columns.ravel()
+        own = np.flatnonzero((slot.start <= columns) & (columns < slot.start + slot.size))
+        return self.slack.ravel()[own[np.argsort(columns[own])].reshape(slot.shape)]
 
     def total(
         self, thetas: np.ndarray, temperature: float, gradient: Gradient
@@ -101,7 +111,9 @@ class GroupLoss:
         scored = self.studies.graph(theta, state, weights, self.powers, {})
         return scored + self.rest.graph(theta, state, 1.0, ALL_ROWS)
 
-    def _graphs(self, evidence: Evidence, anchor: np.ndarray) -> tuple[Observation, Variable]:
+    def _graphs(
+        self, evidence: Evidence, anchor: np.ndarray
+    ) -> tuple[Observation, Variable, Variable]:
         groups, layout, k = self.groups, self.graph.layout, self.groups.columns.shape[1]
         population = _times(groups.scale, groups.mean[..., None])[..., 0]
         mean, growth = population, np.zeros(1)
@@ -119,15 +131,16 @@ class GroupLoss:
 
         distances, _ = _standardised(between + within, evidence.estimates - mean)
         oddness = (distances / (ODD + 2 * k)) ** 4
+        share = oddness / (1 + LEAST_PULL * oddness)
         # It must not shrink with the population's scale, or an odd group would be dragged to
         # where the Normal that stands for its rows no longer holds.
-        loose = between + (oddness / (1 + LEAST_PULL * oddness))[:, None, None] * (
-            between + evidence.pooled
-        )
+        loose = between + share[:, None, None] * (between + evidence.pooled)
         seen = _times(groups.scale, groups.effects[..., None])[..., 0] - population
         usual = _solved(groups.root, groups.effects - groups.mean) + _standardised(between, seen)[1]
         rest = pt.add(*_standardised(loose, seen)) - usual
         rest -= pt.add(*_standardised(loose + within, evidence.estimates - mean))
+        ratios = evidence.pooled.diagonal(0, 1, 2) / pt.diagonal(root, 0, 1, 2) ** 2
+        slack = pt.sqrt(1 + self.graph.observe([share], evidence.centre)[0][:, None] * (1 + ratios))
 
         if k == 1:
             data, rv = (
@@ -138,7 +151,7 @@ class GroupLoss:
             data, rv = evidence.estimates, pm.MvNormal.dist(mean, between + within)
         value = pt.tensor(dtype="float64", shape=data.shape)
         study = Observation(self.name, rv, value, data, pm.logp(rv, value), 1.0, layout, anchor)
-        return study, rest.sum() / 2
+        return study, rest.sum() / 2, slack
 
 
 def group_losses(

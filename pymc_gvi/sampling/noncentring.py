@@ -190,7 +190,8 @@ def _effect(
         pull = precision * s
         sd = 1 / pt.sqrt(1 + pull * s)
         shift = sd * pull * (place - c)
-        centre, scale = (centre, scale) if spread.is_centred else (0, 1)
+        if spread.unit is not None:
+            centre, scale = 0, substitute([spread.unit[..., k]], values)[0]
         w = (own - centre) / scale if back else sd * (shift + own)
         results.append(w / sd - shift if back else centre + scale * w)
         parts.append([c, s, w, sd])

@@ -1,7 +1,7 @@
 """Where each effect's prior puts it, and how widely, given the variables that it depends on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pymc as pm
@@ -33,8 +33,8 @@ class Spread:
     ----------
     terms
         If it is over 1, ``root`` is a lower matrix that ties together the effect's ``axis``.
-    is_centred
-        If not, the variable is w itself, which the model multiplies by that matrix.
+    unit
+        If given, the variable is w in this unit, and the model itself applies that matrix.
     waves
         If given, the effect is a walk, and all this is said of its coefficients on these rows.
     """
@@ -48,7 +48,15 @@ class Spread:
     terms: int
     waves: np.ndarray | None = None
     axis: int = -1
-    is_centred: bool = True
+    unit: Variable | None = None
+
+    def widened(self, slack: Variable) -> "Spread":
+        """Return the spread of an effect whose entries have so many times their prior sd."""
+        if self.terms == 1:
+            return replace(self, root=self.root * slack)
+        slack = pt.moveaxis(slack, self.axis, -1)
+        unit = None if self.unit is None else self.unit * slack
+        return replace(self, root=self.root * slack[..., None, :], unit=unit)
 
 
 def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
@@ -65,7 +73,8 @@ def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
             found := _cholesky(graph, slot, variables, later)
         ):
             terms, axis = slot.shape[found[1]], found[1]
-            yield Spread(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, False)
+            unit = pt.constant(np.ones(terms))
+            yield Spread(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, unit)
             continue
         if terms == 1 and graph.model.rvs_to_transforms[graph.free[slot.name]] is None:
             seen = _as_seen(graph, slot, variables, later)

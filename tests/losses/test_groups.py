@@ -133,6 +133,8 @@ def test_one_row_to_a_group_is_the_model_marginalised_by_hand(weight):
     np.testing.assert_allclose(found[1], sd, rtol=0.1)
     weights = gvi.observation_weights(idata)["study"]
     np.testing.assert_allclose(weights, gvi.observation_weights(exact)["y"], atol=0.03)
+    # Given mu and tau the studies are Normal, the odd ones too, so no funnel is left to cross.
+    assert idata.sample_stats["n_steps"].mean() < 4
 
 
 @pytest.mark.parametrize(
