@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.graph import Variable
 from pytensor.link.c.type import Generic
 
@@ -20,6 +21,9 @@ from pymc_gvi.graph.layout import Layout, Slot
 from pymc_gvi.objective.target import Target
 from pymc_gvi.sampling.tails import bent, fitted_bend, no_bend, unbent
 from pymc_gvi.structure.spreads import Spread
+
+#: The least spread, as a share of an effect's size, that double precision keeps apart from it.
+RESOLUTION = 1e-14
 
 
 class Noncentring:
@@ -196,6 +200,9 @@ def _effect(
         results.append(w / sd - shift if back else centre + scale * w)
         parts.append([c, s, w, sd])
         log_stretch += pt.log(sd * scale).sum()
+        # Effects that are rounded to their mean would seem to be at a far higher mode.
+        is_rounded = (sd * scale < RESOLUTION * abs(results[-1])).any()
+        log_stretch += disconnected_grad(pt.switch(is_rounded, -np.inf, 0.0))
     if spread.terms == 1:
         return results[0], log_stretch, [*parts[0], noise]
     like = pt.zeros_like(results[0])
