@@ -16,6 +16,7 @@ from pymc_gvi.sampling.bridge import log_mass
 from pymc_gvi.sampling.chains import DRAWS, LIMIT, ShortChains, obstacle
 from pymc_gvi.sampling.check import measured, unmixed
 from pymc_gvi.sampling.mixing import end_to_end, nested_rhat
+from pymc_gvi.sampling.necks import unreached
 from pymc_gvi.sampling.request import Request
 from pymc_gvi.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding
@@ -59,6 +60,8 @@ def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
         kind, cause = why_stopped(stop)
         faults = [Finding(kind, f"The chains that correct the fit were {cause}, so {what}.")]
         faults += [x for x in fit.verdict.findings if x.kind == "modes"]
+        if not fit.verdict.is_right:
+            fit = fit.judged(checked=f"none: the chains were {cause}")
         return _with_draws(fit, runs, shares, faults, request, rng)
     with untimed():
         # Measuring so large a q would take a good part of the time, and no draw comes from it.
@@ -67,6 +70,7 @@ def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
         fit = measured(fit, runs[0], rng)
         weighty = [x for x, share in zip(runs, shares, strict=True) if share > 0.01]
         faults = [unmixed(fit, x) for x in weighty if x.error > LIMIT][:1]
+        faults = faults or [*unreached(fit, runs[0])]
         faults += [_shared(fit, shares)] if weighty[1:] else []
         return _with_draws(fit, runs, shares, faults, request, rng)
 

@@ -16,6 +16,7 @@ from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz
+from pymc_gvi.objective.runtime import TimeUp
 from pymc_gvi.objective.target import Target
 from pymc_gvi.solvers.hamiltonian import Chains
 
@@ -312,6 +313,21 @@ def test_a_time_limit_returns_what_there_is(call):
     posterior = (found if call is gvi.sample else found.sample()).posterior
     assert posterior.attrs["findings"] == "time_limit"
     assert np.isfinite(posterior["tau"]).all()
+
+
+def test_chains_that_are_stopped_are_not_said_never_to_have_run(monkeypatch):
+    transition = Chains.transition
+
+    def until_late(chains):
+        if chains.transitions == 32:
+            raise TimeUp
+        return transition(chains)
+
+    monkeypatch.setattr(Chains, "transition", until_late)
+    with pytest.warns(gvi.ConvergenceWarning, match="may not have mixed"):
+        attrs = gvi.sample(model=schools(), random_seed=0).posterior.attrs
+    assert attrs["corrected"] == 1
+    assert attrs["checked"] == "none: the chains were stopped at the time limit"
 
 
 @pytest.mark.parametrize("name", ["sweep", "tune", "loo"])
