@@ -115,40 +115,40 @@ class GroupLoss:
         self, evidence: Evidence, anchor: np.ndarray
     ) -> tuple[Observation, Variable, Variable]:
         groups, layout, k = self.groups, self.graph.layout, self.groups.columns.shape[1]
-        population = _times(groups.scale, groups.mean[..., None])[..., 0]
-        mean, growth = population, np.zeros(1)
+        # With the groups on the last axis, NumPy's inner loops are long.
+        scale, own_root, prior_mean, effects, within, pooled = (
+            pt.moveaxis(x, 0, -1)
+            for x in (
+                *(groups.scale, groups.root, groups.mean, groups.effects),
+                *(evidence.covariances, evidence.pooled),
+            )
+        )
+        mean, growth = (scale * prior_mean).sum(axis=1), np.zeros(1)
         for slot in layout.continuous:
             change = slot.input.ravel() - evidence.centre[slot.columns]
-            if (drift := evidence.drift[..., slot.columns]).any():
+            if (drift := evidence.drift[..., slot.columns].swapaxes(0, 1)).any():
                 mean -= pt.dot(drift.reshape(-1, slot.size), change).reshape(drift.shape[:2])
             if (slopes := evidence.growth[:, slot.columns]).any():
                 growth = growth + pt.dot(slopes, change)
-        root = _times(groups.scale, groups.root)
-        between, within = (
-            _times(root, root.mT),
-            evidence.covariances * pt.exp(growth)[:, None, None],
-        )
+        root = (scale[:, :, None] * own_root).sum(axis=1)
+        between, within = (root[:, None] * root).sum(axis=2), within * pt.exp(growth)
 
-        distances, _ = _standardised(between + within, evidence.estimates - mean)
-        oddness = (distances / (ODD + 2 * k)) ** 4
+        gaps, cov = evidence.estimates.T - mean, between + within
+        oddness = (_standardised(cov, gaps, k)[0] / (ODD + 2 * k)) ** 4
         share = oddness / (1 + LEAST_PULL * oddness)
         # It must not shrink with the population's scale, or an odd group would be dragged to
         # where the Normal that stands for its rows no longer holds.
-        loose = between + share[:, None, None] * (between + evidence.pooled)
-        seen = _times(groups.scale, groups.effects[..., None])[..., 0] - population
-        usual = _solved(groups.root, groups.effects - groups.mean) + _standardised(between, seen)[1]
-        rest = pt.add(*_standardised(loose, seen)) - usual
-        rest -= pt.add(*_standardised(loose + within, evidence.estimates - mean))
-        ratios = evidence.pooled.diagonal(0, 1, 2) / pt.diagonal(root, 0, 1, 2) ** 2
+        loose = between + share * (between + pooled)
+        seen = (scale * (effects - prior_mean)).sum(axis=1)
+        rest = pt.add(*_standardised(loose, seen, k)) - pt.add(*_standardised(between, seen, k))
+        rest -= pt.add(*_standardised(loose + within, gaps, k))
+        ratios = pt.diagonal(pooled) / pt.diagonal(root) ** 2
         slack = pt.sqrt(1 + self.graph.observe([share], evidence.centre)[0][:, None] * (1 + ratios))
 
         if k == 1:
-            data, rv = (
-                evidence.estimates[:, 0],
-                pm.Normal.dist(mean[:, 0], pt.sqrt(between + within)[:, 0, 0]),
-            )
+            data, rv = evidence.estimates[:, 0], pm.Normal.dist(mean[0], pt.sqrt(cov[0, 0]))
         else:
-            data, rv = evidence.estimates, pm.MvNormal.dist(mean, between + within)
+            data, rv = evidence.estimates, pm.MvNormal.dist(mean.T, cov.T)
         value = pt.tensor(dtype="float64", shape=data.shape)
         study = Observation(self.name, rv, value, data, pm.logp(rv, value), 1.0, layout, anchor)
         return study, rest.sum() / 2, slack
@@ -188,17 +188,11 @@ def group_losses(
     return tuple(result)
 
 
-def _times(a: Variable, b: Variable) -> Variable:
-    """Multiply stacks of small matrices."""
-    return (a[..., None] * b[:, None]).sum(axis=2)
-
-
-def _solved(root: Variable, gaps: Variable) -> Variable:
-    """Return the squared length of each row of ``gaps`` in the units of its lower ``root``."""
-    return (pt.linalg.solve_triangular(root, gaps, lower=True, b_ndim=1) ** 2).sum(axis=1)
-
-
-def _standardised(cov: Variable, gaps: Variable) -> tuple[Variable, Variable]:
-    """Return the squared distances under each covariance, and its log determinant."""
-    root = pt.linalg.cholesky(cov)
-    return _solved(root, gaps), 2 * pt.log(pt.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
+def _standardised(cov: Variable, gaps: Variable, k: int) -> tuple[Variable, Variable]:
+    """Return each group's squared distance and log determinant, by eliminating its k terms."""
+    distance, log_size = gaps[0] ** 2 / (pivot := cov[0, 0]), pt.log(pivot)
+    if k == 1:
+        return distance, log_size
+    slopes = (column := cov[1:, 0]) / pivot
+    more = _standardised(cov[1:, 1:] - slopes[:, None] * column, gaps[1:] - slopes * gaps[0], k - 1)
+    return distance + more[0], log_size + more[1]

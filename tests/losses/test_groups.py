@@ -4,9 +4,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import pymc_gvi as gvi
+from pymc_gvi.objective.group_loss import _standardised
 
 BETA, SITES, ODD = gvi.BetaLoss(), 24, [3, 17]
 QUIET = {"random_seed": 0, "progressbar": False}
@@ -135,6 +136,18 @@ def test_one_row_to_a_group_is_the_model_marginalised_by_hand(weight):
     np.testing.assert_allclose(weights, gvi.observation_weights(exact)["y"], atol=0.03)
     # Given mu and tau the studies are Normal, the odd ones too, so no funnel is left to cross.
     assert idata.sample_stats["n_steps"].mean() < 4
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+def test_eliminating_a_groups_terms_gives_its_normal_density(k):
+    rng = np.random.default_rng(k)
+    roots, gaps = rng.normal(size=(5, k, k + 1)), rng.normal(size=(5, k))
+    covs = roots @ roots.mT
+    found = pt.add(*_standardised(pt.constant(covs.T), pt.constant(gaps.T), k))
+    logps = [stats.multivariate_normal(cov=x).logpdf(y) for x, y in zip(covs, gaps, strict=True)]
+    np.testing.assert_allclose(
+        -(found.eval(mode="FAST_COMPILE") + k * np.log(2 * np.pi)) / 2, logps
+    )
 
 
 @pytest.mark.parametrize(
