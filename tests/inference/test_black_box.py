@@ -140,3 +140,29 @@ def test_large_discrete_support_is_refused_with_advice(build):
     with pm.Model(), pytest.raises(gvi.GVIError, match=r"'k'.*Marginalise"):
         pm.Normal("y", build().sum(), 1, observed=[1.0])
         gvi.GVI()
+
+
+@pytest.mark.slow
+def test_an_ode_takes_few_solves_and_matches_its_closed_form(monkeypatch):
+    times, solves = np.arange(1, 21) / 2, []
+    y = 3 * np.exp(-0.4 * times) + np.random.default_rng(0).normal(0, 0.1, 20)
+    perform = pm.ode.DifferentialEquation.perform
+    monkeypatch.setattr(
+        pm.ode.DifferentialEquation, "perform", lambda *x: solves.append(perform(*x))
+    )
+    with pm.Model():
+        ode = pm.ode.DifferentialEquation(
+            lambda y, t, p: -p[0] * y[0], times, n_states=1, n_theta=1
+        )
+        path = ode(y0=[pm.LogNormal("first", 1, 1)], theta=[pm.LogNormal("rate", -1, 1)])
+        pm.Normal("y", path[:, 0], 0.1, observed=y)
+        posterior = gvi.sample(random_seed=0).posterior
+    rate, first = np.meshgrid(np.linspace(0.25, 0.55, 200), np.linspace(2, 4, 200))
+    logp = stats.norm(first[..., None] * np.exp(-rate[..., None] * times), 0.1).logpdf(y).sum(-1)
+    logp += stats.lognorm(1, 0, np.exp(-1)).logpdf(rate) + stats.lognorm(1, 0, np.e).logpdf(first)
+    for name, grid in (("rate", rate), ("first", first)):
+        mean = np.average(grid, weights=special.softmax(logp))
+        sd = np.average((grid - mean) ** 2, weights=special.softmax(logp)) ** 0.5
+        assert posterior[name].mean() == pytest.approx(mean, abs=0.15 * sd)
+        assert posterior[name].std() == pytest.approx(sd, rel=0.1)
+    assert 0 < len(solves) < 4000  # fewer than the draws
