@@ -162,7 +162,7 @@ class Concentration:
         # The restricted likelihood of a regression, which charges a fit for the rows it uses up.
         counts = masks.sum(axis=1)
         spare = np.maximum(counts - self.freedom, counts / 2)
-        means = np.where(masks, rows.logps(points), 0).sum(axis=1) / counts
+        means = np.where(masks, rows.logps(points).clip(max=rows.ceilings), 0).sum(axis=1) / counts
         scores = spare * (means - np.log(counts / spare) / 2)
         scores += strays.log_probabilities(rows, points, masks)
         distances, chosen = self.distances(points, masks), list[int]()

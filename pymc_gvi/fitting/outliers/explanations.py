@@ -71,7 +71,7 @@ def explain(fitter: Fitter, rows: Rows, q: Gaussian, centre: np.ndarray) -> Expl
         target, fitted = rows.counting(kept), kept
         optimum = finish(fitter.settle(target, q, steps=FEW_STEPS))
         q = optimum.q
-        found = Explanation.of(rows, q, fitter.draws(q))
+        found = Explanation.of(rows, q, draws := fitter.draws(q))
         if np.array_equal(kept := found.distances < NEAR, fitted):
             break
     if not rows.are_majorities(fitted[None])[0]:
@@ -80,5 +80,6 @@ def explain(fitter: Fitter, rows: Rows, q: Gaussian, centre: np.ndarray) -> Expl
     tail, centres = ~fitted & (found.distances < PULLING), np.stack([q.mean] * 2)
     options = strays.log_probabilities(rows, centres, np.stack([fitted, fitted | tail]))
     left_out = max(options[0], options[1] + rows.logps(centres[:1])[0, tail].sum())
-    evidence = left_out - fitter.value(target, q)
+    surplus = (rows.logps(draws) - rows.ceilings).clip(0).mean(axis=0)
+    evidence = left_out - fitter.value(target, q) - surplus[fitted].sum()
     return replace(found, evidence=evidence if np.isfinite(evidence) else -np.inf)

@@ -65,6 +65,23 @@ class Part:
     def is_count(self) -> bool:
         return is_discrete(self.robust.observations[self.name].rv)
 
+    @cached_property
+    def unit(self) -> float:
+        """The step of the grid that most of the values are rounded to, or 0 if there is none."""
+        if self.is_count:
+            return 1.0
+        values, counts = np.unique(self.term.data[self.rows], return_counts=True)
+        tied = values[counts > 1]
+        if len(tied) < 2 or self.width > 1 or atoms(self.robust.observations[self.name].rv):
+            return 0.0
+        steps = (values - tied[0]) / (unit := np.diff(tied).min())
+        return float(unit) * (np.average(abs(steps - steps.round()) < 0.01, weights=counts) > 0.5)
+
+    @property
+    def ceiling(self) -> float:
+        """The log density at which a rounded value has a probability of 1."""
+        return -np.log(self.unit) if self.unit else np.inf
+
     @property
     def has_one_peak(self) -> bool:
         """Whether a distance and a side tell where a value lies, as under a mixture they do not."""
@@ -178,6 +195,11 @@ class Rows:
     @property
     def size(self) -> int:
         return int(self._ends[-1])
+
+    @property
+    def ceilings(self) -> np.ndarray:
+        """Above these, an exact fit to rounded values would seem to explain them without limit."""
+        return np.repeat([x.ceiling for x in self.parts], np.diff(self._ends, prepend=0))
 
     @property
     def cost(self) -> int:
