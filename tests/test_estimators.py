@@ -32,7 +32,7 @@ def test_the_regressor_gives_least_squares_on_the_clean_rows():
     assert list(fitted.idata_.posterior["feature"].values) == ["intercept", "grams", "metres"]
 
 
-@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("classes", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_classifier_finds_the_true_probabilities(classes):
     rng = np.random.default_rng(0)
     x = rng.normal(50, 10, (1500, 1))

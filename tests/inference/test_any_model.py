@@ -27,7 +27,7 @@ def moments(idata, name):
     return draws.mean(("chain", "draw")).values, draws.std(("chain", "draw")).values
 
 
-@pytest.mark.parametrize("code", [-9999, 999999])
+@pytest.mark.parametrize("code", [-9999, pytest.param(999999, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("is_factory", [False, True])
 def test_a_code_in_a_predictor_has_no_say(code, is_factory):
     rng, found = np.random.default_rng(1), []
@@ -183,9 +183,8 @@ def test_a_check_in_a_branch_that_is_not_taken():
         np.testing.assert_allclose(moments(gvi.sample(**QUIET), "a"), [0.75, 0.5], atol=0.03)
 
 
-@pytest.mark.parametrize(
-    ("count", "kappa"), [pytest.param(30, 4, marks=pytest.mark.slow), (2, 0.7)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "kappa"), [(30, 4), (2, 0.7)])
 def test_a_direction_near_the_cut(count, kappa):
     y = np.angle(np.exp(1j * np.random.default_rng(0).vonmises(3.1, kappa, count)))
     with pm.Model():

@@ -112,7 +112,9 @@ LIKELIHOODS = {
 }
 
 
-@pytest.mark.parametrize("kind", [gvi.BetaLoss, gvi.GammaLoss])
+@pytest.mark.parametrize(
+    "kind", [gvi.BetaLoss, pytest.param(gvi.GammaLoss, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_fixed_weight_matches_the_gibbs_posterior_on_a_grid(name, kind):
     build, oracle = LIKELIHOODS[name]

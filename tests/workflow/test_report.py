@@ -63,7 +63,7 @@ def test_the_report_names_rows_as_text():
     assert gvi.report(idata).discounted["observed"][0] == 50
 
 
-@pytest.mark.parametrize("outliers", [0, 10])
+@pytest.mark.parametrize("outliers", [pytest.param(0, marks=pytest.mark.slow), 10])
 def test_the_rank_does_not_flatter_a_robust_fit(outliers):
     y = np.random.default_rng(0).standard_t(30, 1000) + 30 * (np.arange(1000) < outliers)
     with pm.Model():
@@ -100,7 +100,10 @@ def test_conflict_follows_the_tails_and_the_ties_of_a_prior():
     assert conflict["cuts[0]"] < -3
 
 
-@pytest.mark.parametrize("divergence", [gvi.KL(), gvi.Doubt(), {"p": gvi.Renyi(0.5)}])
+@pytest.mark.parametrize(
+    "divergence",
+    [gvi.KL(), pytest.param(gvi.Doubt(), marks=pytest.mark.slow), {"p": gvi.Renyi(0.5)}],
+)
 def test_the_data_alone_give_the_maximum_likelihood_estimate(divergence):
     y = np.random.default_rng(0).normal(3, 2, 12)
     with pm.Model():
