@@ -240,12 +240,13 @@ def test_a_missing_value_code_does_not_reach_a_robust_fit_through_the_prior(nois
 
 
 @pytest.mark.slow
-def test_tied_scores_keep_a_code_out_of_the_prior_and_warn_of_a_collapse():
+def test_tied_scores_keep_a_code_out_of_the_prior_and_their_noise():
     groups = np.eye(4)[np.arange(100) % 4]
     y = np.round(groups @ [1, 2, 3, 4] + np.random.default_rng(0).normal(0, 0.45, 100))
-    with pytest.warns(gvi.ConvergenceWarning, match="'sigma2' collapsed"):
-        model = models.hierarchical_regression(groups, y)
-        gvi.fit(model=model, loss=gvi.BetaLoss(1.25), random_seed=0)
+    model = models.hierarchical_regression(groups, y)
+    posterior = gvi.sample(model=model, loss=gvi.BetaLoss(1.25), random_seed=0).posterior
+    noise = np.sqrt(np.linalg.lstsq(groups, y)[1][0] / 96)
+    assert np.sqrt(posterior["sigma2"].median()) == pytest.approx(noise, rel=0.15)
     y[:3] = 9999
     assert gvi.conjugate.full_bayes(groups, y).sigma2_prior.median() < 10
 
