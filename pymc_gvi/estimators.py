@@ -22,7 +22,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from pymc_gvi.adapters.entry import sample
+from pymc_gvi.api.entry import sample
 from pymc_gvi.errors import GVIError
 from pymc_gvi.features import Identity
 from pymc_gvi.inputs import as_pandas, row_index

@@ -6,6 +6,7 @@ import inspect
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from itertools import takewhile
 from pathlib import Path
 
@@ -14,27 +15,28 @@ import pytest
 
 import pymc_gvi as gvi
 from pymc_gvi import errors, estimators
-from pymc_gvi.planning.plan import Plan, Stage
+from pymc_gvi.inference.plan import Plan, Stage
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 LAYERS = [
     {"plots", "estimators"},
     {"workflow"},
-    {"adapters"},
-    {"planning"},
-    {"storage", "checks"},
-    {"sampling"},
-    {"fitting"},
-    {"objective"},
+    {"api", "models"},
+    {"inference"},
+    {"inference.judge"},
+    {"inference.draw"},
+    {"inference.refine"},
+    {"inference.locate"},
+    {"inference.shifts"},
+    {"inference.fit"},
+    {"inference.objective"},
+    {"inference.request", "inference.runtime"},
     {"losses", "divergences", "families"},
-    {"structure"},
     {"graph"},
-    {"execute", "models"},
     {"conjugate"},
     {"features"},
     {"axes"},
-    {"inputs", "solvers", "bambi_models", "spreads", "times"},
-    {"builders"},
+    {"numerics", "inputs", "spreads", "times"},
     {"compat", "verdict"},
     {"errors", "version"},
 ]
@@ -108,15 +110,37 @@ def test_a_break_in_the_interface_is_caught(new):
     assert not still_serves(arguments("f(a, b=1)")[1], arguments(new)[1])
 
 
-def test_imports_point_down_the_layers():
-    depth = {part: i for i, layer in enumerate(LAYERS) for part in layer}
+def imports():
+    """Map each module of the package to those that it imports, even for type hints alone."""
     root = Path(gvi.__file__).parent
-    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
-        part = path.relative_to(root).parts[0].removesuffix(".py")
+    paths = set(root.rglob("*.py")) - {root / "__init__.py"}
+    modules = {".".join(x.relative_to(root).with_suffix("").parts): x for x in paths}
+    modules = {name.removesuffix(".__init__"): x for name, x in modules.items()}
+    found = {name: set() for name in modules}
+    for name, path in modules.items():
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("pymc_gvi"):
-                for other in node.module.split(".")[1:2] or [x.name for x in node.names]:
-                    assert other == part or depth[other] > depth[part], (path, other)
+                parent = node.module.split(".")[1:]
+                for child in (".".join([*parent, x.name]) for x in node.names):
+                    found[name].add(child if child in modules else ".".join(parent))
+    return found
+
+
+def test_imports_point_down_the_layers():
+    depth = {part: i for i, layer in enumerate(LAYERS) for part in layer}
+
+    def part(module):
+        return max((x for x in depth if f"{module}.".startswith(f"{x}.")), key=len)
+
+    for module, others in imports().items():
+        for other in others:
+            is_below = depth[part(other)] > depth[part(module)]
+            assert is_below or part(other) == part(module), (module, other)
+
+
+def test_imports_make_no_circle():
+    modules = imports()
+    assert set(TopologicalSorter(modules).static_order()) == set(modules)
 
 
 @pytest.mark.slow

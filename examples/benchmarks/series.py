@@ -13,7 +13,7 @@ import time
 import numpy as np
 import pymc as pm
 
-from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.api.preparation import Choices, prepare
 
 
 def walk(size, rng):

@@ -39,7 +39,7 @@ def sampler(method):
 
     quiet = {"progressbar": False, "random_seed": 0}
     if method == "GVI without JAX":
-        mock.patch("pymc_gvi.sampling.compiled.find_spec", return_value=None).start()
+        mock.patch("pymc_gvi.inference.draw.compiled.find_spec", return_value=None).start()
     if method.startswith("GVI"):
         import pymc_gvi
 

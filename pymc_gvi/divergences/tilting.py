@@ -14,8 +14,8 @@ from scipy import special
 
 from pymc_gvi.divergences.marginal import Marginal
 from pymc_gvi.graph.prior import Prior
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
-from pymc_gvi.solvers.newton import newton
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.newton import newton
 
 LOG_2PI = np.log(2 * np.pi)
 

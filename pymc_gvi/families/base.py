@@ -10,8 +10,8 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.graph.layout import Layout
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
-from pymc_gvi.structure.roles import Structure
+from pymc_gvi.graph.structure.roles import Structure
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
 
 Params = dict[str, np.ndarray]
 Symbols = Mapping[str, Variable]

@@ -9,8 +9,8 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families.base import BoundFamily, Context
 from pymc_gvi.families.conditional_density import BoundConditional
 from pymc_gvi.families.family import Family
-from pymc_gvi.solvers.gaussian import Pattern
-from pymc_gvi.structure.coupling import by_confounding, find_blocks
+from pymc_gvi.graph.structure.coupling import by_confounding, find_blocks
+from pymc_gvi.numerics.solvers.gaussian import Pattern
 
 #: The most coordinates that are not local.
 MAX_GLOBAL = 1000

@@ -19,8 +19,8 @@ from pymc_gvi.families.base import (
     step_triangle,
     triangle,
 )
-from pymc_gvi.solvers.centring import pinned_shares
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.centring import pinned_shares
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
 
 #: The means of sqrt(1 + e^2) and of sqrt(1 + arcsinh(e)^2), for a standard Normal e.
 MEAN_HYPOT, MEAN_ANGLE_HYPOT = 1.3545, 1.25

@@ -11,8 +11,8 @@ from pytensor.graph import Variable
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families.base import LOG_2PI, BoundFamily, Context, Params, Symbols
 from pymc_gvi.families.functions import FamilyFunctions
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
-from pymc_gvi.solvers.lbfgs import lbfgs
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.lbfgs import lbfgs
 
 #: The most parameters for which steps can be scaled by an estimate of the Fisher information.
 MAX_GENERAL_PARAMETERS = 600

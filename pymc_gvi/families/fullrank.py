@@ -20,7 +20,7 @@ from pymc_gvi.families.base import (
     triangle,
 )
 from pymc_gvi.families.family import Family
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
 
 MAX_SIZE = 2000
 

@@ -9,10 +9,10 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.link.c.type import Generic
 
-from pymc_gvi.execute.callback import Callback
-from pymc_gvi.execute.interpreter import Program
 from pymc_gvi.families.base import BoundFamily, Params
-from pymc_gvi.solvers.hamiltonian import Force, Potential
+from pymc_gvi.numerics.execute.callback import Callback
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.solvers.hamiltonian import Force, Potential
 
 Moments = tuple[np.ndarray, np.ndarray]
 

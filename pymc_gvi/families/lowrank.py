@@ -10,7 +10,7 @@ from pymc_gvi.errors import check_count
 from pymc_gvi.families.base import LOG_2PI, BoundFamily, Context, Params, Symbols, solve_lower
 from pymc_gvi.families.family import Family
 from pymc_gvi.families.meanfield import conditional_sd
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
 
 
 @dataclass(frozen=True)

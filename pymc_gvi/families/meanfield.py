@@ -8,7 +8,7 @@ from pytensor.graph import Variable
 
 from pymc_gvi.families.base import LOG_2PI, BoundFamily, Context, Params, Symbols
 from pymc_gvi.families.family import Family
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
 
 
 @dataclass(frozen=True)

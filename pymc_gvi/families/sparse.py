@@ -7,12 +7,12 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.triangular import elimination
 from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.family import Family
 from pymc_gvi.families.sparse_density import BoundSparse, differences
-from pymc_gvi.structure.coupling import MAX_BLOCK, MAX_DENSE
-from pymc_gvi.structure.sparsity import MAX_NEIGHBOURS, Gradient, find_pattern
+from pymc_gvi.graph.structure.coupling import MAX_BLOCK, MAX_DENSE
+from pymc_gvi.graph.structure.sparsity import MAX_NEIGHBOURS, Gradient, find_pattern
+from pymc_gvi.numerics.execute.triangular import elimination
 
 #: The most hyperparameters. The time of a fit grows with the square of their number.
 MAX_HYPER = 16

@@ -10,9 +10,9 @@ from pytensor.graph import Variable
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from pymc_gvi.execute.triangular import Triangle
 from pymc_gvi.families.base import LOG_2PI, BoundFamily, Params, Symbols, solve_lower, triangle
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.execute.triangular import Triangle
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
 
 #: The degree of the polynomials by which the means follow each hyperparameter.
 DEGREE = 4
@@ -40,7 +40,7 @@ class BoundSparse(BoundFamily):
     is_scale
         For each hyperparameter, whether it is the log or logit of a bounded variable.
     sites, kinds, pairs
-        As in :class:`~pymc_gvi.structure.sparsity.HessianProbe`.
+        As in :class:`~pymc_gvi.graph.structure.sparsity.HessianProbe`.
     fill
         The rows and the columns of the entries of L.
     before, weights

@@ -2,7 +2,6 @@
 
 import itertools
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
@@ -10,12 +9,10 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.execute.interpreter import evaluate
-from pymc_gvi.execute.rewrites import depends_on
 from pymc_gvi.graph.distributions import CUSTOM, MIXTURES, base_of, is_a, is_truncated
-
-if TYPE_CHECKING:
-    from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.snapshot import Snapshot
+from pymc_gvi.numerics.execute.interpreter import evaluate
+from pymc_gvi.numerics.execute.rewrites import depends_on
 
 MAX_STATES = 2048
 _ADVICE = (
@@ -24,7 +21,7 @@ _ADVICE = (
 )
 
 
-def joint_states(graph: "ModelGraph") -> np.ndarray:
+def joint_states(graph: Snapshot) -> np.ndarray:
     """Return one row for each state. With no discrete variable, that is one empty row."""
     slots = [slot for slot in graph.layout if slot.discrete]
     supports = [support_of(graph, graph.free[slot.name], slot.name) for slot in slots]
@@ -38,7 +35,7 @@ def joint_states(graph: "ModelGraph") -> np.ndarray:
     return np.array(list(itertools.product(*axes)), dtype=float)
 
 
-def support_of(graph: "ModelGraph", rv: Variable, name: str) -> range:
+def support_of(graph: Snapshot, rv: Variable, name: str) -> range:
     ends = graph.express([pt.as_tensor(x) for x in _bounds(graph, rv)])
     if not depends_on(ends, [slot.input for slot in graph.layout]):
         lower, upper = evaluate(ends)
@@ -50,7 +47,7 @@ def support_of(graph: "ModelGraph", rv: Variable, name: str) -> range:
     )
 
 
-def _bounds(graph: "ModelGraph", rv: Variable) -> list[Variable | float]:
+def _bounds(graph: Snapshot, rv: Variable) -> list[Variable | float]:
     """Return the least and the greatest value, or an infinity where that is not known."""
     op = rv.owner.op
     if is_a(rv, pm.Bernoulli):

@@ -20,7 +20,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 
 from pymc_gvi.compat import HurdleRV
-from pymc_gvi.execute.rewrites import is_elementwise
+from pymc_gvi.numerics.execute.rewrites import is_elementwise
 
 MIXTURES = (MixtureRV, HurdleRV)
 CUSTOM = (CustomDistRV, CustomSymbolicDistRV)

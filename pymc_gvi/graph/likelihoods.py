@@ -1,37 +1,28 @@
 """Read an observed variable as rows, each with a distribution, a log density and a count."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.data import MinibatchOp
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
-from pytensor.graph import Variable, ancestors
-from pytensor.tensor import TensorType
+from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.interpreter import evaluate
-from pymc_gvi.execute.rewrites import depends_on, substitute
 from pymc_gvi.graph.censoring import imputed_limits, lacks_limits
 from pymc_gvi.graph.discrete import support_of
 from pymc_gvi.graph.distributions import as_distribution, base_of, kind
 from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.snapshot import Snapshot, minibatches, not_random
 from pymc_gvi.graph.steps import as_series
-from pymc_gvi.inputs import Columns, as_matrix, by_variable
-
-if TYPE_CHECKING:
-    from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.numerics.execute.interpreter import evaluate
+from pymc_gvi.numerics.execute.rewrites import depends_on, substitute
 
 
-def observation_of(graph: "ModelGraph", rv: Variable) -> Observation:
+def observation_of(graph: Snapshot, rv: Variable) -> Observation:
     name, observed = rv.name, graph.model.rvs_to_values[rv]
     data, scale = graph.data_of(observed), 1.0
     if not np.isfinite(data).all():
@@ -64,28 +55,7 @@ def observation_of(graph: "ModelGraph", rv: Variable) -> Observation:
     return found
 
 
-def counts_of(graph: "ModelGraph", sample_weight: Any) -> dict[str, np.ndarray]:
-    """Check ``sample_weight``, and return it by variable in the order of the rows."""
-    found, result = graph.observations, {}
-    named = sample_weight if isinstance(sample_weight, dict) else dict.fromkeys(found)
-    if not named:
-        raise GVIError("sample_weight has no observed variable to count the rows of.")
-    if lacking := [name for name in named if name not in found or not found[name].logp.ndim]:
-        raise GVIError(
-            f"sample_weight counts the rows of an observed variable, and {lacking[0]!r} is none, "
-            "or is one row. Pass a dict with the names of those that have rows."
-        )
-    sizes = {name: len(found[name].evaluate([found[name].logp])[0][0]) for name in named}
-    rows = {name: graph.row_labels(name, size) for name, size in sizes.items()}
-    for name, column in by_variable("sample_weight", sample_weight, rows).items():
-        counts = as_matrix("sample_weight", column, Columns(1))[0].ravel()
-        if counts.min() < 0 or not counts.any():
-            raise GVIError(f"sample_weight is negative or all zero for {name!r}. Pass counts.")
-        result[name] = counts
-    return result
-
-
-def _with_density(graph: "ModelGraph", rv: Variable, found: Observation) -> Observation:
+def _with_density(graph: Snapshot, rv: Variable, found: Observation) -> Observation:
     # A copy of the node, since the variable itself would be replaced by its data.
     own = rv.owner.clone().outputs[rv.index]
     own = (
@@ -117,7 +87,7 @@ def _inlined(rv: Variable) -> list[Variable]:
     return substitute(op.inner_outputs, given, resizes=True)
 
 
-def _as_mixture(graph: "ModelGraph", rv: Variable, shape: tuple[int, ...]) -> Variable | None:
+def _as_mixture(graph: Snapshot, rv: Variable, shape: tuple[int, ...]) -> Variable | None:
     """Read what ``pymc_extras.marginalize`` made as a mixture, if each row had its own label."""
     op = rv.owner.op
     if not kind(rv).startswith("MarginalFinite") or list(op.dims_connections) != [
@@ -153,22 +123,3 @@ def _missing_limits(rv: Variable, found: Observation) -> list[np.ndarray | None]
             bound, is_changed = sign * imputed_limits(data, upper), True
         limits.append(None if np.isinf(bound).all() else bound)
     return limits * is_changed
-
-
-def minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:
-    """Map each minibatch in the graphs to the data that it is drawn from."""
-    return {
-        x: x.owner.inputs[x.index]
-        for x in ancestors(graphs)
-        if x.owner and isinstance(x.owner.op, MinibatchOp) and isinstance(x.type, TensorType)
-    }
-
-
-def not_random(name: str, logp: Variable) -> Variable:
-    shapes = [x for x in ancestors([logp]) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    if any(isinstance(x.type, RandomType) for x in ancestors([logp], blockers=shapes)):
-        raise GVIError(
-            f"The log density of {name!r} is itself random, as a Simulator's is. GVI needs one "
-            "that it can evaluate: use pm.sample_smc for this model."
-        )
-    return logp

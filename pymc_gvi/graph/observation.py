@@ -10,9 +10,9 @@ from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.interpreter import simulate
-from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.graph.layout import Layout
+from pymc_gvi.numerics.execute.interpreter import simulate
+from pymc_gvi.numerics.execute.rewrites import split_checks
 
 
 @dataclass(eq=False)

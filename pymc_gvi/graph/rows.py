@@ -19,7 +19,7 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
-from pymc_gvi.execute.interpreter import Program, evaluate
+from pymc_gvi.numerics.execute.interpreter import Program, evaluate
 
 Rows = slice | np.ndarray
 ALL_ROWS = slice(None)

@@ -13,9 +13,12 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Variable, ancestors
 
-from pymc_gvi.execute.backend import Function, build
-from pymc_gvi.execute.interpreter import Program
-from pymc_gvi.execute.rewrites import (
+from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
+from pymc_gvi.numerics.execute.backend import Function, build
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.execute.rewrites import (
     by_value,
     is_elementwise,
     merge_branches,
@@ -24,9 +27,6 @@ from pymc_gvi.execute.rewrites import (
     substitute,
     with_gradient,
 )
-from pymc_gvi.graph.layout import Layout
-from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
 
 #: Elements in the largest array of a chunk. At this size the arrays stay in the processor's cache.
 CHUNK_ELEMENTS = 2**16

@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, check_number, quoted
-from pymc_gvi.execute.rewrites import by_value
 from pymc_gvi.graph.observation import Observation
+from pymc_gvi.numerics.execute.rewrites import by_value
 
 Weight = float | Literal["auto"]
 

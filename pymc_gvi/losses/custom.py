@@ -10,10 +10,10 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Apply, Op, Variable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.graph.distributions import parameters
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.base import Loss, Weight
+from pymc_gvi.numerics.execute.rewrites import split_checks
 
 
 @dataclass(frozen=True)

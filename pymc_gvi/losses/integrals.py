@@ -8,8 +8,6 @@ from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.random_kernels import sampler
-from pymc_gvi.execute.rewrites import depends_on
 from pymc_gvi.graph.distributions import (
     MIXTURES,
     atoms,
@@ -24,6 +22,8 @@ from pymc_gvi.graph.rows import ALL_ROWS, Rows
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses.closed_forms import closed_form
 from pymc_gvi.losses.quadrature import Quadrature, atom_masses
+from pymc_gvi.numerics.execute.random_kernels import sampler
+from pymc_gvi.numerics.execute.rewrites import depends_on
 
 #: A Binomial with at most this many trials is summed term by term.
 MAX_TRIALS = 40

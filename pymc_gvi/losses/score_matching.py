@@ -8,11 +8,11 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, check_number
-from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.graph.distributions import atoms, is_discrete, kind
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.base import Loss, Weight
 from pymc_gvi.losses.quadrature import Quadrature
+from pymc_gvi.numerics.execute.rewrites import split_checks
 
 
 @dataclass(frozen=True)

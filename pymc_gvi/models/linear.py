@@ -14,9 +14,9 @@ from pymc_gvi.conjugate.hyperpriors import as_shape_and_scale, default_priors, l
 from pymc_gvi.conjugate.spectrum import Spectrum
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.features import FeatureMap, fit_features
+from pymc_gvi.graph.table import model_with_table
 from pymc_gvi.inputs import Columns, as_data, as_mean, as_root, row_index
 from pymc_gvi.models.scaling import Scaling, warn_if_crushed
-from pymc_gvi.models.table import model_with_table
 
 __all__ = ["hierarchical_regression", "linear_regression", "nig_regression"]
 

@@ -10,8 +10,8 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.table import model_with_table
 from pymc_gvi.inputs import Columns, as_data, row_index
-from pymc_gvi.models.table import model_with_table
 
 Task: TypeAlias = Literal["regression", "classification"]
 

@@ -11,10 +11,10 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
-from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.api.bambi_models import in_pymc_terms
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.objective.labels import entry_labels
+from pymc_gvi.graph.labels import entry_labels
 from pymc_gvi.workflow import importance, marginal
 from pymc_gvi.workflow.draws import (
     Fits,

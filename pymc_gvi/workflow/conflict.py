@@ -12,21 +12,21 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import Ordered
 from scipy import stats
 
-from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.api.bambi_models import in_pymc_terms
+from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences.block import Factor
-from pymc_gvi.execute.rewrites import split_checks
-from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.gaussian_fitter import GaussianFitter, finish
-from pymc_gvi.fitting.sparse_fitter import SparseFitter
+from pymc_gvi.graph.labels import entry_labels, labelled
 from pymc_gvi.graph.layout import Slot
-from pymc_gvi.graph.model import MAY_BE_FLAT
 from pymc_gvi.graph.prior import Prior
-from pymc_gvi.objective.labels import entry_labels, labelled
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.solvers.gaussian import Gaussian
-from pymc_gvi.solvers.newton import newton
-from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.graph.snapshot import MAY_BE_FLAT
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter, finish
+from pymc_gvi.inference.locate.sparse_fitter import SparseFitter
+from pymc_gvi.inference.runtime import fit_settings
+from pymc_gvi.numerics.execute.rewrites import split_checks
+from pymc_gvi.numerics.solvers.gaussian import Gaussian
+from pymc_gvi.numerics.solvers.newton import newton
 from pymc_gvi.workflow.draws import own_thetas, posterior_of, varying_sd
 
 #: A prior and the data conflict if they lie this many sds of their difference apart.

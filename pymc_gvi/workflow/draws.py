@@ -8,14 +8,14 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_gvi.api.drawing import drawn
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.models.table import with_row_labels
-from pymc_gvi.objective.labels import entry_labels
-from pymc_gvi.planning.drawing import drawn
-from pymc_gvi.sampling.request import Request
-from pymc_gvi.sampling.sandwich import DRAWS
+from pymc_gvi.graph.labels import entry_labels
+from pymc_gvi.graph.table import with_row_labels
+from pymc_gvi.inference.draw.request import Request
+from pymc_gvi.inference.draw.sandwich import DRAWS
+from pymc_gvi.inference.fit import Fit
 
 Names: TypeAlias = str | Sequence[str] | None
 Fits: TypeAlias = Mapping[Any, ArviZData]

@@ -14,10 +14,10 @@ from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorType
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.interpreter import simulate
-from pymc_gvi.execute.rewrites import by_value, split_checks, substitute, with_dims_of
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.steps import Series, as_series
+from pymc_gvi.numerics.execute.interpreter import simulate
+from pymc_gvi.numerics.execute.rewrites import by_value, split_checks, substitute, with_dims_of
 from pymc_gvi.workflow.draws import stacked, template
 from pymc_gvi.workflow.forecast import steps_of
 from pymc_gvi.workflow.new_data import NewData, dims_of

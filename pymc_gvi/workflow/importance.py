@@ -11,15 +11,15 @@ import xarray as xr
 from pymc.util import RandomState
 from scipy import special
 
+from pymc_gvi.api.drawing import draw
+from pymc_gvi.api.storage import record
+from pymc_gvi.api.storage.groups import pointwise_groups
+from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData, as_generator, from_arviz, smooth_weights
 from pymc_gvi.conjugate.draws import EXACT
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.objective.labels import labelled
-from pymc_gvi.planning.drawing import draw
-from pymc_gvi.sampling.request import Request
-from pymc_gvi.storage import record
-from pymc_gvi.storage.groups import pointwise_groups
-from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.graph.labels import labelled
+from pymc_gvi.inference.draw.request import Request
 from pymc_gvi.workflow.draws import posterior_of, stacked
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData

@@ -8,12 +8,12 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from pymc_gvi.api.drawing import drawn
 from pymc_gvi.errors import GVIError
-from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.objective.labels import labelled
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.drawing import drawn
-from pymc_gvi.sampling.request import Request
+from pymc_gvi.graph.labels import labelled
+from pymc_gvi.inference.draw.request import Request
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.workflow.folds import Folds
 from pymc_gvi.workflow.parallel import run_each, warn_of
 from pymc_gvi.workflow.refits import refit

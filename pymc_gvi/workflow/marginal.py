@@ -8,22 +8,22 @@ import pymc as pm
 from pymc.util import RandomState
 from scipy import special, stats
 
-from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.api.bambi_models import in_pymc_terms
+from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.divergences.block import Factor
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.gaussian_fitter import finish
 from pymc_gvi.graph.distributions import is_a
 from pymc_gvi.graph.prior import Prior
+from pymc_gvi.inference.draw.bridge import log_mass
+from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
+from pymc_gvi.inference.draw.check import unmixed
+from pymc_gvi.inference.draw.correction import explore
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.locate.gaussian_fitter import finish
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.losses import LogLoss
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.sampling.bridge import log_mass
-from pymc_gvi.sampling.chains import DRAWS, LIMIT, ShortChains, obstacle
-from pymc_gvi.sampling.check import unmixed
-from pymc_gvi.sampling.correction import explore
-from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.verdict import warn_of_each
 from pymc_gvi.workflow.importance import saved_fit
 

@@ -9,7 +9,7 @@ from pymc.util import RandomState
 
 from pymc_gvi.compat import as_generator
 from pymc_gvi.errors import ConvergenceWarning, GVIError, import_extra
-from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.inference.runtime import fit_settings
 
 
 def check_client(client: Any) -> None:

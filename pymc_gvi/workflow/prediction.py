@@ -15,16 +15,16 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
-from pymc_gvi.bambi_models import in_pymc_terms, is_bambi
+from pymc_gvi.api.bambi_models import in_pymc_terms, is_bambi
+from pymc_gvi.api.storage.groups import MAX_ELEMENTS
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.execute.interpreter import simulate
-from pymc_gvi.execute.rewrites import by_value
+from pymc_gvi.graph.labels import labelled
+from pymc_gvi.graph.table import with_row_labels
+from pymc_gvi.inference.objective.data import LOW_WEIGHT
 from pymc_gvi.inputs import as_pandas
-from pymc_gvi.models.table import with_row_labels
-from pymc_gvi.objective.data import LOW_WEIGHT
-from pymc_gvi.objective.labels import labelled
-from pymc_gvi.storage.groups import MAX_ELEMENTS
+from pymc_gvi.numerics.execute.interpreter import simulate
+from pymc_gvi.numerics.execute.rewrites import by_value
 from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.fitting.stages.start import continuing
 from pymc_gvi.graph.term import Gradient, Term
-from pymc_gvi.objective.choices import DivergenceChoice, LossChoice
-from pymc_gvi.objective.data import LocalData, Numbers
-from pymc_gvi.planning.plan import Search
-from pymc_gvi.planning.run import Run
-from pymc_gvi.sampling.request import Checks
-from pymc_gvi.solvers.lbfgs import lbfgs
+from pymc_gvi.inference.draw.request import Checks
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.locate.start import continuing
+from pymc_gvi.inference.objective.choices import DivergenceChoice, LossChoice
+from pymc_gvi.inference.objective.data import LocalData, Numbers
+from pymc_gvi.inference.plan import Search
+from pymc_gvi.inference.run import Run
+from pymc_gvi.numerics.solvers.lbfgs import lbfgs
 
 #: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.
 FINE_TOLERANCE = 1e-4

@@ -14,17 +14,17 @@ from pymc.util import RandomState
 from pytensor.graph import ancestors
 from pytensor.tensor.random.type import RandomType
 
-from pymc_gvi.bambi_models import as_reported, in_pymc_terms, is_bambi, reported_names
+from pymc_gvi.api.bambi_models import as_reported, in_pymc_terms, is_bambi, reported_names
+from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
-from pymc_gvi.execute.interpreter import Program
-from pymc_gvi.execute.rewrites import split_checks
-from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.term import Term
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inputs import Columns, as_matrix
-from pymc_gvi.objective.labels import labelled
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.execute.rewrites import split_checks
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import (
     Names,

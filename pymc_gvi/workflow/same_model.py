@@ -7,7 +7,7 @@ import xarray as xr
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.models.table import learnt_from
+from pymc_gvi.graph.table import learnt_from
 from pymc_gvi.workflow.draws import posterior_of
 
 

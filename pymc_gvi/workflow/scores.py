@@ -12,15 +12,15 @@ from numpy.typing import ArrayLike
 from pymc.util import RandomState
 from scipy import special
 
-from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.api.bambi_models import in_pymc_terms
+from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData, Scores, from_arviz, to_arviz, to_scores
 from pymc_gvi.errors import GVIError, check_number
-from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.graph.labels import entry_labels
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.objective.labels import entry_labels
-from pymc_gvi.sampling.importance import MAX_PARETO_K
-from pymc_gvi.storage.restoring import restore_fit
+from pymc_gvi.inference.draw.importance import MAX_PARETO_K
+from pymc_gvi.inference.fit import Fit
 from pymc_gvi.workflow import importance, kfold
 from pymc_gvi.workflow.draws import (
     Names,

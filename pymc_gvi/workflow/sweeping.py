@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
-from pymc_gvi.adapters.preparation import Choices, prepare
+from pymc_gvi.api.drawing import check_request, draw
+from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.storage.record import findings_of
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.inference.draw.request import Checks, Request
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.objective.choices import check_kinds
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
-from pymc_gvi.objective.choices import check_kinds
-from pymc_gvi.planning.drawing import check_request, draw
-from pymc_gvi.sampling.request import Checks, Request
-from pymc_gvi.storage.record import findings_of
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
 from pymc_gvi.workflow.refits import refit

@@ -19,8 +19,8 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_gvi import compat
 from pymc_gvi.errors import GVIError
-from pymc_gvi.execute.interpreter import Program
-from pymc_gvi.execute.rewrites import by_value
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.execute.rewrites import by_value
 from pymc_gvi.workflow.forward import Forward, as_text
 from pymc_gvi.workflow.new_data import NewData, dims_of
 

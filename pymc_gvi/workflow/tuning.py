@@ -13,9 +13,9 @@ from scipy import special
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_number
-from pymc_gvi.fitting.fit import Fit
 from pymc_gvi.graph.distributions import is_discrete
-from pymc_gvi.objective.choices import LossChoice
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.objective.choices import LossChoice
 from pymc_gvi.workflow.draws import Names, select
 from pymc_gvi.workflow.parallel import check_client, shared_seed, warn_of
 from pymc_gvi.workflow.proper import even_log_density, proper_scores

@@ -12,16 +12,16 @@ import xarray as xr
 from pymc.util import RandomState
 from scipy import special
 
-from pymc_gvi.adapters.entry import sample
-from pymc_gvi.bambi_models import in_pymc_terms
+from pymc_gvi.api.bambi_models import in_pymc_terms
+from pymc_gvi.api.entry import sample
+from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError, quoted
+from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.steps import as_series
+from pymc_gvi.inference.objective.data import LOW_WEIGHT
 from pymc_gvi.inputs import as_matrix, as_pandas, check_same_order, in_order_of, row_index
-from pymc_gvi.objective.data import LOW_WEIGHT
-from pymc_gvi.objective.labels import labelled
-from pymc_gvi.storage import record
 from pymc_gvi.times import as_times
 from pymc_gvi.verdict import warn_of_each
 from pymc_gvi.workflow.draws import SAMPLE_DIMS, posterior_of, stacked, template

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz, to_arviz
 from pymc_gvi.families.base import LOG_2PI, Form
-from pymc_gvi.solvers.gaussian import Pattern
+from pymc_gvi.numerics.solvers.gaussian import Pattern
 
 SIGMA = np.array([1.0, 1.1, 1.2])
 Y = np.random.default_rng(0).normal([0, 1, 2], SIGMA, (20, 3))

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pymc_gvi as gvi
-from pymc_gvi.execute.interpreter import evaluate
+from pymc_gvi.numerics.execute.interpreter import evaluate
 
 
 @dataclass(frozen=True)

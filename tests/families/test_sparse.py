@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.adapters.opvi import read_fit
+from pymc_gvi.api.opvi import read_fit
 
 N, SIDE, NOISE = 64, 8, 0.5
 TIMES, PLACES = np.arange(N), np.indices((SIDE, SIDE)).reshape(2, -1).T

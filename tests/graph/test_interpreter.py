@@ -7,9 +7,9 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pymc_gvi.execute.interpreter import CALLS_TO_SPECIALISE, Program
-from pymc_gvi.execute.rewrites import stabilise
 from pymc_gvi.graph.rows import RowSlicer
+from pymc_gvi.numerics.execute.interpreter import CALLS_TO_SPECIALISE, Program
+from pymc_gvi.numerics.execute.rewrites import stabilise
 
 RNG = np.random.default_rng(0)
 X, INDEX = RNG.normal(size=(7, 4)), np.array([0, 2, 2, 1, 0, 2, 1])

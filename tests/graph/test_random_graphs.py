@@ -6,8 +6,8 @@ import pytensor.tensor as pt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pymc_gvi.execute.interpreter import CALLS_TO_SPECIALISE, Program
 from pymc_gvi.graph.rows import RowSlicer
+from pymc_gvi.numerics.execute.interpreter import CALLS_TO_SPECIALISE, Program
 
 ROWS = 5
 DATA = np.random.default_rng(0).normal(size=(ROWS, 3))

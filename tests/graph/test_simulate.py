@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
-from pymc_gvi.execute.interpreter import simulate
+from pymc_gvi.numerics.execute.interpreter import simulate
 
 ROWS, DRAWS = np.array([1.0, 2.0, 3.0]), np.linspace(0.5, 2, 1500)
 

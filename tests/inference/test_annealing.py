@@ -9,9 +9,9 @@ import pytest
 from scipy import special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.fitting.stages import anneal
-from pymc_gvi.sampling import importance
+from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.inference.draw import importance
+from pymc_gvi.inference.refine import anneal
 
 
 def groups(scale, centred=True):

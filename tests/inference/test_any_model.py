@@ -17,7 +17,7 @@ from scipy.sparse import csr_matrix
 import pymc_gvi as gvi
 from pymc_gvi.compat import PYMC_6
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.objective.data import LocalData
+from pymc_gvi.inference.objective.data import LocalData
 
 BETA, QUIET = gvi.BetaLoss(), {"random_seed": 0, "progressbar": False}
 

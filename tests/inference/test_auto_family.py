@@ -7,8 +7,8 @@ from pymc.variational import callbacks
 from scipy import stats
 
 import pymc_gvi as gvi
-from pymc_gvi.execute.interpreter import evaluate
-from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.numerics.execute.interpreter import evaluate
 
 Y = np.array([1.3, -0.4, 2.9, 0.8])
 

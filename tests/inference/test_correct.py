@@ -16,9 +16,9 @@ from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz
-from pymc_gvi.objective.runtime import TimeUp
-from pymc_gvi.objective.target import Target
-from pymc_gvi.solvers.hamiltonian import Chains
+from pymc_gvi.inference.objective.target import Target
+from pymc_gvi.inference.runtime import TimeUp
+from pymc_gvi.numerics.solvers.hamiltonian import Chains
 
 Y = np.array([0.4, -1.2, 2.1, 0.3, -0.6, 1.0])
 GRID = np.arange(0.5, 3000) * 0.005

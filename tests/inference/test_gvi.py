@@ -15,8 +15,8 @@ from pymc.variational.updates import adam
 
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz
-from pymc_gvi.execute.interpreter import evaluate
-from pymc_gvi.planning import progress
+from pymc_gvi.inference import progress
+from pymc_gvi.numerics.execute.interpreter import evaluate
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(50, 3)) @ [[1, 0.8, 0], [0, 0.6, 0], [0, 0, 1]]

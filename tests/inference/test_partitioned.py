@@ -16,9 +16,9 @@ from distributed import Client, LocalCluster, get_worker, wait
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.objective import spilling
-from pymc_gvi.objective.data import LocalData
-from pymc_gvi.objective.spilling import Partition
+from pymc_gvi.inference.objective import spilling
+from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.spilling import Partition
 
 SITES = ["north", "south", "east"]
 

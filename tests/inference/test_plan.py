@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pymc_gvi as gvi
-from pymc_gvi.execute.interpreter import evaluate
+from pymc_gvi.numerics.execute.interpreter import evaluate
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 2)), RNG.normal(size=40)

@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pymc_gvi as gvi
+from pymc_gvi.api.storage.record import FORMAT_VERSION
 from pymc_gvi.compat import from_arviz, to_arviz
 
 SAVED = Path(__file__).with_name("saved")
@@ -168,5 +169,5 @@ if __name__ == "__main__":
     for name, make in MODELS.items():
         groups = from_arviz(fit(make(), correct=False, **CHOICES.get(name, {})))
         groups["posterior"].attrs["pymc_version"] = pm.__version__
-        path = SAVED / f"format_{gvi.storage.record.FORMAT_VERSION}_{name}.nc"
+        path = SAVED / f"format_{FORMAT_VERSION}_{name}.nc"
         to_arviz(groups).to_netcdf(path)

@@ -6,7 +6,7 @@ from threading import Event
 import pytensor
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.inference.runtime import fit_settings
 
 
 def test_the_first_thread_in_may_be_the_first_out():

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import pymc_gvi as gvi
-from pymc_gvi.adapters.opvi import read_fit
+from pymc_gvi.api.opvi import read_fit
 
 ROWS = 100_000
 

@@ -13,8 +13,8 @@ from pymc_gvi.compat import PYMC_6
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
-from pymc_gvi.objective.choices import check_rows
-from pymc_gvi.objective.data import LocalData
+from pymc_gvi.inference.objective.choices import check_rows
+from pymc_gvi.inference.objective.data import LocalData
 
 POWER, EYE = 1.5, np.eye(2)
 RING = np.roll(np.eye(4, dtype=int), 1, 0) + np.roll(np.eye(4, dtype=int), -1, 0)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.objective.group_loss import _standardised
+from pymc_gvi.inference.objective.group_loss import _standardised
 
 BETA, SITES, ODD = gvi.BetaLoss(), 24, [3, 17]
 QUIET = {"random_seed": 0, "progressbar": False}

@@ -9,9 +9,9 @@ import pytest
 from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.execute.rewrites import substitute
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.losses.integrals import density_and_integral
+from pymc_gvi.numerics.execute.rewrites import substitute
 
 POWERS = [1.01, 1.5, 2.0]
 

@@ -9,9 +9,9 @@ from scipy import special, stats
 from sklearn.linear_model import HuberRegressor, QuantileRegressor
 
 import pymc_gvi as gvi
-from pymc_gvi.execute.interpreter import Program
-from pymc_gvi.execute.rewrites import split_checks
 from pymc_gvi.losses import HuberLoss, QuantileLoss, ScoreMatchingLoss
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.execute.rewrites import split_checks
 
 ROBUST = [gvi.BetaLoss(1.5), gvi.GammaLoss(1.5)]
 

@@ -10,9 +10,9 @@ from sklearn.gaussian_process.kernels import RBF, Matern, WhiteKernel
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.structure.roles import find_structure
+from pymc_gvi.inference.objective.data import LocalData
 from pymc_gvi.models import sparse_gp
-from pymc_gvi.objective.data import LocalData
-from pymc_gvi.structure.roles import find_structure
 
 NOISE = 0.2
 rng = np.random.default_rng(0)

@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.structure.roles import find_structure
 from pymc_gvi.models import neural_network
-from pymc_gvi.structure.roles import find_structure
 
 NOISE = 0.1
 rng = np.random.default_rng(0)

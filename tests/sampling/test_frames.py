@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import fft, special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.sampling import chains, compiled, frames
-from pymc_gvi.sampling.mixing import end_to_end, nested_rhat, standard_error
+from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.inference.draw import chains, compiled, frames
+from pymc_gvi.inference.draw.mixing import end_to_end, nested_rhat, standard_error
 
 Y = np.random.default_rng(0).normal(size=(4, 2))
 START = pm.Normal.dist(0, 3)

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.adapters.preparation import Choices, prepare
-from pymc_gvi.sampling.chains import ShortChains
-from pymc_gvi.sampling.frames import frame_for
+from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.inference.draw.chains import ShortChains
+from pymc_gvi.inference.draw.frames import frame_for
 
 COUNT, GRID, LEVELS = 100, np.arange(0.5, 500) * 0.001, np.array([0.1, 0.5, 0.9])
 

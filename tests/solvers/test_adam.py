@@ -2,7 +2,7 @@ from itertools import islice
 
 import numpy as np
 
-from pymc_gvi.solvers.adam import Schedule, adam
+from pymc_gvi.numerics.solvers.adam import Schedule, adam
 
 SCHEDULE = Schedule(rate=0.1, final_rate=0.01, epoch=100, gain=1e-3)
 

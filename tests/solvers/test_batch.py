@@ -2,7 +2,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy import optimize
 
-from pymc_gvi.solvers.batch import inverse_curvatures, minimise_each
+from pymc_gvi.numerics.solvers.batch import inverse_curvatures, minimise_each
 
 RNG = np.random.default_rng(0)
 X, COUNTS = RNG.normal(size=(200, 3)), RNG.poisson(20, 200)

@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from pymc_gvi.solvers.hamiltonian import Chains
-from pymc_gvi.solvers.metric import Metric
+from pymc_gvi.numerics.solvers.hamiltonian import Chains
+from pymc_gvi.numerics.solvers.metric import Metric
 
 COV = np.array([[100, 9.9, 0], [9.9, 1, 0], [0, 0, 0.01]])
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy import optimize
 
-from pymc_gvi.solvers.lbfgs import lbfgs
+from pymc_gvi.numerics.solvers.lbfgs import lbfgs
 
 
 def solve(evaluate, start, move=np.add, **options):

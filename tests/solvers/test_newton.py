@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gvi.solvers.gaussian import Gaussian, Pattern
-from pymc_gvi.solvers.newton import newton
+from pymc_gvi.numerics.solvers.gaussian import Gaussian, Pattern
+from pymc_gvi.numerics.solvers.newton import newton
 
 ARROW = Pattern.of([4], [np.array([0, 2]), np.array([1]), np.array([3])])
 

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_gvi.bambi_models import hides_centring, in_pymc_terms
-from pymc_gvi.checks.doubt import MOST_ROWS, too_narrow
+from pymc_gvi.api.bambi_models import hides_centring, in_pymc_terms
+from pymc_gvi.api.drawing import draw
+from pymc_gvi.api.storage import record
+from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData, from_arviz
-from pymc_gvi.fitting.fit import Fit
+from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.draw.request import Request
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.judge.likelihood import MOST_ROWS, too_narrow
+from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.losses import LogLoss
-from pymc_gvi.objective.data import LOW_WEIGHT
-from pymc_gvi.objective.runtime import fit_settings
-from pymc_gvi.planning.drawing import draw
-from pymc_gvi.sampling import sandwich
-from pymc_gvi.sampling.request import Request
-from pymc_gvi.storage import record
-from pymc_gvi.storage.restoring import restore_fit
 from pymc_gvi.verdict import Finding, by_harm
 from pymc_gvi.workflow.conflict import COLUMNS, CONFLICT, conflict_table
 from pymc_gvi.workflow.draws import draw_tables, own_thetas, posterior_of

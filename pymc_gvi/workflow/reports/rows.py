@@ -5,10 +5,10 @@ import pandas as pd
 import xarray as xr
 
 from pymc_gvi.compat import ArviZData, from_arviz
-from pymc_gvi.fitting.fit import Fit
-from pymc_gvi.objective.data import LOW_WEIGHT
-from pymc_gvi.objective.labels import entry_labels
-from pymc_gvi.objective.runtime import fit_settings
+from pymc_gvi.graph.labels import entry_labels
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.times import as_times
 from pymc_gvi.workflow.reports.page import number
 

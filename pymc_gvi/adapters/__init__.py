@@ -1,1 +1,0 @@
-"""The doors from PyMC to the engine: its ``Inference``, its ``Approximation`` and its models."""

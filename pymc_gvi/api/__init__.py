@@ -1,0 +1,1 @@
+"""The doors from PyMC and Bambi to the engine, and a fit as ArviZ data."""

@@ -1,0 +1,152 @@
+"""``fit`` and ``sample``: GVI in one call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+from numpy.typing import ArrayLike
+from pymc.util import RandomState
+from pymc.variational.opvi import Approximation
+
+from pymc_gvi.api.approximation import GVIApproximation
+from pymc_gvi.api.builders import handed_over, is_builder
+from pymc_gvi.api.drawing import check_request, draw
+from pymc_gvi.api.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
+from pymc_gvi.api.storage.record import findings_of
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.errors import check_count
+from pymc_gvi.families import Family
+from pymc_gvi.inference.draw.request import Request
+from pymc_gvi.inference.objective.choices import DivergenceChoice, LossChoice
+from pymc_gvi.inference.objective.partitioned import Partitioned
+from pymc_gvi.inference.runtime import stoppable
+from pymc_gvi.verdict import warn_of_each
+
+
+def fit(
+    *,
+    loss: LossChoice = DEFAULT_LOSS,
+    divergence: DivergenceChoice = DEFAULT_DIVERGENCE,
+    family: str | Family | Approximation = "auto",
+    model: pm.Model | Partitioned | None = None,
+    random_seed: RandomState = None,
+    sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
+    time_limit: float | None = None,
+    progressbar: bool = True,
+    **choices: Any,
+) -> GVIApproximation:
+    """Fit a model by GVI, and return a PyMC ``Approximation``, as ``pm.fit`` does.
+
+    Parameters
+    ----------
+    loss
+        How each row is scored, such as ``BetaLoss("auto")`` against outliers.
+    divergence
+        How firmly the prior is held, such as ``Doubt()`` for one that may be wrong.
+    family
+        The form of the approximation q.
+    model
+        By default, the model in context.
+    random_seed
+        The same seed gives the same fit.
+    sample_weight
+        How many times each row counts, or a dict of that by observed variable.
+    time_limit
+        Seconds. What there is by then comes back with a warning, as it does after Ctrl-C.
+    progressbar
+        Show a progress bar if the fit takes over a second.
+    **choices
+        The other arguments of :class:`GVI`, which says more of these too: ``gradient``,
+        ``potentials``, ``starts``, ``start``, ``backend`` and ``solver``.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the fit should not be trusted. It is still returned.
+    """
+    choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
+    choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
+    with stoppable(time_limit):
+        run = prepare(Choices.of(choices))
+        run.fit.problem.describe()
+        result = run.advance(progressbar=progressbar)
+    warn_of_each(result.verdict.doubts, stacklevel=2)
+    return GVIApproximation(result, run.seed)
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    loss: LossChoice = DEFAULT_LOSS,
+    divergence: DivergenceChoice = DEFAULT_DIVERGENCE,
+    family: str | Family | Approximation = "auto",
+    model: pm.Model | Partitioned | None = None,
+    random_seed: RandomState = None,
+    sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
+    time_limit: float | None = None,
+    chains: int = 4,
+    var_names: Sequence[str] | None = None,
+    log_likelihood: bool = False,
+    resample: bool = False,
+    correct: bool | Literal["auto"] = "auto",
+    calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
+    progressbar: bool = True,
+    **choices: Any,
+) -> ArviZData:
+    """Fit a model by GVI, and return draws as ArviZ data, as ``pm.sample`` does.
+
+    Parameters
+    ----------
+    loss
+        How each row is scored, such as ``BetaLoss("auto")`` against outliers.
+    divergence, family, model, random_seed
+        As in :func:`fit`. By default, the model is the one in context. A built ``ModelBuilder``
+        is left as after its own ``fit``.
+    draws, chains
+        Draws per chain, and chains. Uncorrected draws are independent, so R-hat says nothing of
+        them. Each corrected chain is several short ones end to end, and R-hat and ESS hold.
+    var_names
+        The Deterministics to store, all by default. Free variables are always stored.
+    log_likelihood
+        Store each row's log likelihood and loss at each draw, which :func:`loo` needs.
+    resample
+        Correct the draws towards the Gibbs posterior by Pareto-smoothed importance resampling.
+        This needs KL, and a Pareto k of at most 0.7.
+    correct
+        Move q's draws to the Gibbs posterior by short Hamiltonian chains. ``"auto"`` does so
+        where it is needed, if the divergence is KL and the family was left to us. ``True``
+        insists, and ``False`` gives q's own draws.
+    calibrate
+        ``True`` gives the global parameters their sandwich spread, which holds even if the
+        likelihood is wrong about the noise. With a label for each row, or a dict of those by
+        observed variable, rows that share a label may also depend on each other.
+    sample_weight, time_limit, progressbar, **choices
+        As in :func:`fit`.
+
+    Returns
+    -------
+    ArviZ data
+        ``posterior.attrs`` records the choices, the weights, ``converged``, the kinds of the
+        ``findings``, how the fit was ``checked``, and whether the draws were ``corrected``.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the fit should not be trusted. Its draws are still returned.
+    """
+    check_count("draws, the only argument without a keyword,", draws)
+    request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
+    choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
+    choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
+    with stoppable(time_limit):
+        # Check the choices against the model and make the plan, before any work is done.
+        run = prepare(Choices.of(choices), request.checks)
+        check_request(run.fit, request)
+        run.fit.problem.describe()
+        # Run the plan's stages, which fit q and judge it.
+        result = run.advance(progressbar=progressbar)
+        # Draw from q, or from chains that start there, and label the draws.
+        idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
+    warn_of_each(findings_of(idata), stacklevel=2)
+    return handed_over(model, idata) if is_builder(model) else idata

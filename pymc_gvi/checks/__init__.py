@@ -1,1 +1,0 @@
-"""The stages that look for reasons not to trust a fit."""

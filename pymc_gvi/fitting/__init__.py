@@ -1,1 +1,0 @@
-"""A plan of stages, which takes a problem to a fit."""

@@ -1,1 +1,0 @@
-"""One file to a stage. Each takes a fit and gives a new one."""

@@ -1,0 +1,177 @@
+"""Where each effect's prior puts it, and how widely, given the variables that it depends on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.distributions.timeseries import RandomWalkRV
+from pymc.distributions.transforms import log, logodds
+from pytensor.graph import Variable, ancestors
+from scipy import fft
+
+from pymc_gvi.graph.distributions import is_a, location_and_scale, parameters
+from pymc_gvi.graph.layout import Slot
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.structure.roles import MAX_TERMS, Structure, is_dot, parameter_graphs
+from pymc_gvi.numerics.execute.rewrites import depends_on, is_elementwise, split_checks
+
+#: The longest walk that is turned into waves, which takes a dense matrix.
+MAX_WALK = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """An effect is ``mean + root w`` under its prior, where w is roughly a standard Normal.
+
+    The data see ``offset + factor * effect`` through some ``noise``. All these are
+    graphs of other variables.
+
+    Attributes
+    ----------
+    terms
+        If it is over 1, ``root`` is a lower matrix that ties together the effect's ``axis``.
+    unit
+        If given, the variable is w in this unit, and the model itself applies that matrix.
+    waves
+        If given, the effect is a walk, and all this is said of its coefficients on these rows.
+    """
+
+    slot: Slot
+    mean: Variable
+    root: Variable
+    offset: Variable
+    factor: Variable
+    noise: Variable
+    terms: int
+    waves: np.ndarray | None = None
+    axis: int = -1
+    unit: Variable | None = None
+
+    def widened(self, slack: Variable) -> "Spread":
+        """Return the spread of an effect whose entries have so many times their prior sd."""
+        if self.terms == 1:
+            return replace(self, root=self.root * slack)
+        slack = pt.moveaxis(slack, self.axis, -1)
+        unit = None if self.unit is None else self.unit * slack
+        return replace(self, root=self.root * slack[..., None, :], unit=unit)
+
+
+def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
+    """Yield the effects that have a known form. Each depends on none that comes after it."""
+    slots = [x for x in graph.layout.continuous if x.name in structure.effects and x.size]
+    forms = {x: form for x in slots if (form := _form(graph, x))}
+    variables = list(ancestors(parameter_graphs(graph))) if forms else []
+    for i, (slot, (mean, root, waves)) in enumerate(forms.items()):
+        terms = slot.shape[-1] if root.ndim > len(slot.shape) else 1
+        seen = [pt.constant(0.0), pt.constant(1.0)]
+        later = [x.input for x in list(forms)[i:]]
+        noise = _noise(graph, later)
+        if not structure.involves[slot.name] and (
+            found := _cholesky(graph, slot, variables, later)
+        ):
+            terms, axis = slot.shape[found[1]], found[1]
+            unit = pt.constant(np.ones(terms))
+            yield Spread(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, unit)
+            continue
+        if terms == 1 and graph.model.rvs_to_transforms[graph.free[slot.name]] is None:
+            seen = _as_seen(graph, slot, variables, later)
+            if waves is not None:
+                seen = [(seen[0] / seen[1] * np.ones(slot.shape)) @ waves.T, pt.constant(1.0)]
+            elif not seen[1].owner:
+                seen[1] = _by_shape(graph, structure, slot)
+        mean, root = split_checks(graph.express([mean, root]))[0]
+        if depends_on([root, seen[1]], [x.input for x in graph.layout.continuous]):
+            yield Spread(slot, mean, root, seen[0], seen[1], noise, terms, waves)
+
+
+def _form(graph: ModelGraph, slot: Slot) -> tuple[Variable, Variable, np.ndarray | None] | None:
+    """Return the prior's centre and spread on the unconstrained scale, and a walk's waves."""
+    rv = graph.free[slot.name]
+    transform, zero = graph.model.rvs_to_transforms[rv], pt.constant(0.0)
+    if hasattr(rv.type, "dims"):
+        return None
+    if transform is None and (found := location_and_scale(rv)):
+        return *found, None
+    if transform is log and is_a(rv, pm.LogNormal):
+        return parameters(rv)[0], parameters(rv)[1], None
+    if transform is log and (is_a(rv, pm.Gamma) or is_a(rv, pm.InverseGamma)):
+        shape, scale = parameters(rv)
+        return pt.log(scale * shape if is_a(rv, pm.Gamma) else scale / shape), shape**-0.5, None
+    if transform is logodds and is_a(rv, pm.Beta):
+        a, b = parameters(rv)
+        return pt.log(a / b), pt.sqrt(1 / a + 1 / b), None
+    if is_a(rv, pm.ZeroSumNormal):
+        return zero, parameters(rv)[0], None
+    if transform is None and is_a(rv, pm.MvNormal) and 1 < slot.shape[-1] <= MAX_TERMS:
+        mean, cov = parameters(rv)
+        return mean, pt.linalg.cholesky(cov) * np.ones((*slot.shape, 1)), None
+    is_walk = isinstance(rv.owner.op, RandomWalkRV) and 1 < slot.shape[-1] <= MAX_WALK
+    if transform is None and is_walk and (found := location_and_scale(rv.owner.inputs[1])):
+        # Cosines are independent under a walk. The data pin the slow ones, and the prior the quick.
+        count = slot.shape[-1]
+        waves, orders = fft.dct(np.eye(count), norm="ortho", axis=0), np.arange(count)
+        drift, scale = (x * np.ones((*slot.shape[:-1], count - 1)) for x in found)
+        scale = scale.mean(axis=-1, keepdims=True) ** (orders > 0)
+        sizes = scale / (2 * np.sin(np.pi / 2 * orders.clip(0.01) / count))
+        return pt.dot(drift.cumsum(axis=-1), waves.T[1:]), sizes, waves
+    return None
+
+
+def _as_seen(
+    graph: ModelGraph, slot: Slot, variables: list[Variable], later: list[Variable]
+) -> list[Variable]:
+    """Follow an effect through the sums and products that it enters, entry by entry."""
+    seen, offset, factor = slot.input, pt.constant(0.0), pt.constant(1.0)
+    steps = [x for x in variables if is_elementwise(x, (ps.Mul, ps.Add))]
+    while (user := next((x for x in steps if x.owner.inputs.count(seen) == 1), None)) is not None:
+        others = [x for x in user.owner.inputs if x is not seen]
+        if depends_on(others, later) or graph.observe([user])[0].shape != slot.shape:
+            break
+        if is_elementwise(user, ps.Mul):
+            offset, factor = pt.mul(offset, *others), pt.mul(factor, *others)
+        else:
+            offset = pt.add(offset, *others)
+        seen = user
+    return split_checks([offset, factor])[0]
+
+
+def _cholesky(
+    graph: ModelGraph, slot: Slot, variables: list[Variable], later: list[Variable]
+) -> tuple[Variable, int] | None:
+    """Return the lower matrix that multiplies a non-centred effect, and the axis it acts on."""
+    views = {slot.input: 0} | {
+        x: 1
+        for x in variables
+        if x.owner and x.owner.inputs == [slot.input] and x.ndim == 2
+        if getattr(x.owner.op, "is_matrix_transpose", False)
+    }
+    for product in (x for x in variables if is_dot(x) and len(slot.shape) == 2):
+        for side, (own, matrix) in enumerate([product.owner.inputs[::-1], product.owner.inputs]):
+            if own in views and matrix.ndim == 2 and not depends_on([matrix], later):
+                root = split_checks([matrix.T if side else matrix])[0][0]
+                (value,) = graph.observe([root], graph.start[: graph.layout.size] + 0.3)
+                is_small = 1 < len(value) == len(value.T) <= MAX_TERMS
+                if is_small and not np.triu(value, 1).any():
+                    return root, side ^ views[own]
+    return None
+
+
+def _by_shape(graph: ModelGraph, structure: Structure, slot: Slot) -> Variable:
+    """Serve an effect that meets its scale only after an index."""
+    columns, log_factor = structure.scaled_by[slot.columns], pt.constant(0.0)
+    if columns.min() >= 0:
+        scale = graph.layout[graph.layout.name_at(columns[0])]
+        log_factor = scale.input.ravel()[columns - scale.start].reshape(slot.shape)
+    return pt.exp(log_factor) if log_factor.owner else pt.constant(1.0)
+
+
+def _noise(graph: ModelGraph, later: list[Variable]) -> Variable:
+    """Return the scale of the likelihood, if there is just one."""
+    found = [x.distribution for x in graph.observations.values() if x.distribution is not None]
+    pair = location_and_scale(found[0]) if len(found) == 1 else None
+    if pair is None or not all(pair[1].type.broadcastable) or depends_on([pair[1]], later):
+        return pt.constant(1.0)
+    return split_checks([pair[1].sum()])[0][0]

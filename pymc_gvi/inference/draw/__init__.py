@@ -1,0 +1,1 @@
+"""The third step: draw from q, or by chains that start there."""

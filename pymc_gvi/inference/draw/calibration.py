@@ -1,0 +1,53 @@
+"""Give draws the sandwich spread, and record that this was done."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.fit import Draws, Fit
+from pymc_gvi.inference.runtime import untimed
+from pymc_gvi.inputs import as_codes, as_pandas
+from pymc_gvi.verdict import Finding
+
+
+def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
+    """Check the argument ``calibrate``, and return the cluster of each row if it has labels."""
+    calibrate = as_pandas(calibrate)
+    if isinstance(calibrate, str) or not (np.ndim(calibrate) or isinstance(calibrate, bool | dict)):
+        raise GVIError(f"calibrate must be True, False or a label for each row, got {calibrate!r}.")
+    rows = {
+        name: fit.graph.row_labels(name, fit.target.data.rows[name])
+        for name in fit.graph.observations
+    }
+    is_by_row = calibrate is True or fit.problem.partitions or not rows
+    clusters = None if is_by_row else as_codes("calibrate", calibrate, rows)
+    sandwich.check(fit, clusters)
+    return clusters
+
+
+@untimed()
+def calibrate(fit: Fit, rng: np.random.Generator, by: Any) -> Fit:
+    """Map the fit's draws. ``by`` is the argument ``calibrate``."""
+    assert fit.draws is not None
+    if fit.verdict.is_broken:
+        return fit
+    draws, thetas, clusters = fit.draws, fit.draws.thetas, clusters_of(fit, by)
+    found = sandwich.estimate(fit, thetas, clusters)
+    labels, unit = list(map(fit.graph.label_at, found.columns)), "cluster" if clusters else "row"
+    attributes = {
+        "calibrated": f"by {unit}" + ", allowing for time" * bool(np.max(found.by_time) > 1),
+        "sandwich_ratios": json.dumps(sandwich.by_label(fit, found, found.ratios).to_dict()),
+    }
+    weak = [x for x, n in zip(labels, found.freedom, strict=True) if n < sandwich.MIN_FREEDOM]
+    warning = Finding(
+        "weak_calibration",
+        f"The calibrated spread of {quoted(weak[:5])} is unreliable, since it rests on fewer than "
+        f"{sandwich.MIN_FREEDOM} {unit}s. It was not made narrower.",
+        "Pool rare categories, or model the dependence with group effects.",
+        "".join(weak[:1]),
+    )
+    findings, attributes = draws.findings + (warning,) * bool(weak), draws.attributes | attributes
+    return fit.but(draws=Draws(thetas, draws.stats, attributes, findings, found.mapped(thetas)))

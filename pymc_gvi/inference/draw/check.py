@@ -1,0 +1,132 @@
+"""Measure q's error with short chains."""
+
+import numpy as np
+
+from pymc_gvi.errors import quoted
+from pymc_gvi.inference.draw import importance
+from pymc_gvi.inference.draw.accuracy import Error, errors_against
+from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
+from pymc_gvi.inference.fit import Fit, Steps
+from pymc_gvi.inference.locate.rivals import OF_THE_SEARCH, collapses, rivals
+from pymc_gvi.inference.refine.polish import polish
+from pymc_gvi.verdict import Finding
+
+SKETCH = Finding(
+    "poor_family",
+    "This q is only the rough Gaussian that the fit's chains began at.",
+    "Use sample(correct=True), or pass the fit as family= to gvi.fit, which completes it.",
+)
+
+
+def check(fit: Fit, rng: np.random.Generator) -> Steps:
+    if fit.verdict.is_right or fit.verdict.is_broken:
+        return fit
+    if reason := obstacle(fit):
+        return fit.judged(checked=f"none: {reason}")
+    short = ShortChains(fit, DRAWS, 1, rng)
+    yield from short.run()
+    return measured(fit, short, rng)
+
+
+def check_family(fit: Fit, rng: np.random.Generator) -> Steps:
+    """Fit the same family under KL, whose error shows whether the family suits the model."""
+    if fit.verdict.warnings:
+        return fit
+    twin = fit.but(problem=fit.problem.with_kl_blocks())
+    for step in polish(twin, rng):
+        twin = step or twin
+        yield None
+    twin, faults = twin.but(problem=twin.problem.without_blocks()), []
+    if not importance.compare(twin, rng).is_right:
+        short = ShortChains(twin, DRAWS, 1, rng)
+        yield from short.run()
+        if large := [x for x in _errors(twin, short, rng) if x.is_large]:
+            faults = [_off(fit, large)]
+    checked = f"{fit.verdict.checked}; the family was checked by its fit under KL"
+    return fit.judged(checked=checked).finding(faults)
+
+
+def measured(fit: Fit, short: ShortChains, rng: np.random.Generator) -> Fit:
+    """Replace what was guessed of q by its errors. It passes only if those are surely small."""
+    errors = [] if fit.is_sketch else _errors(fit, short, rng)
+    if fit.is_sketch:
+        faults = [SKETCH]
+    elif large := [x for x in errors if x.is_large]:
+        faults = [_off(fit, large)]
+    elif short.error > LIMIT:
+        faults = [unmixed(fit, short)]
+    else:
+        faults = [_undecided(x) for x in errors if not x.is_small][:1]
+    # Draws outside the support stay a fault, whatever q's moments.
+    guessed = [x for x in fit.verdict.about("q") if x.kind not in ("outside_support", "modes")]
+    fit = fit.judged(checked=method(fit, "chains")).finding(faults, guessed)
+    if fit.target.fences and short.has_draws:
+        fit = fit.finding(collapses(fit, np.concatenate(short.kept())))
+    if fit.references and short.has_draws:
+        # The chains may go along a curved valley to the outliers.
+        before = [x for x in fit.verdict.findings if x.kind in OF_THE_SEARCH]
+        fit = fit.finding(rivals(fit, np.concatenate(short.kept())), before)
+    return fit
+
+
+def method(fit: Fit, name: str) -> str:
+    """Name a check for the attribute ``checked``."""
+    return name + ", on a subsample with the gradient of all the rows" * bool(fit.target.stand_in)
+
+
+def unmixed(fit: Fit, short: ShortChains) -> Finding:
+    name = fit.graph.label_at(short.slowest)
+    share = short.diverging if short.has_draws else 0.0
+    diverged = f", and {share:.0%} of their transitions diverged" * (share > 0.01)
+    remedy = "Try tighter priors, the other parameterisation (centred or not), or pm.sample."
+    structure = fit.problem.structure
+    if fit.problem.redescends and (
+        noises := sorted({*structure.scales} - {*structure.group_scales})
+    ):
+        remedy += f" If the loss has drawn {quoted(noises)} to zero, use an InverseGamma prior."
+    return Finding(
+        "not_mixed",
+        f"The chains that check the fit did not mix: {name!r} is still uncertain by about "
+        f"{2 * short.error:.1f} sd or more{diverged}. The posterior may be improper or have "
+        "several modes.",
+        remedy,
+        name,
+        2 * short.error,
+    )
+
+
+def _errors(fit: Fit, short: ShortChains, rng: np.random.Generator) -> list[Error]:
+    if not short.has_draws:
+        return []
+    return errors_against(
+        fit.graph, fit.sample(DRAWS, rng), short.kept(length=-(-DRAWS // short.count))
+    )
+
+
+def _undecided(error: Error) -> Finding:
+    return Finding(
+        "poor_family",
+        f"The chains could not show that q is right: the {error.kind} of {error.name!r} is off by "
+        f"{abs(error.size):.2f} sd, give or take {error.noise:.2f}.",
+        "Try sample(correct=True).",
+        error.name,
+    )
+
+
+def _off(fit: Fit, errors: list[Error]) -> Finding:
+    """Word one error for each of up to three variables, a mean's or an sd's if there is one."""
+    family = fit.problem.family.name
+    worst: dict[str, str] = {}
+    for error in sorted(errors, key=lambda error: error.kind not in ("mean", "sd")):
+        worst.setdefault(error.name, str(error))
+    sizes = "; ".join(list(worst.values())[:3])
+    sizes += f"; and {len(worst) - 3} more variables are off" if len(worst) > 3 else ""
+    remedies = ["divergence=KL()" if fit.problem.blocks else "sample(correct=True)"]
+    if family not in ("conditional", "sparse"):
+        is_curved = family == "fullrank" or fit.problem.structure.effects
+        remedies.append(f"family={'conditional' if is_curved else 'fullrank'!r}")
+    context = f" (Pareto k {fit.verdict.pareto_k:.2f})" if np.isfinite(fit.verdict.pareto_k) else ""
+    if fit.problem.blocks:
+        context = " under KL, and so it may under this divergence too"
+    message = f"The {family} family fits this posterior poorly{context}: {sizes}."
+    return Finding("poor_family", message, f"Try {' or '.join(remedies)}.", next(iter(worst)))

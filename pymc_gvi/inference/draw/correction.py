@@ -1,0 +1,204 @@
+"""Draw from the Gibbs posterior: by chains in each of its modes, or by resampling q's draws."""
+
+import json
+from collections.abc import Generator
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from pymc_gvi.compat import smooth_weights
+from pymc_gvi.inference.draw import importance
+from pymc_gvi.inference.draw.bridge import log_mass
+from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
+from pymc_gvi.inference.draw.check import measured, unmixed
+from pymc_gvi.inference.draw.mixing import end_to_end, nested_rhat
+from pymc_gvi.inference.draw.necks import unreached
+from pymc_gvi.inference.draw.request import Request
+from pymc_gvi.inference.fit import Draws, Fit, Steps
+from pymc_gvi.inference.locate.modes import restarted
+from pymc_gvi.inference.runtime import stops, untimed, why_stopped
+from pymc_gvi.numerics.solvers.gaussian import Gaussian
+from pymc_gvi.verdict import Finding
+
+STATS = ("acceptance_rate", "diverging", "energy", "n_steps", "step_size")
+#: The transitions that give each mode's share roughly, to decide how much work it deserves.
+ROUGH_TRANSITIONS = 4
+MOST_MEASURED = 2000
+
+
+def corrects_unasked(fit: Fit) -> bool:
+    """Say whether ``correct="auto"`` runs chains on this fit, if q should need them."""
+    return fit.problem.is_automatic and not obstacle(fit)
+
+
+def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
+    """Give the fit draws from chains, and q's error as they measure it."""
+    is_wanted = corrects_unasked(fit) and (fit.modes or not fit.verdict.is_right)
+    if (
+        fit.verdict.is_broken
+        or not fit.problem.family.size
+        or not (is_wanted or request.correct is True)
+    ):
+        return fit
+    runs: list[ShortChains] = []
+    try:
+        runs.append(ShortChains(fit, count := request.length * request.chains, request.chains, rng))
+        yield from runs[0].warm_up()
+        if fit.is_sketch and not fit.modes and (thetas := runs[0].without_steps(count)) is not None:
+            draws = Draws(fit.target.complete(thetas, rng), {}, {"corrected": 1})
+            return measured(fit, runs[0], rng).but(draws=draws)
+        fit = yield from explore(fit, runs, count, request.chains, rng)
+        shares = special.softmax([log_mass(x)[0] for x in runs]) if runs[1:] else np.ones(1)
+    except stops() as stop:
+        runs, shares = runs[:1], np.ones(1)
+        what = (
+            "they may not have mixed"
+            if any(x.has_draws for x in runs)
+            else "these are q's own, unchecked draws"
+        )
+        kind, cause = why_stopped(stop)
+        faults = [Finding(kind, f"The chains that correct the fit were {cause}, so {what}.")]
+        faults += [x for x in fit.verdict.findings if x.kind == "modes"]
+        if not fit.verdict.is_right:
+            fit = fit.judged(checked=f"none: the chains were {cause}")
+        return _with_draws(fit, runs, shares, faults, request, rng)
+    with untimed():
+        # Measuring so large a q would take a good part of the time, and no draw comes from it.
+        if fit.problem.family.size > MOST_MEASURED and not fit.verdict.is_right:
+            fit = fit.but(is_sketch=True)
+        fit = measured(fit, runs[0], rng)
+        weighty = [x for x, share in zip(runs, shares, strict=True) if share > 0.01]
+        faults = [unmixed(fit, x) for x in weighty if x.error > LIMIT][:1]
+        faults = faults or [*unreached(fit, runs[0])]
+        faults += [_shared(fit, shares)] if weighty[1:] else []
+        return _with_draws(fit, runs, shares, faults, request, rng)
+
+
+def _with_draws(
+    fit: Fit,
+    runs: list[ShortChains],
+    shares: np.ndarray,
+    faults: list[Finding],
+    request: Request,
+    rng: np.random.Generator,
+) -> Fit:
+    if not runs or not all(x.has_draws for x in runs):
+        return fit.but(draws=Draws(own_draws(fit, rng, request), findings=tuple(faults)))
+    arrays = _mixed(runs, shares, request, rng)
+    attributes = {
+        "corrected": 1,
+        "short_chains": sum(x.count for x in runs),
+        "replaced_chains": sum(x.chains.replaced for x in runs),
+        "transitions": runs[0].chains.transitions,
+        "chain_error": runs[0].error,
+        "nested_rhat": max(nested_rhat(x.kept()) for x in runs),
+        "mode_shares": json.dumps(sorted(shares.round(4).tolist(), reverse=True)),
+    }
+    thetas = fit.target.complete(arrays.pop("draws"), rng)
+    return fit.but(draws=Draws(thetas, arrays, attributes, tuple(faults)))
+
+
+def explore(
+    fit: Fit, runs: list[ShortChains], draws: int, multiple: int, rng: np.random.Generator
+) -> Generator[None, None, Fit]:
+    """Fill ``runs`` with chains for each mode, and begin again if one finds a far higher one."""
+    for attempt in range(3):
+        if attempt or not runs:
+            runs[:] = [ShortChains(fit, draws, multiple, rng)]
+        yield from runs[0].warm_up()
+        if fit.modes:
+            # What the chains reach with ease is a part of the same mode, such as a curved valley.
+            owners = _owners(fit.modes, runs[0].chains.state.draws)
+            apart = [q for i, q in enumerate(fit.modes) if i and np.mean(owners == i) < 0.1]
+            fit = fit.with_modes((fit.modes[0], *apart))
+        for i, q in enumerate(fit.modes):
+            if i:
+                runs.append(
+                    ShortChains(fit.but(point=q).judged(is_near=False), draws, multiple, rng)
+                )
+            runs[i].keep_in(partial(_is_in, fit.modes, i))
+            yield from runs[i].warm_up()
+        rough = [log_mass(x, ROUGH_TRANSITIONS)[0] for x in runs] if runs[1:] else [0.0]
+        for short, share in zip(runs, special.softmax(rough), strict=True):
+            # A mode with a small share of the draws adds little to their error.
+            short.weight = min(np.sqrt(share + 0.05), 1)
+            yield from short.run()
+        escapes = [x.escape for x in runs if x.escape is not None]
+        if not escapes or attempt == 2 or (moved := restarted(fit, escapes[0], rng)) is None:
+            break
+        fit = moved
+    return fit
+
+
+@untimed()
+def resample(fit: Fit, rng: np.random.Generator, request: Request) -> Fit:
+    count = request.length * request.chains
+    shape = max(8 * count, DRAWS), len(fit.problem.family.noise.order)
+    thetas, log_ratios = importance.log_ratios(fit, rng.standard_normal(shape))
+    thetas, log_ratios = thetas[np.isfinite(log_ratios)], log_ratios[np.isfinite(log_ratios)]
+    chosen = np.arange(count)
+    if log_ratios.std() >= importance.LEVEL:
+        log_weights, pareto_k = smooth_weights(log_ratios)
+        if not pareto_k <= importance.MAX_PARETO_K:
+            refusal = Finding(
+                "not_resampled",
+                f"The Pareto k is {float(pareto_k):.2f}, above {importance.MAX_PARETO_K}, so "
+                "resampling is not reliable and these are q's own draws.",
+                "Use correct=True instead.",
+                size=float(pareto_k),
+            )
+            return fit.but(draws=Draws(own_draws(fit, rng, request), findings=(refusal,)))
+        # Systematic resampling repeats a draw no more often than its weight demands.
+        edges = np.cumsum(np.exp(log_weights))
+        chosen = rng.permutation(
+            np.searchsorted(edges / edges[-1], (rng.random() + chosen) / count)
+        )
+    return fit.but(draws=Draws(fit.target.complete(thetas[chosen], rng), {}, {"resampled": 1}))
+
+
+def own_draws(fit: Fit, rng: np.random.Generator, request: Request) -> np.ndarray:
+    return fit.target.complete(fit.sample(request.length * request.chains, rng), rng)
+
+
+def _owners(modes: tuple[Gaussian, ...], thetas: np.ndarray) -> np.ndarray:
+    """Give each draw to one mode, so that no mass is counted twice."""
+    gaps = [(((thetas - q.mean) / q.sd) ** 2 / 2 + np.log(q.sd)).sum(axis=1) for q in modes]
+    return np.argmin(gaps, axis=0)
+
+
+def _is_in(modes: tuple[Gaussian, ...], which: int, thetas: np.ndarray) -> np.ndarray:
+    return _owners(modes, thetas) == which
+
+
+def _mixed(
+    runs: list[ShortChains], shares: np.ndarray, request: Request, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Return the draws and their statistics, one long chain after the other."""
+    each = -(-request.length * request.chains // min(x.count for x in runs))
+    modes = np.searchsorted(
+        shares.cumsum()[:-1], (np.arange(request.length) + 0.5) / request.length
+    )
+    modes = rng.permuted(np.tile(modes, (request.chains, 1)), axis=1)
+    arrays: dict[str, np.ndarray] = {}
+    for name in ("draws", *STATS):
+        for i, short in enumerate(runs):
+            x = end_to_end(short.kept(name, each), request.chains)[:, : request.length]
+            if i:
+                x = np.where(
+                    (modes == i).reshape(*modes.shape, *[1] * (x.ndim - 2)), x, arrays[name]
+                )
+            arrays[name] = x
+    return {name: x.reshape(-1, *x.shape[2:]) for name, x in arrays.items()}
+
+
+def _shared(fit: Fit, shares: np.ndarray) -> Finding:
+    column = int((np.ptp([q.mean for q in fit.modes], axis=0) / fit.modes[0].sd).argmax())
+    listed = ", ".join(f"{x:.0%}" for x in sorted(shares[shares > 0.01], reverse=True))
+    name = fit.graph.label_at(column)
+    return Finding(
+        "mode_shares",
+        f"The posterior has several modes, which differ most in {name!r}. They have {listed} of "
+        "its mass and of the draws, so a mean may lie between them.",
+        variable=name,
+    )

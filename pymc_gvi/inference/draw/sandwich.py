@@ -1,0 +1,324 @@
+"""The sampling spread of a posterior's centre, from the scatter of the rows' gradients.
+
+In units where the posterior of the global parameters is a standard Normal, its precision is the
+prior's share plus the loss's curvature A. The sandwich puts the gradients' scatter in the place of
+A, and the draws are mapped linearly to it (Shaby, 2014).
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.structure.coupling import MANY, probe
+from pymc_gvi.graph.term import Term
+from pymc_gvi.inference.draw.dependence import excess_variance, nested_effects, times_of
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.objective.data import LocalData
+
+Clusters = Mapping[str, np.ndarray]
+
+#: The draws that the posterior's covariance is taken from, and those that measure leverage.
+DRAWS, LEVERAGE_DRAWS = 4000, 32
+#: The fewest rows or clusters, in all and for each parameter, and the most parameters.
+MIN_UNITS, UNITS_PER_PARAMETER, MAX_PARAMETERS = 10, 2, 1000
+#: A parameter that rests on fewer rows or clusters than this has no reliable sandwich.
+MIN_FREEDOM = 5
+#: A row is taken to explain at most this share of its own residual. A cluster that has an effect
+#: of its own would be corrected too much at that share, since the prior holds the effect too.
+MAX_LEVERAGE, MAX_CLUSTER_LEVERAGE = 0.9, 0.5
+#: The losses that are held at a time.
+BATCH = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Sandwich:
+    """The sandwich covariance of ``columns``, in the units where their posterior's is the identity.
+
+    Attributes
+    ----------
+    root
+        The Cholesky factor of the posterior's covariance, which sets those units.
+    directions
+        For each unit step, how all the coordinates move along with it.
+    errors, freedom
+        For each column, the relative standard error of its variance, and the number of equally
+        informative rows or clusters that it rests on.
+    """
+
+    columns: np.ndarray
+    root: np.ndarray
+    directions: np.ndarray
+    covariance: np.ndarray
+    errors: np.ndarray
+    freedom: np.ndarray
+    #: For each column, how many times dependence in time has widened its sd.
+    by_time: np.ndarray | float = 1.0
+    #: Whether the losses are near enough to quadratic, over the posterior, to judge it by.
+    is_quadratic: bool = True
+
+    @property
+    def ratios(self) -> np.ndarray:
+        """Each column's sandwich sd over its posterior sd."""
+        axes = _unit_rows(self.root)
+        return np.sqrt(((axes @ self.covariance) * axes).sum(axis=1))
+
+    def mapped(self, thetas: np.ndarray) -> np.ndarray:
+        """Give draws the sandwich covariance, widened as a Student t for its own uncertainty."""
+        freedom = np.maximum(np.minimum(2 / (self.errors**2 + 1e-12), self.freedom), MIN_FREEDOM)
+        factors = np.sqrt(freedom / (freedom - 2))
+        factors /= np.where(self.freedom < MIN_FREEDOM, self.ratios.clip(1e-6, 1), 1)
+        gaps = thetas[:, self.columns] - thetas[:, self.columns].mean(axis=0)
+        units = np.linalg.solve(self.root, gaps.T).T
+        wider = units @ _power(self.covariance, 0.5) @ self.root.T * factors
+        return thetas + np.linalg.solve(self.root, (wider - gaps).T).T @ self.directions
+
+
+def obstacle(fit: Fit, clusters: Clusters | None = None) -> str | None:
+    """Say why the sandwich cannot hold for this fit, if that is so."""
+    problem, data = fit.problem, fit.target.data
+    if problem.blocks or problem.temperature != 1:
+        return "another divergence than KL() sets the spread on purpose"
+    if problem.structure.is_network or problem.states.size:
+        return "the posterior of a network or of discrete variables is far from a Gaussian"
+    if not isinstance(data, LocalData):
+        return "the rows of a partitioned model are not in memory"
+    if clusters and problem.without_gradient:
+        return "clusters need a loss that has a gradient"
+    if clusters and any(name in fit.graph.potentials for name, _, _ in _terms(fit)):
+        return "the entries of a Potential that is data have no cluster labels"
+    units, count = _units(fit, clusters), len(global_columns(fit))
+    if not 0 < count <= MAX_PARAMETERS:
+        return f"it takes 1 to {MAX_PARAMETERS} global parameters, and the model has {count}"
+    if units < (needed := max(MIN_UNITS, UNITS_PER_PARAMETER * count)):
+        kind = "clusters" if clusters else "rows"
+        return f"{count} parameters need {needed} {kind} or more, and there are {units}"
+    return None
+
+
+def check(fit: Fit, clusters: Clusters | None) -> None:
+    if reason := obstacle(fit, clusters):
+        raise GVIError(
+            f"calibrate cannot hold here, because {reason}. Leave it out, and widen the "
+            "likelihood instead, with a dispersion parameter or group effects."
+        )
+
+
+def by_label(fit: Fit, found: Sandwich, values: np.ndarray) -> pd.Series:
+    """Label a number for each column. Columns with no label of their own give their largest."""
+    series = pd.Series(values, list(map(fit.graph.label_at, found.columns)))
+    return series.groupby(level=0, sort=False).max()
+
+
+def global_columns(fit: Fit) -> np.ndarray:
+    """Return the coordinates other than group effects and their scales."""
+    problem, layout = fit.problem, fit.graph.layout
+    left_out = set(problem.structure.group_scales)
+    weights = dict.fromkeys(problem.likelihood.losses, 1.0)
+
+    # Over all the rows, orthogonal columns would seem to share none.
+    rng, rows = np.random.default_rng(0), problem.likelihood.rows.items()
+    half = {
+        name: np.sort(rng.permutation(n)[: min(n // 2, MAX_PARAMETERS)])
+        for name, n in rows
+        if n > 1
+    }
+
+    def slopes(thetas: np.ndarray) -> np.ndarray:
+        return problem.likelihood.total(thetas, weights, weights, half, True)[1]
+
+    for slot in (layout[name] for name in problem.structure.effects if layout[name].size > 1):
+        # Coefficients with a learnt prior look like effects, but every row sees them all. So do
+        # the steps of a running sum, of which there are as many as rows.
+        is_few = problem.has_gradient and 2 * slot.size <= _units(fit, None)
+        if not (is_few and MANY in probe(slot, slopes, problem.nearby[0])[1][slot.columns]):
+            left_out.add(slot.name)
+    return layout.indices(x.name for x in layout.continuous if x.name not in left_out)
+
+
+def estimate(
+    fit: Fit,
+    thetas: np.ndarray,
+    clusters: Clusters | None = None,
+    most_rows: float = np.inf,
+    are_repeats: bool = False,
+) -> Sandwich:
+    """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable.
+
+    A row's weight is a survey's, unless weights ``are_repeats`` of independent rows.
+    """
+    columns, centre = global_columns(fit), thetas.mean(axis=0)
+    deviations = thetas - centre
+    spread = np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0))
+    root = np.linalg.cholesky(spread + np.diag(1e-12 * np.diag(spread) + 1e-300))
+    directions = np.linalg.solve(root, deviations[:, columns].T) @ deviations / len(thetas)
+    axes, series = _unit_rows(root), list[np.ndarray]()
+    if clusters:
+        parts = _by_cluster(fit, centre, directions, deviations, axes, clusters)
+    else:
+        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series, are_repeats)
+    scatter, pull, sums = np.zeros((len(root), len(root))), np.zeros(len(root)), np.zeros((4, 1))
+    curvature, count = np.zeros_like(scatter), 0.0
+    for slopes, shares, own_curvature, times in parts:
+        squares, shares = (slopes @ axes.T) ** 2, np.abs(shares)
+        scatter, pull = scatter + times * slopes.T @ slopes, pull + times * slopes.sum(axis=0)
+        sums = sums + times * np.array([squares, times * squares**2, shares, shares**2]).sum(axis=1)
+        curvature, count = curvature + own_curvature, count + times * len(slopes)
+    if not np.isfinite(scatter + curvature).all():
+        return Sandwich(columns, root, directions, np.eye(len(root)), *np.zeros((2, len(root))))
+    values, vectors = np.linalg.eigh(np.eye(len(root)) - curvature)
+    # Chance correlations in the directions add the same to the curvature and to the scatter.
+    shares = values.clip(-len(centre) / len(thetas), 1)
+    prior = vectors * shares @ vectors.T
+    # A prior that pulls against the data gives every row the same small slope, which is no noise.
+    covariance = _power(prior + scatter - np.outer(pull, pull) / count, 1)
+    variances = ((axes @ covariance) * axes).sum(axis=1) + 1e-300
+    errors = np.sqrt((sums[1] - sums[0] ** 2 / count).clip(0)) / variances
+    # A funnel or a skewed posterior is wider than its curvature at the centre says. The scatter
+    # is then measured against that curvature, as it would be large under a right likelihood too.
+    back = vectors / np.sqrt(1 + (shares - values).clip(0)) @ vectors.T
+    freedom, by_time = np.maximum(sums[2], 1) ** 2 / (sums[3] + 1e-12), np.ones(len(root))
+    for excess, cosines in (excess_variance(x @ axes.T) for x in series):
+        by_time = np.sqrt(by_time**2 + excess / variances)
+        errors = np.where(excess > 0, np.maximum(errors, np.sqrt(2 / cosines)), errors)
+    back = np.linalg.solve(axes, by_time[:, None] * axes) @ back
+    covariance = back @ covariance @ back.T
+    return Sandwich(
+        columns, root, directions, covariance, errors, freedom, by_time, bool(values.min() > -1)
+    )
+
+
+#: Gradients, the shares of each column's precision, a curvature, and how often each unit counts.
+Parts = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | float, float]]
+
+
+def _by_row(
+    fit: Fit,
+    centre: np.ndarray,
+    directions: np.ndarray,
+    deviations: np.ndarray,
+    axes: np.ndarray,
+    most_rows: float,
+    series: list[np.ndarray],
+    are_repeats: bool,
+) -> Parts:
+    """Take differences over one sd, which also serve a loss with kinks or with no gradient.
+
+    The gradients of rows that have a time are also summed by it, and added to ``series``.
+    """
+    k, random = len(directions), deviations[:: len(deviations) // LEVERAGE_DRAWS][:LEVERAGE_DRAWS]
+    steps = np.vstack([directions, axes @ directions, random])
+    points = centre + np.vstack([steps, -steps, np.zeros_like(centre)])
+    for name, term, weight in _terms(fit):
+        when, power = times_of(fit.graph, name, term.shape), fit.target.all_powers[name]
+        stride = int(max(term.rows // most_rows, 1)) if when is None else 1
+        series += [] if when is None else [np.zeros((when.max() + 1, k))]
+        rows = np.sort(np.random.default_rng(0).permutation(term.rows)[::stride])
+        times, size = term.scale * term.rows / len(rows), len(points) * np.prod(term.shape[1:])
+        yield (
+            np.zeros((0, k)),
+            np.zeros((0, k)),
+            weight * _curvature(term, power, rows, centre, directions),
+            0,
+        )
+        for part in np.array_split(rows, min(int(len(rows) * size // BATCH) + 1, len(rows))):
+            losses = weight * term.pointwise(["loss"], points, power, part)[0].reshape(
+                len(points), -1
+            )
+            up, down = np.split(losses[:-1], 2)
+            bends = up + down - 2 * losses[-1]
+            known = fit.graph.observations.get(name) if are_repeats else None
+            counts = known.times(part) if known else 1.0
+            repeats = (
+                np.maximum(np.broadcast_to(counts, (len(part), *term.shape[1:])).ravel(), 1e-300)
+                if np.ndim(counts)
+                else 1.0
+            )
+            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0) / repeats).clip(0, MAX_LEVERAGE)
+            slopes = ((up - down)[:k] / 2 / np.sqrt(repeats * (1 - leverage))).T
+            if when is not None:
+                np.add.at(series[-1], (when[part] if term.rows > 1 else when).ravel(), slopes)
+            yield slopes, bends[k : 2 * k].T, 0.0, times
+
+
+def _curvature(
+    term: Term, power: float, rows: np.ndarray, centre: np.ndarray, directions: np.ndarray
+) -> np.ndarray:
+    """Return the curvature of a term along each pair of directions."""
+    if term.differentiable:
+        slopes = term.total(centre + np.vstack([directions, -directions]), power, rows)[1]
+        found = np.subtract(*np.split(slopes, 2)) @ directions.T / 2
+        return (found + found.T) / 2
+    pairs = (directions[:, None] + np.multiply.outer([1, -1], directions)[:, None]) / 2
+    steps = np.multiply.outer([1, -1], pairs).reshape(-1, len(centre))
+    totals = term.total(centre + steps, power, rows, False)[0].reshape(2, *pairs.shape[:3])
+    return np.subtract(*totals.sum(axis=0))
+
+
+def _by_cluster(
+    fit: Fit,
+    centre: np.ndarray,
+    directions: np.ndarray,
+    deviations: np.ndarray,
+    axes: np.ndarray,
+    clusters: Clusters,
+) -> Parts:
+    """Correct each cluster's gradient for what the fit took up of it (Bell and McCaffrey, 2002)."""
+    along = axes @ directions
+    points, found, curvature = centre + np.vstack([along, -along]), [], np.zeros(())
+    count, scored = _units(fit, clusters), [x for x in _terms(fit) if x[0] in clusters]
+
+    def of_rows(cluster: int, points: np.ndarray) -> np.ndarray:
+        slopes = np.zeros_like(points)
+        for name, term, weight in scored:
+            if (rows := np.flatnonzero(clusters[name] == cluster)).size:
+                total = term.total(points, fit.target.powers[name], rows)[1]
+                slopes += weight * len(rows) / term.rows * total
+        return slopes
+
+    # Between a location and a scale, a cluster's curvature is only its residual, and no leverage.
+    is_scale = np.isin(
+        np.arange(len(centre)), fit.graph.layout.indices(fit.problem.structure.scales)
+    )
+    is_alike = is_scale == is_scale[global_columns(fit), None]
+    of_effects = nested_effects(fit, (of_rows(i, points[:1])[0] != 0 for i in range(count)))
+    for cluster in range(count):
+        slopes = of_rows(cluster, points) + of_effects(cluster, points)
+        change = np.subtract(*np.split(slopes, 2)) / 2
+        is_used, curvature = change.any(axis=0), curvature + change @ along.T
+        taken_up = (deviations[:, is_used] @ (change * is_alike)[:, is_used].T).var(axis=0)
+        found.append([along @ slopes.mean(axis=0), (change * along).sum(axis=1), taken_up])
+    slopes, shares, taken_up = np.swapaxes(found, 0, 1)
+    # A cluster's own curvature is noisy, and may be near zero.
+    leverage = taken_up / np.maximum(shares, np.abs(shares.mean(axis=0)) + 1e-300)
+    slopes = slopes / np.sqrt(1 - leverage.clip(0, MAX_CLUSTER_LEVERAGE))
+    inverse = np.linalg.inv(axes)
+    yield slopes @ inverse.T, shares, inverse @ (curvature + curvature.T) @ inverse.T / 2, 1.0
+
+
+def _terms(fit: Fit) -> Iterator[tuple[str, Term, float]]:
+    """Yield all that is data. A Potential of one number has no scatter, and keeps its share."""
+    for name, term in fit.data.terms.items():
+        if name in fit.graph.observations or np.prod(term.shape) > 1:
+            yield name, term, fit.weights[name]
+    for group in fit.target.groups:
+        if group.studies:
+            yield group.name, group.studies.terms[group.name], group.weight
+
+
+def _units(fit: Fit, clusters: Clusters | None) -> int:
+    if clusters:
+        return 1 + max(int(x.max()) for x in clusters.values())
+    return sum(int(np.prod(term.shape)) for _, term, _ in _terms(fit))
+
+
+def _unit_rows(matrix: np.ndarray) -> np.ndarray:
+    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
+
+
+def _power(matrix: np.ndarray, power: float) -> np.ndarray:
+    """Raise a symmetric matrix to a power, with its eigenvalues taken as positive."""
+    values, vectors = np.linalg.eigh(np.nan_to_num(matrix))
+    return vectors * (np.abs(values) + 1e-9) ** power @ vectors.T

@@ -1,0 +1,1 @@
+"""The fourth step: look for reasons not to trust q or the draws."""

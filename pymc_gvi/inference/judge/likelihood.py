@@ -1,0 +1,157 @@
+"""Look for signs that the likelihood is wrong for the rows that a robust loss has kept."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pymc as pm
+from scipy import stats
+from scipy.spatial.distance import cdist
+
+from pymc_gvi.graph.distributions import is_a, location_and_scale
+from pymc_gvi.graph.labels import by_row, entry_labels
+from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.draw.dependence import times_of
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.inference.runtime import untimed
+from pymc_gvi.numerics.execute.rewrites import by_value
+from pymc_gvi.times import plain_dates
+from pymc_gvi.verdict import Finding
+
+#: The rows that are looked at, and the parameters above which the spread is not checked unasked.
+MOST_ROWS, MOST_PARAMETERS = 20_000, 100
+#: The spread is too narrow if the sandwich variance, less this many standard errors, is still
+#: this many times the posterior's.
+STANDARD_ERRORS, TOO_NARROW = 2.5, 1.3
+#: The same for the scale of the noise, which any tails that are a little heavy would fail.
+TOO_NARROW_FOR_A_SCALE = 3.0
+#: What to change in a model whose rows scatter too much, by its likelihood.
+CURES = {
+    **dict.fromkeys([pm.Bernoulli, pm.Categorical], "add the terms that the model lacks"),
+    pm.Poisson: "use a negative binomial",
+    pm.Binomial: "use a beta-binomial",
+}
+#: A discounted row is in company if most of this many nearest rows are discounted too.
+NEIGHBOURS = 4
+#: The discounted rows whose company is looked at.
+MOST_DISCOUNTED = 300
+
+
+def postpone(fit: Fit, rng: np.random.Generator) -> Fit:
+    return fit.but(awaits_doubt=True)
+
+
+@untimed()
+def doubt_draws(fit: Fit, rng: np.random.Generator) -> Fit:
+    return (
+        doubt(fit, rng) if fit.awaits_doubt and not fit.verdict_on_draws.about("fit", "q") else fit
+    )
+
+
+def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
+    if fit.verdict.about("fit") or not isinstance(fit.target.data, LocalData):
+        return fit
+    own = np.random.default_rng(0)
+    return fit.finding([*_spread(fit, own), *_company(fit, own)])
+
+
+def is_in_time(fit: Fit) -> bool:
+    """Say whether some rows have a time coordinate."""
+    terms = getattr(fit.target.data, "terms", {}).items()
+    return any(times_of(fit.graph, name, term.shape) is not None for name, term in terms)
+
+
+def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
+    """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
+    pattern = fit.problem.family.noise
+    is_automatic = all(fit.data.losses[name].weight == "auto" for name in fit.graph.observations)
+    if not (is_automatic or is_in_time(fit)) or sandwich.obstacle(fit):
+        return
+    if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
+        return
+    thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
+    if fit.draws and fit.draws.stats and len(fit.draws.thetas) >= len(thetas) / 2:
+        thetas = fit.draws.thetas
+    found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS, are_repeats=True))
+    yield from (x for x in found if is_automatic or x.kind == "autocorrelated")
+
+
+def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
+    least = found.ratios**2 * np.exp(-STANDARD_ERRORS * found.errors)
+    noises = _noise_scales(fit)
+    limits = np.where(np.isin(found.columns, noises), TOO_NARROW_FOR_A_SCALE, TOO_NARROW)
+    is_narrow = (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM) & found.is_quadratic
+    if not is_narrow.any():
+        return
+    ratios = sandwich.by_label(fit, found, np.where(is_narrow, found.ratios, np.nan))
+    worst = ratios.dropna().nlargest(3)
+    sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
+    kind, cause = "too_narrow", "The rows scatter more than the likelihood allows"
+    rvs = [x.distribution for x in fit.graph.observations.values() if x.distribution is not None]
+    cures = (x for family, x in CURES.items() if all(is_a(rv, family) for rv in rvs))
+    cure = next(cures, "let the spread of the likelihood vary")
+    if (is_narrow & (found.by_time**2 > TOO_NARROW)).any():
+        kind, cause = "autocorrelated", "The residuals are autocorrelated in time"
+        cure = "add a term that follows them, such as a pm.AR or a random walk"
+    yield Finding(
+        kind,
+        f"The intervals are too narrow. {cause}, so the sampling sd exceeds the posterior's: "
+        f"{sizes}.",
+        f"Pass calibrate=True, or labels for clustered rows, or {cure}.",
+        worst.index[0],
+        worst.iloc[0],
+    )
+
+
+def _noise_scales(fit: Fit) -> np.ndarray:
+    """Return the coordinates that set the scale of a likelihood, and not its location."""
+    pairs = [
+        x
+        for o in fit.graph.observations.values()
+        if o.distribution is not None and (x := location_and_scale(o.distribution))
+    ]
+    alone = by_value([scale for _, scale in pairs]) - by_value([mean for mean, _ in pairs])
+    return fit.graph.layout.indices(x.name for x in fit.graph.layout if x.input in alone)
+
+
+def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
+    centre = fit.target.complete(fit.draw(np.zeros((1, len(fit.problem.family.noise.order)))))
+    for name in fit.graph.observations:
+        term = fit.data.terms[name]
+        if not fit.data.losses[name].redescends or len(term.shape) != 1:
+            continue
+        rows = np.sort(rng.permutation(term.rows)[:MOST_ROWS])
+        is_low = fit.data.row_weights(centre, {name: rows})[name][0] < LOW_WEIGHT
+        if is_low.sum() < NEIGHBOURS or len(rows) < 4 * NEIGHBOURS:
+            continue
+        when, is_series = (
+            times_of(fit.graph, name, term.shape),
+            fit.graph.observations[name].is_first is not None,
+        )
+        places = {"in time": rows[:, None]} if is_series else {}
+        places |= {} if when is None else {"in time": when[rows, None]}
+        if not is_series:
+            places["in the predictors"] = term.predictors(rows)
+        for where, table in places.items():
+            if table.size and (found := _in_company(table, is_low, rng)).size:
+                labels = entry_labels(by_row(fit.graph, {name: np.zeros(term.shape)})[name])
+                some = plain_dates(", ".join(labels[i] for i in rows[found][:5]))
+                yield Finding(
+                    "neighbours",
+                    f"The discounted rows of {name!r} are neighbours {where}, such as {some}. "
+                    "They may share a cause that the model "
+                    "lacks a term for, and the fit does not describe them.",
+                    variable=name,
+                )
+                break
+
+
+def _in_company(table: np.ndarray, is_low: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the discounted rows among others, if they are far more than chance would give."""
+    # Ranks are free of units, and the noise orders rows that are tied.
+    ranks = stats.rankdata(table, axis=0) + rng.uniform(-0.01, 0.01, table.shape)
+    low = np.sort(rng.permutation(np.flatnonzero(is_low))[:MOST_DISCOUNTED])
+    nearest = np.argpartition(cdist(ranks[low], ranks), NEIGHBOURS)[:, : NEIGHBOURS + 1]
+    found = low[is_low[nearest].sum(axis=1) - 1 > NEIGHBOURS / 2]
+    by_chance = len(low) * stats.binom.sf(NEIGHBOURS // 2, NEIGHBOURS, is_low.mean())
+    return found if len(found) > NEIGHBOURS - 1 + 6 * by_chance else low[:0]

@@ -1,0 +1,226 @@
+"""Decide whether a fit can be trusted, and if not, say what to try."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import stats
+
+from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.inference.draw import check, importance
+from pymc_gvi.inference.draw.accuracy import MAX_ERROR
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.judge.sureness import too_sure
+from pymc_gvi.inference.locate.gaussian_fitter import finish
+from pymc_gvi.inference.locate.rivals import other_modes, rivals
+from pymc_gvi.inference.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.inference.refine import train
+from pymc_gvi.inference.shifts import next_shift
+from pymc_gvi.verdict import Finding, Verdict
+
+#: A fit that another solver ran is near enough if its gradient puts it within this many sds.
+NEAR = 0.5
+#: A scale has collapsed if its log fell by the first number against the log-loss fit and the fit
+#: is in trouble, or by the second and the rows that count are fitted exactly.
+DEEP_FALL, FALL = 7, 2
+#: The error allowed in the log of a density's integral.
+MAX_MASS_ERROR = 0.02
+#: The share of q's draws that may lie outside the support.
+MAX_SPILL = 0.002
+
+
+def judge(fit: Fit, rng: np.random.Generator) -> Fit:
+    return fit.but(point=fit.params, verdict=_verdict(fit, rng))
+
+
+def judge_unfinished(fit: Fit, rng: np.random.Generator, reason: Finding) -> Fit:
+    """Judge a fit that the default solver did not finish, if its gradient shows it to be near."""
+    pattern = fit.problem.family.noise
+    if not next_shift(fit, pattern.noise(rng, max(pattern.min_draws, 256))).max(initial=0) < NEAR:
+        return fit.but(verdict=Verdict((reason,)))
+    return finish(check.check(judge(fit.but(is_optimal=True, error=np.zeros(0)), rng), rng))
+
+
+def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
+    problem, found = fit.problem, importance.compare(fit, rng)
+    thetas, finite = found.thetas, np.isfinite(found.log_ratios)
+    faults = list(_robustness(fit, thetas))
+    if _is_a_point(fit, thetas):
+        # The remaining checks measure in sds, and there are none left.
+        runaway = Finding(
+            "collapse",
+            f"The automatic weight of {quoted(fit.target.automatic)} grew without bound, since the "
+            "fit passes through tied values, and left q no spread.",
+            "Give the loss a number as its weight, or model the ties.",
+            fit.target.automatic[0],
+        )
+        return Verdict((runaway, *faults))
+    faults += [
+        *rivals(fit, thetas),
+        *other_modes(fit),
+        *too_sure(fit),
+        *_conflicts(fit, thetas),
+        *train.cautions(problem, thetas),
+    ]
+    noise = np.zeros((1, len(problem.family.noise.order)))
+    for block, caution in fit.objective.cautions(fit.params, noise):
+        message = f"{block.divergence!r} on {quoted(block.names)} {caution}"
+        faults.append(Finding("bounded_divergence", message, variable=block.names[0]))
+    spills = () if finite.all() else tuple(_support(fit, thetas, finite))
+    reason = check.obstacle(fit) or "importance sampling could not tell, and no chains were run"
+    return Verdict(
+        tuple(faults) if found.is_right else (*faults, *_solver(fit), *spills),
+        found.pareto_k,
+        check.method(fit, "importance sampling") if found.is_right else f"none: {reason}",
+        found.is_near,
+        found.is_right,
+        is_broken=any(x.scope == "fit" for x in faults) and not fit.is_optimal,
+    )
+
+
+def _solver(fit: Fit) -> Iterator[Finding]:
+    name = fit.graph.layout.name_at(int(fit.error.argmax())) if fit.error.size else ""
+    worst = f" {name!r} is furthest off." if name else ""
+    if not fit.is_optimal:
+        yield Finding(
+            "not_converged",
+            f"The fit did not converge.{worst} The posterior may be improper, or the loss may have "
+            "jumps.",
+            "Try tighter priors, a start= nearer to the data, gradient='score' for a loss with "
+            "jumps, or pm.sample.",
+            name,
+        )
+    elif fit.error.max(initial=0) > MAX_ERROR:
+        is_conditional = fit.problem.family.name == "conditional"
+        remedy = "non-centred group effects" if is_conditional else "family='conditional'"
+        yield Finding(
+            "not_converged",
+            f"The fit still changes by {fit.error.max():.1f} sd with the random draws.{worst} "
+            "The posterior is far from the family's shape.",
+            f"Try tighter priors, {remedy}, or pm.sample.",
+            name,
+            fit.error.max(),
+        )
+
+
+def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
+    target, layout = fit.target, fit.graph.layout
+    centre = target.complete(thetas.mean(axis=0)[None])
+    ignored = {name: x[0] for name, x in target.on_rows({}).ignored(centre).items()}
+    is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
+    if fit.log_loss_fit is not None:
+        for name in sorted(fit.problem.structure.scales):
+            rise = np.min((centre[0, : layout.size] - fit.log_loss_fit.mean)[layout[name].columns])
+            if (is_troubled and rise < -DEEP_FALL) or (rise < -FALL and _fits_exactly(fit, centre)):
+                yield Finding(
+                    "collapse",
+                    f"The scale {name!r} collapsed towards zero, around rows that the model fits "
+                    "exactly, such as tied values.",
+                    "Give it a prior that vanishes at zero (InverseGamma), use a beta nearer to 1, "
+                    "or model the ties.",
+                    name,
+                )
+    for name, share in ignored.items():
+        if share > 0.5:
+            parts = "rows" if name in target.weights else "groups"
+            yield Finding(
+                "minority",
+                f"Most {parts} of {name!r} ({share:.0%}) were down-weighted, so the fit describes "
+                "a minority.",
+                "Check the likelihood against the data, or use a milder loss.",
+                name,
+                share,
+            )
+    for name, observation in fit.graph.observations.items():
+        if observation.has_imputed_limits and target.data.losses[name].redescends:
+            yield Finding(
+                "assumed_censoring",
+                f"{name!r} has no time of censoring for the rows that were not censored. Those "
+                "were estimated, on the assumption that censoring is independent of the outcome.",
+                variable=name,
+            )
+        if caution := target.data.losses[name].caution(target.data.rows[name]):
+            yield Finding("few_rows", f"In {name!r}, {caution}", variable=name)
+    if fit.unsettled:
+        yield Finding(
+            "unsettled_weight",
+            f"The automatic weight of {quoted(fit.unsettled)} did not settle.",
+            "Use a milder loss or tighter priors, or give the loss a number as its weight.",
+            fit.unsettled[0],
+        )
+    for name, error in target.data.mass_errors(centre[0]).items():
+        if not error < MAX_MASS_ERROR:
+            yield Finding(
+                "wrong_integral",
+                f"The integral of the density of {name!r} is inaccurate at the fit: it should "
+                "be 1, so the loss is wrong.",
+                "Add a rule with gvi.losses.register_power_integral.",
+                name,
+                error,
+            )
+
+
+def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
+    """Find the weights that took a prior's pull for noise in the data, and so gave way to it."""
+    target = fit.target
+    losses = target.data.losses.items()
+    names = [name for name, x in losses if x.weight == "auto" and not x.trusts_likelihood]
+    if fit.log_loss_fit is None or not names:
+        return
+    mean = thetas.mean(axis=0)
+    means, steps = target.complete(np.stack([mean, fit.log_loss_fit.mean])), thetas[:32] - mean
+    # A weight that has given way hides the gap, so it is also found where the log loss ends up.
+    at_plain, _ = target.calibrated(fit.log_loss_fit.mean + np.vstack([steps, -steps]))
+    for name in names:
+        totals, _ = target.data.total(means, {name: 1.0}, target.powers, {}, False)
+        weight = max(target.weights[name], at_plain.weights[name]) / target.temperature
+        # Under its own loss, a fit trails another by about half a nat a parameter at most.
+        trails = weight * (totals[0] - totals[1]) > 3 + fit.problem.family.size
+        # With every row on one side of a kink, the curvature and the weight are only rounding.
+        has_vanished = 0 < target.weights[name] * np.abs(totals).max() < 1e-6
+        if trails or has_vanished:
+            yield Finding(
+                "prior_conflict",
+                f"The prior conflicts with {name!r}, and the automatic weight gave way to it, so "
+                "the fit is far from the data.",
+                "Widen the prior, or give the loss a number as its weight.",
+                name,
+            )
+
+
+def _fits_exactly(fit: Fit, centre: np.ndarray) -> bool:
+    """Say whether most rows that count have one density, as they do with no residuals."""
+    data = fit.target.data
+    for name, term in data.terms.items() if isinstance(data, LocalData) else ():
+        if "weight" in term.names and term.data.dtype.kind == "f":
+            logp, weight = term.pointwise(["logp", "weight"], centre, fit.target.powers[name])
+            counted = logp[weight > LOW_WEIGHT]
+            if counted.size >= 10 and stats.iqr(counted) < 0.03:
+                return True
+    return False
+
+
+def _is_a_point(fit: Fit, thetas: np.ndarray) -> bool:
+    """Say whether an automatic weight has grown until only rounding is left of a spread."""
+    if fit.log_loss_fit is None or not fit.target.automatic:
+        return False
+    return bool((thetas.std(axis=0) < 1e-11 * fit.log_loss_fit.sd).any())
+
+
+def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> Iterator[Finding]:
+    names = fit.problem.culprits(fit.target, fit.graph.with_start_state(thetas[~finite][:20]))
+    if constraints := [name for name in names if fit.problem.labels.get(name) == "prior"]:
+        raise GVIError(
+            f"The Potential {quoted(constraints)} is a hard constraint that the posterior presses "
+            "against, and q cannot stay inside it. Build it into the variable with a transform or "
+            "pm.Truncated, or use pm.sample."
+        )
+    if (share := np.mean(~finite)) >= MAX_SPILL:
+        yield Finding(
+            "outside_support",
+            f"The log density or loss of {quoted(names) or 'the model'} is not finite at "
+            f"{share:.1%} of the draws: q spills over a bound, or the integral in a robust loss "
+            "diverges.",
+            "Give the variables a transform or priors that keep them in range, or use pm.sample.",
+            names[0] if names else "",
+            share,
+        )

@@ -1,0 +1,1 @@
+"""The first step: find the optima that matter, each as a rough Gaussian."""

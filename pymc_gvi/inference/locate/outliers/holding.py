@@ -1,0 +1,120 @@
+"""Take a robust loss to the optimum that is nearest to the best explanation of the data.
+
+This is how MM-estimators work (Yohai, 1987). The loss cannot be the judge, since its lowest optimum
+may go through a cluster of outliers.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pymc_gvi.inference.locate.gaussian_fitter import Fitter, Optimum, finish
+from pymc_gvi.inference.locate.outliers import wording
+from pymc_gvi.inference.locate.outliers.explanations import Explanation, explain
+from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
+from pymc_gvi.inference.locate.outliers.wording import Reference
+from pymc_gvi.numerics.solvers.gaussian import Gaussian
+
+#: The powers that are tried, in turn, for a fit that does not hold.
+POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
+#: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
+RIVAL_GAP = 3.0
+
+#: Finds the explanations that contest the one given, and the user's choice if there is one.
+Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]
+
+
+def hold(
+    fitter: Fitter, rows: Rows, plain: Gaussian, usual: Optimum, contest: Contest
+) -> Generator[Any, None, tuple[Optimum, Reference]]:
+    """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there."""
+    own = Explanation.of(rows, usual.q, fitter.draws(usual.q))
+    others, chosen = contest(own)
+    if others:
+        others.append(explain(fitter, rows, plain if rows.are_groups else usual.q, usual.q.mean))
+        others = sorted((x for x in others if x.evidence > -np.inf), key=lambda x: -x.evidence)
+    best = chosen or (others.pop(0) if others else own)
+    graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
+    if best is not own:
+        found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
+        if _is_sound(usual) and not _is_sound(found) and _holds(usual, best):
+            found = usual
+    found, holds_at = _fenced(fitter, found, best, elsewhere), None
+    odd = [part for part, x in rows.split(best.distances > NEAR) if x.any()]
+    is_automatic = all(part.loss.chooses_power for part in odd)
+    if odd and (not _holds(found, best) or (is_automatic and _barrier(found) < RIVAL_GAP)):
+        harsher = _harsher(fitter, found, best, odd, elsewhere)
+        if harsher and is_automatic:
+            found = harsher
+        elif not _holds(found, best):
+            holds_at = harsher.target.all_powers[odd[0].name] if harsher else np.inf
+
+    least = best.evidence + (-RIVAL_GAP if chosen is None else RIVAL_GAP)
+    findings = [wording.rival(graph, best, x) for x in others if _is_rival(x, best, least)][:1]
+    is_same_loss = found.target.all_powers == usual.target.all_powers
+    if is_same_loss and _holds(found, best) and not _holds(usual, best):
+        open_target = replace(found.target, fences=usual.target.fences)
+        gap = fitter.value(open_target, found.q) - fitter.value(open_target, usual.q)
+        findings += [wording.lower_optimum(graph, best, usual.q, gap)] if gap > 0 else []
+    return _decided(found, rows), Reference(best, holds_at, tuple(findings))
+
+
+def _decided(found: Optimum, rows: Rows) -> Optimum:
+    """Put the power that was used in the place of each ``"auto"``."""
+    return replace(found, target=found.target.at_power([part.name for part in rows.parts], 1.0))
+
+
+def _harsher(
+    fitter: Fitter,
+    found: Optimum,
+    best: Explanation,
+    parts: list[Part],
+    elsewhere: list[Gaussian],
+) -> Optimum | None:
+    """Return the fit at the lowest higher power that holds firmly, or else at the firmest."""
+    holding = []
+    for power in (x for x in POWERS if x > min(part.loss.power for part in parts)):
+        target = replace(found.target, fences=()).at_power([part.name for part in parts], power)
+        trial = _fenced(fitter, finish(fitter.anchored(target, best.q)), best, elsewhere)
+        if _holds(trial, best) and _is_sound(trial):
+            holding.append(trial)
+            if _barrier(trial) > RIVAL_GAP:
+                break
+    return max(holding, key=_barrier, default=None)
+
+
+def _is_rival(other: Explanation, best: Explanation, least: float) -> bool:
+    # In clean data too, some more rows can be left out with only a small loss of evidence.
+    is_better = other.evidence > best.evidence and other.taken_in(best.q.mean).any()
+    return other.evidence > least and bool(is_better or best.taken_in(other.q.mean).any())
+
+
+def _fenced(
+    fitter: Fitter, optimum: Optimum, explanation: Explanation, others: list[Gaussian]
+) -> Optimum:
+    """Bar the way from an optimum that holds to the outliers that other fits go through."""
+    target, q = optimum.target, optimum.q
+    # On more rows than these, the optimum moves and the ridge around it is far too high to cross.
+    if target.subset or not _holds(optimum, explanation):
+        return optimum
+    clusters = {x.tobytes(): x for other in others if (x := explanation.taken_in(other.mean)).any()}
+    normals = (explanation.rows.approach(q.mean, x) for x in clusters.values())
+    fences = [fitter.fence(target, q, x) for x in normals if 0 < x @ x < np.inf]
+    return replace(optimum, target=replace(target, fences=(*target.fences, *filter(None, fences))))
+
+
+def _holds(optimum: Optimum, explanation: Explanation) -> bool:
+    return not explanation.taken_in(optimum.q.mean).any()
+
+
+def _barrier(optimum: Optimum) -> float:
+    """Return the lowest ridge on the way to the outliers. If it is low, a fence cuts off mass."""
+    return min((fence.height for fence in optimum.target.fences), default=np.inf)
+
+
+def _is_sound(optimum: Optimum) -> bool:
+    target = optimum.target
+    shares = target.ignored(target.complete(optimum.q.mean[None]))
+    return optimum.settled and all(share[0] <= 0.5 for share in shares.values())

@@ -1,0 +1,299 @@
+"""The rows or groups that a robust loss may discount, side by side on one axis."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import stats
+from scipy.cluster import hierarchy
+from scipy.cluster.vq import vq
+
+from pymc_gvi.graph.distributions import MIXTURES, atoms, is_discrete
+from pymc_gvi.graph.term import Term
+from pymc_gvi.inference.objective.data import LocalData, Subset
+from pymc_gvi.inference.objective.target import Target
+from pymc_gvi.losses import LogLoss, Loss
+from pymc_gvi.numerics.solvers.newton import Energy
+
+#: A row counts if it lies within this distance, which for a Normal is in sds.
+NEAR = 2.8
+#: The least share of the rows that an explanation keeps: half, less the tails of that half.
+MAJORITY = 0.45
+#: The power at which a row's typical density is read off the loss's integral.
+MILD_POWER = 1.25
+#: The most rows that are sorted by their predictors, which takes the square of their number.
+MOST_TOURED = 600
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some rows of one observed variable, or the groups of one effect.
+
+    Attributes
+    ----------
+    robust, plain
+        The data under the user's loss, and under the log loss.
+    is_in_order
+        Whether neighbouring rows are neighbours in time or space.
+    """
+
+    name: str
+    robust: LocalData
+    plain: LocalData
+    rows: np.ndarray
+    is_in_order: bool = False
+
+    @property
+    def term(self) -> Term:
+        return self.robust.terms[self.name]
+
+    @property
+    def loss(self) -> Loss:
+        return self.robust.losses[self.name]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.term.shape[1:]
+
+    @property
+    def width(self) -> int:
+        """The numbers in one observation, which are several under a multivariate likelihood."""
+        return self.term.data.size // int(np.prod(self.term.shape))
+
+    @property
+    def is_count(self) -> bool:
+        return is_discrete(self.robust.observations[self.name].rv)
+
+    @cached_property
+    def unit(self) -> float:
+        """The step of the grid that most of the values are rounded to, or 0 if there is none."""
+        if self.is_count:
+            return 1.0
+        values, counts = np.unique(self.term.data[self.rows], return_counts=True)
+        tied = values[counts > 1]
+        if len(tied) < 2 or self.width > 1 or atoms(self.robust.observations[self.name].rv):
+            return 0.0
+        steps = (values - tied[0]) / (unit := np.diff(tied).min())
+        return float(unit) * (np.average(abs(steps - steps.round()) < 0.01, weights=counts) > 0.5)
+
+    @property
+    def ceiling(self) -> float:
+        """The log density at which a rounded value has a probability of 1."""
+        return -np.log(self.unit) if self.unit else np.inf
+
+    @property
+    def has_one_peak(self) -> bool:
+        """Whether a distance and a side tell where a value lies, as under a mixture they do not."""
+        rv = self.robust.observations[self.name].rv
+        return not isinstance(rv.owner.op, MIXTURES) or bool(atoms(rv))
+
+    @cached_property
+    def _predictors(self) -> np.ndarray:
+        if len(self.shape) > 1:
+            return np.zeros((0, 0))
+        table = np.column_stack([self.term.predictors(self.rows), *[self.rows] * self.is_in_order])
+        return stats.zscore(table) if table.size else table
+
+    @cached_property
+    def tours(self) -> np.ndarray:
+        """Orders of some or all of the rows, which keep those with like predictors together.
+
+        The first is by all the predictors at once, and the others are by one each.
+        """
+        if not self._predictors.size:
+            return np.zeros((0, 0), dtype=int)
+        chosen = np.random.default_rng(0).permutation(len(self.rows))[:MOST_TOURED]
+        table = self._predictors[chosen]
+        by_all = [hierarchy.leaves_list(hierarchy.ward(table))] if table.shape[1] > 1 else []
+        return chosen[np.vstack([*by_all, table.T.argsort(kind="stable")])]
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each entry lies on the first tour, from 0 to 1, or in the data if there is none."""
+        if not self.tours.size:
+            return np.linspace(0, 1, np.prod(self.shape), endpoint=False)
+        tour = self.tours[0]
+        nearest = vq(self._predictors, self._predictors[tour], check_finite=False)[0]
+        nearest[tour] = np.arange(len(tour))
+        return nearest / len(tour)
+
+    def logps(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        term = self.plain.terms[self.name]
+        return term.pointwise(["logp"], thetas, 1.0, self.rows, values)[0].reshape(len(thetas), -1)
+
+    def slopes(self, thetas: np.ndarray) -> np.ndarray:
+        """Return how fast each log likelihood falls as its value rises: infinitely at an edge."""
+        values = np.tile(self.term.data[self.rows], (len(thetas), *[1] * self.term.data.ndim))
+        gaps = np.diff(np.unique(values[0]))
+        step = 1 if self.is_count else 1e-3 * np.median(gaps if gaps.size else 1.0)
+        with np.errstate(invalid="ignore"):
+            return (
+                (self.logps(thetas, values - step) - self.logps(thetas, values + step)) / step / 2
+            )
+
+    def distances(self, thetas: np.ndarray) -> np.ndarray:
+        """Return how far out each row lies. For a Normal, it is about the residual in sds."""
+        power = min(self.loss.power, MILD_POWER)
+        logp, log_integral = self.term.pointwise(
+            ["log_density", "log_integral"], thetas, power, self.rows
+        )
+        excess = (log_integral / (power - 1) - logp) / np.sqrt(self.width)
+        if (is_first := self.robust.observations[self.name].is_first) is not None:
+            excess[:, np.broadcast_to(is_first, self.term.shape)[self.rows]] = 0
+        squares = np.nan_to_num(2 * excess + 1, posinf=1e200).clip(0, 1e200)
+        return np.sqrt(squares).reshape(len(thetas), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """All that may be discounted. A mask has one entry for each, and says which of them count.
+
+    Attributes
+    ----------
+    target
+        The posterior to which the parts are added, under the log loss, by :meth:`counting`.
+    """
+
+    target: Target
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of_data(
+        cls, plain: Target, robust: LocalData, subset: Subset, is_series: bool = False
+    ) -> "Rows":
+        assert isinstance(plain.data, LocalData)
+        parts = []
+        for name, loss in robust.losses.items():
+            rows = subset.get(name, np.arange(robust.rows[name]))
+            rows = np.intersect1d(rows, robust.kept.get(name, rows))
+            if (counts := robust.observations[name].counts) is not None:
+                rows = _repeated(rows, counts[rows])
+            if loss.redescends and "log_density" in robust.terms[name].names and len(rows) > 1:
+                is_in_order = is_series or robust.observations[name].is_first is not None
+                parts.append(Part(name, robust, plain.data, rows, is_in_order))
+        return cls(replace(plain, subset=subset), tuple(parts))
+
+    @classmethod
+    def of_groups(cls, target: Target) -> "Rows":
+        """``target`` has anchored losses on groups."""
+        parts = [
+            Part(x.name, x.studies, x.studies.rebuilt({x.name: LogLoss()}), np.arange(count))
+            for x in target.groups
+            if x.studies and x.loss.redescends and (count := x.studies.rows[x.name]) > 1
+        ]
+        return cls(target, tuple(parts))
+
+    @property
+    def are_groups(self) -> bool:
+        return bool(self.target.groups)
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum([np.prod(part.shape) for part in self.parts])
+
+    @property
+    def size(self) -> int:
+        return int(self._ends[-1])
+
+    @property
+    def ceilings(self) -> np.ndarray:
+        """Above these, an exact fit to rounded values would seem to explain them without limit."""
+        return np.repeat([x.ceiling for x in self.parts], np.diff(self._ends, prepend=0))
+
+    @property
+    def cost(self) -> int:
+        """The number of elements that a crude fit computes for one point."""
+        return sum(x.plain.terms[x.name].cost(len(x.rows)) for x in self.parts) * len(
+            self.target.states
+        )
+
+    def thinned(self, size: int, rng: np.random.Generator) -> "Rows":
+        """Keep a sample of each part that has far more rows than ``size``."""
+        parts = tuple(
+            replace(x, rows=np.sort(rng.choice(x.rows, size, replace=False)))
+            if len(x.rows) > 3 * size
+            else x
+            for x in self.parts
+        )
+        return replace(self, parts=parts)
+
+    def split(self, x: np.ndarray) -> Iterator[tuple[Part, np.ndarray]]:
+        """Split the last axis by part."""
+        return zip(self.parts, np.split(x, self._ends[:-1], axis=-1), strict=True)
+
+    def logps(self, thetas: np.ndarray) -> np.ndarray:
+        full = self.target.complete(thetas)
+        return np.nan_to_num(np.hstack([x.logps(full) for x in self.parts]), nan=-1e100).clip(
+            -1e100
+        )
+
+    def distances(self, thetas: np.ndarray) -> np.ndarray:
+        full = self.target.complete(thetas)
+        return np.hstack([part.distances(full) for part in self.parts])
+
+    def residuals(self, theta: np.ndarray) -> np.ndarray:
+        """Return the distances, with a minus sign for the single values that lie below the fit."""
+        full = self.target.complete(theta[None])
+        sides = [
+            x.slopes(full) if x.width == 1 else np.ones((1, np.prod(x.shape))) for x in self.parts
+        ]
+        return np.copysign(self.distances(theta[None]), np.hstack(sides))[0]
+
+    def are_majorities(self, masks: np.ndarray) -> np.ndarray:
+        """Say which masks keep enough of every part, and leave the model something to explain."""
+        found = np.ones(len(masks), dtype=bool)
+        for part, kept in self.split(masks):
+            found &= kept.mean(axis=1) >= MAJORITY
+            # A fit to the zeros alone is perfect, but says nothing.
+            values = part.term.data[part.rows].reshape(kept.shape[1], -1)
+            if atoms(part.robust.observations[part.name].rv) and not part.is_count:
+                is_spread = (values != stats.mode(values).mode).any(axis=1)
+                found &= kept[:, is_spread].sum(axis=1) >= MAJORITY * is_spread.sum()
+            if part.is_count and np.ptp(values, axis=0).any():
+                found &= [len(np.unique(values[mask], axis=0)) > 1 for mask in kept]
+        return found
+
+    def counting(self, masks: np.ndarray) -> Target:
+        """Return the posterior of the rows that count: one mask for all draws, or one for each."""
+        data = self._counted(masks)
+        if not self.are_groups:
+            return replace(self.target, data=data[self.parts[0].name])
+        groups = tuple(
+            replace(x, loss=LogLoss(), weight=1.0, studies=data[x.name]) if x.name in data else x
+            for x in self.target.groups
+        )
+        return replace(self.target, groups=groups)
+
+    def loss(self, masks: np.ndarray) -> Energy:
+        """Return the log loss of the rows that count, with nothing else of the model."""
+        data = self._counted(masks)
+
+        def energy(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            full = self.target.complete(thetas)
+            totals = [x.total(full, {n: 1.0}, {n: 1.0}, {}, True) for n, x in data.items()]
+            values, slopes = (np.sum(x, axis=0) for x in zip(*totals, strict=True))
+            return values, slopes
+
+        return energy
+
+    def approach(self, theta: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Return minus the gradient of these rows' log distances, up to a factor."""
+        return -self.loss(mask / (1 + self.distances(theta[None]) ** 2))(theta[None])[1][0]
+
+    def _counted(self, masks: np.ndarray) -> dict[str, LocalData]:
+        counted = {
+            part.name: (
+                part.rows,
+                mask.reshape(-1, *part.shape)
+                / part.robust.observations[part.name].times(part.rows),
+            )
+            for part, mask in self.split(masks)
+        }
+        return {part.name: part.plain.counting(counted) for part in self.parts}
+
+
+def _repeated(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """List each row as often as it counts, or in proportion if the total is out of range."""
+    size = int(np.clip(round(counts.sum()), np.count_nonzero(counts), max(len(rows), 1000)))
+    return rows[np.searchsorted(counts.cumsum() / counts.sum(), (np.arange(size) + 0.5) / size)]

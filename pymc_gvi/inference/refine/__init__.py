@@ -1,0 +1,1 @@
+"""The second step: fit the family at the best optimum."""

@@ -1,0 +1,133 @@
+"""Choose between interpreting a graph and compiling it."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
+from importlib import import_module
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import FunctionGraph, Variable, vectorize_graph
+from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import Elemwise
+
+from pymc_gvi.compat import DEFAULT_COMPILER
+from pymc_gvi.errors import GVIError, import_extra, log, quoted
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.execute.rewrites import rewrite
+
+Function = Callable[..., list[np.ndarray]]
+
+BACKENDS = ("auto", "numpy", "numba", "c", "jax")
+#: Compiling a scan and its gradient takes as long as this many calls of NumPy.
+COMPILER_COST = 1.5e7
+_LINKERS = {"numba": "NUMBA", "jax": "JAX", "c": pytensor.Mode("cvm", "fast_run")}
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise GVIError(f"backend must be one of {quoted(BACKENDS)}, got {backend!r}.")
+    if backend == "jax":
+        _jax_dispatch()
+
+
+def _jax_dispatch() -> Callable:
+    config = import_extra("jax", "jax").config
+    # Importing PyTensor's dispatch turns double precision on for the whole process.
+    before, dispatch = config.jax_enable_x64, import_module("pytensor.link.jax.dispatch")
+    config.update("jax_enable_x64", before)
+    return dispatch.jax_funcify
+
+
+def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable:
+    """Return graphs as a function that JAX can trace."""
+    convert, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
+    return convert(FunctionGraph(list(inputs), outputs, clone=True))
+
+
+def build(
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    batched: Collection[Variable],
+    backend: str,
+) -> Function:
+    """Return a function with the calling convention of :class:`Program`."""
+    if backend not in ("auto", "numpy"):
+        return _Compiled(inputs, outputs, batched, backend)
+    program = Program(inputs, outputs, batched)
+    if names := sorted({_name(node.op) for node in program.one_by_one}):
+        _report(", ".join(names))
+    # Compiled code cannot stack draws whose arrays differ in shape.
+    if backend == "numpy" or program.varies_in_shape:
+        return program
+    # Whole-array NumPy keeps up with compiled code. A Python loop over time steps or elements,
+    # repeated for every draw of every step, soon costs more than the compiler.
+    if any(isinstance(node.op, Scan | Elemwise) for node in program.one_by_one):
+        return _Compiled(inputs, outputs, batched, DEFAULT_COMPILER)
+    return _CompiledOnceItPays(program, inputs, outputs, batched) if program.loops else program
+
+
+def _name(op: Any) -> str:
+    return type(getattr(op, "scalar_op", getattr(op, "core_op", op))).__name__
+
+
+@cache
+def _report(names: str) -> None:
+    log.info(f"These operations cannot take all draws at once, which slows the fit: {names}")
+
+
+class _CompiledOnceItPays:
+    """Interprets a graph with a ``scan`` until that has cost as much as compiling it would."""
+
+    def __init__(self, program: Program, *arguments: Any) -> None:
+        self._program, self._arguments = program, arguments
+
+    @cached_property
+    def _compiled(self) -> Function:
+        return _Compiled(*self._arguments, backend=DEFAULT_COMPILER)  # type: ignore[misc]
+
+    def __call__(self, *arguments: Any, same: Any = None) -> list[np.ndarray]:
+        is_dear = sum(loop.operations for loop in self._program.loops) > COMPILER_COST
+        return (self._compiled if is_dear else self._program)(*arguments, same=same)
+
+
+class _Compiled:
+    def __init__(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        batched: Collection[Variable],
+        backend: str,
+    ) -> None:
+        self._arguments = inputs, outputs, batched, backend
+        stacked = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in batched}
+        self._inputs = [stacked.get(x, x) for x in inputs]
+        self._first = next(i for i, x in enumerate(inputs) if x in stacked)
+        self._ndims = [output.ndim for output in outputs]
+        self._precision = (
+            partial(import_module("jax").enable_x64, True) if backend == "jax" else nullcontext
+        )
+        with self._precision():
+            self._function = pytensor.function(
+                self._inputs,
+                vectorize_graph(list(outputs), stacked),
+                mode=_LINKERS[backend],
+                on_unused_input="ignore",
+            )
+        self._lock = Lock()
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _Compiled, self._arguments
+
+    def __call__(self, *arguments: Any, same: Any = None) -> list[np.ndarray]:
+        values = [np.asarray(a, x.dtype) for a, x in zip(arguments, self._inputs, strict=True)]
+        with self._lock, self._precision(), np.errstate(all="ignore"):
+            results = [np.array(result) for result in self._function(*values)]
+        draws = len(arguments[self._first])
+        return [
+            np.broadcast_to(result, (draws, *result.shape[result.ndim - ndim :]))
+            for result, ndim in zip(results, self._ndims, strict=True)
+        ]

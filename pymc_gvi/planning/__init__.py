@@ -1,1 +1,0 @@
-"""Which stages a call runs, and the running of them."""

@@ -1,1 +1,0 @@
-"""From q to draws: importance sampling, chains, modes and calibration."""
