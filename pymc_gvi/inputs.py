@@ -321,25 +321,16 @@ def _some(items: Iterable[object], limit: int = 10) -> str:
     return quoted(listed[:limit]) + f" and {len(listed) - limit} more" * (len(listed) > limit)
 
 
-def by_variable(argument: str, given: Any, rows: Mapping[str, pd.Index | int]) -> dict[str, Any]:
-    """Return a column for each variable, in the order of its ``rows``: their labels or number."""
-    given = given if isinstance(given, Mapping) else dict.fromkeys(rows, given)
-    if set(given) != set(rows):
-        raise GVIError(f"{argument} is given for {quoted(given)}. Give it for {quoted(rows)}.")
-    columns = {}
-    for name, labels in rows.items():
-        column, count = (
-            as_pandas(given[name]),
-            len(labels) if isinstance(labels, pd.Index) else labels,
+def as_column(argument: str, column: Any, name: str, labels: pd.Index | int) -> pd.Series:
+    """Return a value for each row of ``name``, given those rows' labels or their number."""
+    count = len(labels) if isinstance(labels, pd.Index) else labels
+    column = column if isinstance(column, pd.Series | list) else np.asarray(column)
+    if np.shape(column) != (count,):
+        raise GVIError(
+            f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "
+            "Pass one value for each row, or a dict of those by observed variable."
         )
-        column = column if isinstance(column, pd.Series | list) else np.asarray(column)
-        if np.shape(column) != (count,):
-            raise GVIError(
-                f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "
-                "Pass one value for each row, or a dict of those by observed variable."
-            )
-        columns[name] = in_order_of(argument, column, labels) if np.ndim(labels) else column
-    return columns
+    return pd.Series(in_order_of(argument, column, labels) if np.ndim(labels) else column)
 
 
 def in_order_of(name: str, column: Any, labels: pd.Index) -> Any:
@@ -349,17 +340,6 @@ def in_order_of(name: str, column: Any, labels: pd.Index) -> Any:
         return column.iloc[index.get_indexer(labels)]
     check_same_order({name: index, "the model's rows": labels})
     return column
-
-
-def as_codes(
-    argument: str, labels: Any, rows: Mapping[str, pd.Index | int]
-) -> dict[str, np.ndarray]:
-    """Number the labels of each variable's rows in sorted order, alike for all the variables."""
-    columns = [pd.Series(x) for x in by_variable(argument, labels, rows).values()]
-    codes, _ = pd.factorize(pd.concat(columns), sort=True)
-    if (codes < 0).any():
-        raise GVIError(f"{argument} has missing labels. Give every row one.")
-    return dict(zip(rows, np.split(codes, np.cumsum(list(map(len, columns)))[:-1]), strict=True))
 
 
 def as_pandas(given: Any) -> Any:

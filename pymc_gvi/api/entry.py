@@ -140,6 +140,7 @@ def sample(
     choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
     choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
     with stoppable(time_limit):
+        choices["is_survey"] = calibrate is not False
         # Check the choices against the model and make the plan, before any work is done.
         run = prepare(Choices.of(choices), request.checks)
         check_request(run.fit, request)

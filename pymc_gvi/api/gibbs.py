@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
@@ -15,8 +16,9 @@ from pymc_gvi.api.opvi import read_fit
 from pymc_gvi.api.preparation import Choices, prepare
 from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.choices import (
     Labels,
     LossChoice,
@@ -24,6 +26,7 @@ from pymc_gvi.inference.objective.choices import (
     effect_losses,
     losses_by_name,
 )
+from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.numerics.execute.rewrites import substitute
 from pymc_gvi.verdict import warn_of_each
@@ -70,22 +73,10 @@ def gibbs_model(
         fitted = run.advance() if run.fit.is_adaptive or run.fit.problem.chooses_power else run.fit
         warn_of_each(fitted.verdict.about("fit") if fitted.is_started else (), stacklevel=2)
 
-    problem, graph, data = fitted.problem, fitted.graph, fitted.data
+    problem, graph = fitted.problem, fitted.graph
     if model is not None and pymc_model(model) is not graph.model:
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
-    if effects := effect_losses(graph, loss):
-        raise GVIError(
-            f"A loss on the groups of {quoted(effects)} is built from the fit, so it has no model "
-            "for pm.sample. To check such a fit by chains, use gvi.sample(correct=True)."
-        )
-    losses = losses_by_name(graph, at_powers(loss, fitted.target.all_powers), problem.labels)
-    for name, choice in losses.items():
-        if choice.weight == "auto" and choice != data.losses[name]:
-            raise GVIError(
-                f"fit gave {name!r} the loss {data.losses[name]!r}, so it has no automatic weight "
-                f"for {choice!r}. Pass a fit under the same loss, or leave out fit."
-            )
-
+    target = _under(fitted, loss)
     source = graph.model
     if hides_centring(source):
         warnings.warn(
@@ -118,20 +109,31 @@ def gibbs_model(
         for name, label in problem.labels.items():
             if label == "prior":
                 pm.Potential(name, copies[name])
+        inputs = _in_terms_of(graph, copies)
         for name, (right, wide) in problem.doubts.items():
-            (ratio,) = substitute([pt.softplus(wide - right)], _in_terms_of(graph, copies))
+            (ratio,) = substitute([pt.softplus(wide - right)], inputs)
             pm.Potential(f"{name}_doubt", ratio)
-        for name, choice in losses.items():
-            observation = data.observations[name].anchored_at(data.anchor)
-            rows = choice.graphs(observation, pt.constant(np.float64(choice.power)))["loss"]
-            inputs = _in_terms_of(graph, copies) | {
-                observation.value: pt.constant(observation.data)
-            }
-            weight = fitted.weights[name] if choice.weight == "auto" else choice.weight
-            pm.Potential(
-                f"{name}_loss", -weight * observation.scale * substitute([rows], inputs)[0]
-            )
+        flat = pt.concatenate([inputs[x.input].ravel().astype("float64") for x in graph.layout])
+        for name, addend in target.addends.items():
+            pm.Potential(name, -addend.graph(flat[: graph.layout.size], flat[graph.layout.size :]))
     return gibbs
+
+
+def _under(fit: Fit, loss: LossChoice) -> Target:
+    """Return the fit's energy on all its rows, with any loss of a fixed weight put in."""
+    graph, target = fit.graph, replace(fit.target, data=fit.data).on_samples({})
+    loss = at_powers(loss, target.powers)
+    wanted = losses_by_name(graph, loss, fit.problem.labels) | effect_losses(graph, loss)
+    for name, own in target.losses.items():
+        if (choice := wanted.get(name)) == own:
+            continue
+        if choice is None or choice.weight == "auto" or name not in graph.scorable:
+            raise GVIError(
+                f"fit gave {name!r} the loss {own!r}, so it has no automatic weight "
+                f"for {choice!r}. Pass a fit under the same loss, or leave out fit."
+            )
+        target = replace(target.with_data([target.data[name].under(choice)]), fences=())
+    return target
 
 
 def _in_terms_of(graph: ModelGraph, rvs: Mapping[str, Variable]) -> dict[Variable, Variable]:

@@ -1,6 +1,7 @@
 """The one place that touches the internals of PyMC's variational module."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families.base import Params
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.problem import Problem
-from pymc_gvi.inference.refine.train import minibatches
+from pymc_gvi.inference.refine.train import batches_of
 from pymc_gvi.numerics.execute.interpreter import evaluate
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
@@ -124,14 +125,14 @@ class GVIOperator(opvi.Operator):
         problem, group = self.approx._fit.problem, self.approx.groups[0]
         rng = np.random.default_rng(group.rng.randint(2**30))
         size = problem.graph.batch_size
-        batches = minibatches(problem.data.rows if size else {}, size or 1, rng)
+        batches = batches_of(problem.target, size, rng) if size else repeat({})
 
         def objective(noise: np.ndarray, *values: np.ndarray) -> tuple[float, list[np.ndarray]]:
             if problem.by_score:  # its control variate needs many draws
                 noise = problem.family.noise.noise(
                     rng, max(len(noise), problem.family.noise.min_draws, 64)
                 )
-            target = self.approx._fit.target.on_rows(next(batches))
+            target = self.approx._fit.target.on_samples(next(batches))
             params = dict(zip(problem.q.shapes, values, strict=True))
             value, gradient = problem.objective(target).evaluate(params, noise)
             return value * problem.temperature, [x * problem.temperature for x in gradient]

@@ -20,13 +20,7 @@ from pymc_gvi.families import Family
 from pymc_gvi.inference.draw.request import Checks
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.start import continuing
-from pymc_gvi.inference.objective.choices import (
-    DivergenceChoice,
-    Labels,
-    LossChoice,
-    check_kinds,
-    check_rows,
-)
+from pymc_gvi.inference.objective.choices import DivergenceChoice, Labels, LossChoice, check_kinds
 from pymc_gvi.inference.objective.family_choice import options_of
 from pymc_gvi.inference.objective.partitioned import Partitioned
 from pymc_gvi.inference.objective.problem import Problem
@@ -56,6 +50,7 @@ class Choices:
     model: pm.Model | Partitioned | None = None
     random_seed: RandomState = None
     sample_weight: Any = None
+    is_survey: bool = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Choices":
@@ -98,7 +93,7 @@ def prepare(choices: Choices, checks: Checks = "always") -> Run:
         fit, guess = continuing(earlier, problem)
     elif previous is not None:
         guess = gaussian_of(previous, problem)
-        fit = Fit(problem, guess, problem.target())
+        fit = Fit(problem, guess, problem.target)
     else:
         fit = Fit.first(problem)
     starts = None if choices.starts == "auto" else int(choices.starts)
@@ -133,18 +128,13 @@ def _problem(choices: Choices, previous: Approximation | None, earlier: Fit | No
         divergence = before.divergence if divergence is DEFAULT_DIVERGENCE else divergence
         potentials = before.potentials if potentials is None else potentials
         solver = before.solver if solver == "auto" else solver
-    graph, partitions = read_model(model, choices.start)
     weights = choices.sample_weight
     if weights is None and earlier is not None:
         weights = earlier.graph.sample_weight or None
-    if weights is not None and partitions:
-        raise GVIError("A Partitioned model takes no sample_weight. Fit the rows in memory.")
-    if weights is not None:
-        graph.count_rows(weights)
+    graph, partitions = read_model(model, choices.start, weights, choices.is_survey)
     if not graph.bambi and hides_centring(graph.model):
         warnings.warn(CENTRED, stacklevel=6)
     check_kinds(loss, divergence)
-    check_rows(graph, loss)
     return Problem(
         graph,
         loss,

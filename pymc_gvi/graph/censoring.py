@@ -18,16 +18,20 @@ def lacks_limits(data: np.ndarray, upper: np.ndarray) -> bool:
     return bool(bounds.min() > data.max() or (is_padded and np.ptp(bounds) > 0))
 
 
-def imputed_limits(data: np.ndarray, upper: np.ndarray) -> np.ndarray:
+def imputed_limits(
+    data: np.ndarray, upper: np.ndarray, rows: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
     """Give each event a quantile of the censoring times beyond its own.
 
-    Their distribution is Kaplan and Meier's estimate with the roles reversed.
+    Their distribution is Kaplan and Meier's estimate from ``rows``, with the roles reversed.
     """
-    is_event, limits = upper > data, upper.astype(float)
-    times, censored = data[is_event], data[~is_event]
-    survival = stats.ecdf(stats.CensoredData(censored, right=times)).sf
+    is_event, limits = (upper > data) & (counts > 0), upper.astype(float)
+    seen = data[rows][is_event[rows]], data[rows][~is_event[rows]]
+    survival = stats.ecdf(stats.CensoredData(seen[1], right=seen[0])).sf
+    times, shares = data[is_event], counts[is_event] / counts[is_event].sum()
     # The golden ratio spreads the quantiles evenly among events at like times.
-    levels = survival.evaluate(times) * ((stats.rankdata(times, "ordinal") * 0.618034) % 1)
-    places = np.searchsorted(-survival.probabilities, -levels, side="right")
+    order, levels = np.argsort(stats.rankdata(times, "ordinal") * 0.618034 % 1), 0 * shares
+    levels[order] = shares[order].cumsum() - shares[order] / 2
+    places = np.searchsorted(-survival.probabilities, -levels * survival.evaluate(times), "right")
     limits[is_event] = np.r_[survival.quantiles, np.inf][places]
     return limits

@@ -6,12 +6,10 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.table import with_row_labels
-from pymc_gvi.numerics.execute.rewrites import substitute
 
 
 def labelled(
@@ -64,8 +62,12 @@ def by_row(graph: ModelGraph, arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
     """Label arrays that have an entry for each row of an observed variable."""
     dataset = labelled(graph.labels, arrays)
     for name, array in arrays.items():
-        if (labels := _observed_labels(graph, name)) is not None and labels.shape == array.shape:
-            dataset = dataset.assign_coords({dataset[name].dims[0]: labels})
+        if (is_present := graph.present_rows(name)) is not None and array.shape == (
+            is_present.sum(),
+        ):
+            whole = name.removesuffix("_observed")
+            (labels,) = labelled(graph.labels, {whole: is_present}).coords.values()
+            dataset = dataset.assign_coords({dataset[name].dims[0]: labels.to_numpy()[is_present]})
     return with_row_labels(dataset, graph.model)
 
 
@@ -78,15 +80,3 @@ def by_group(graph: ModelGraph, names: Sequence[str], array: np.ndarray) -> xr.D
             dim, labels = named, _labels(model.coords[named])
             break
     return xr.DataArray(array, {dim: labels}, dim, names[0])
-
-
-def _observed_labels(graph: ModelGraph, name: str) -> np.ndarray | None:
-    """Return the labels of the rows that are present, for a variable that has missing ones."""
-    model, whole = graph.model, name.removesuffix("_observed")
-    if whole == name or f"{whole}_unobserved" not in model.named_vars or model[whole].ndim != 1:
-        return None
-    present, missing = model[name], model[f"{whole}_unobserved"]
-    marks = {x: pt.full(x.shape, int(x is present), dtype=x.dtype) for x in (present, missing)}
-    (mask,) = graph.observe(graph.express(substitute([model[whole]], marks)))
-    rows = labelled(graph.labels, {whole: mask})[whole]
-    return rows[rows.dims[0]].to_numpy()[mask == 1]

@@ -40,9 +40,9 @@ def observation_of(graph: Snapshot, rv: Variable) -> Observation:
             "Pass total_size, the number of rows in the whole data."
         )
     value = pt.tensor(dtype=str(data.dtype), shape=data.shape)
-    found = Observation(name, None, value, data, value, scale, graph.layout, graph.start)
+    found = Observation(name, None, value, data, value, graph.layout, graph.start)
     try:
-        found = _with_density(graph, rv, found)
+        found = _with_density(graph, rv, found, scale)
     except GVIError:
         raise
     except ValueError as error:
@@ -55,7 +55,27 @@ def observation_of(graph: Snapshot, rv: Variable) -> Observation:
     return found
 
 
-def _with_density(graph: Snapshot, rv: Variable, found: Observation) -> Observation:
+def with_censoring_limits(found: Observation) -> Observation:
+    """Give the events of a censored variable a limit, on any side where they lack one."""
+    rv = found.distribution
+    bounds = rv.owner.inputs[1:] if rv is not None and isinstance(rv.owner.op, CensoredRV) else []
+    if not bounds or depends_on(bounds, [slot.input for slot in found.layout]):
+        return found
+    limits, is_changed, rows = [], False, found.typical_rows
+    counts = (np.ones(found.data.shape).T * found.weights.filled(found.weights.counts).squeeze()).T
+    for sign, bound in zip((-1, 1), evaluate(bounds), strict=True):
+        data = sign * found.data.astype(float)
+        upper = sign * np.broadcast_to(bound, data.shape)
+        if lacks_limits(data[rows], upper[rows]):
+            bound, is_changed = sign * imputed_limits(data, upper, rows, counts), True
+        limits.append(None if np.isinf(bound).all() else bound)
+    if not is_changed:
+        return found
+    rv = pm.Censored.dist(base_of(rv), *limits)
+    return replace(found, distribution=rv, logp=pm.logp(rv, found.value), has_imputed_limits=True)
+
+
+def _with_density(graph: Snapshot, rv: Variable, found: Observation, scale: float) -> Observation:
     # A copy of the node, since the variable itself would be replaced by its data.
     own = rv.owner.clone().outputs[rv.index]
     own = (
@@ -64,21 +84,25 @@ def _with_density(graph: Snapshot, rv: Variable, found: Observation) -> Observat
         else own
     )
     if own is None or isinstance(rv.owner.op, PartialObservedRV):
-        return replace(found, logp=graph.lower(graph.model.logp([rv], sum=False))[0])
+        return replace(
+            found, logp=graph.lower(graph.model.logp([rv], sum=False))[0]
+        ).with_even_weights(scale)
     own = _inlined(own)[own.index] if kind(own) == "DimCensored" else own
     distribution = as_distribution(graph.express([own])[0])
     if (series := as_series(distribution)) and series.has_steps:
         steps, logp, is_first = series.stepwise(found.value, found.data)
-        return replace(found, distribution=steps, logp=logp, is_first=is_first)
+        return replace(found, distribution=steps, logp=logp, is_first=is_first).with_even_weights(
+            scale
+        )
+    counts = None
     if kind(distribution).startswith("Weighted"):
         # Bambi's weighted(y, w) multiplies the log density of the distribution that it draws from.
         weights, _ = pm.logp(distribution, found.value).owner.inputs
         distribution = _inlined(distribution)[distribution.index]
-        found = replace(found, counts=evaluate([weights])[0].astype(float))
-    if limits := _missing_limits(distribution, found):
-        distribution = pm.Censored.dist(base_of(distribution), *limits)
+        counts = evaluate([weights])[0].ravel()
     logp = pm.logp(distribution, found.value)
-    return replace(found, distribution=distribution, logp=logp, has_imputed_limits=bool(limits))
+    found = replace(found, distribution=distribution, logp=logp).with_even_weights(scale)
+    return found if counts is None else replace(found, weights=found.weights.times(counts))
 
 
 def _inlined(rv: Variable) -> list[Variable]:
@@ -106,20 +130,3 @@ def _as_mixture(graph: Snapshot, rv: Variable, shape: tuple[int, ...]) -> Variab
         return None
     shares = pt.stack([pt.exp(pm.logp(label, x, warn_rvs=False)) for x in states], axis=-1)
     return pm.Mixture.dist(shares, [substitute([response], {label: x})[0] for x in states])
-
-
-def _missing_limits(rv: Variable, found: Observation) -> list[np.ndarray | None]:
-    """Return both limits of a censored variable, if the events lack one on some side."""
-    bounds = rv.owner.inputs[1:] if isinstance(rv.owner.op, CensoredRV) else []
-    if not bounds or depends_on(bounds, [slot.input for slot in found.layout]):
-        return []
-    limits, is_changed = [], False
-    for sign, bound in zip((-1, 1), evaluate(bounds), strict=True):
-        data, upper = (
-            sign * found.data.astype(float),
-            sign * np.broadcast_to(bound, found.data.shape),
-        )
-        if lacks_limits(data, upper):
-            bound, is_changed = sign * imputed_limits(data, upper), True
-        limits.append(None if np.isinf(bound).all() else bound)
-    return limits * is_changed

@@ -11,8 +11,11 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.layout import Layout
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import split_checks
+
+ONE_ROW = RowWeights.even(1)
 
 
 @dataclass(eq=False)
@@ -25,14 +28,12 @@ class Observation:
         The symbolic observed value, and the numbers that fill it.
     logp
         The log density of each row.
-    scale
-        How many rows each one stands for, under ``total_size``.
     anchor
         A flat draw near the posterior, for losses that need fixed numbers from the model.
     is_first
         For a time series, which rows are its first steps, that have no past.
-    counts
-        How many times each row counts, if not once.
+    weights
+        The rows that count.
     has_imputed_limits
         Whether the rows that were not censored had to be given a time of censoring.
     anchored
@@ -44,11 +45,10 @@ class Observation:
     value: Variable
     data: np.ndarray
     logp: Variable
-    scale: float
     layout: Layout
     anchor: np.ndarray
     is_first: np.ndarray | None = None
-    counts: np.ndarray | None = None
+    weights: RowWeights = ONE_ROW
     has_imputed_limits: bool = False
     anchored: bool = field(default=False, init=False)
 
@@ -68,10 +68,16 @@ class Observation:
             )
         return self.distribution
 
-    def times(self, rows: Any = slice(None)) -> Any:
-        """Return how many times these rows count, shaped to multiply their losses."""
-        counts = self.counts
-        return 1.0 if counts is None else counts[rows].reshape(-1, *[1] * (self.logp.ndim - 1))
+    @property
+    def typical_rows(self) -> Any:
+        """An index that lists each row as often as it counts, for statistics of the data."""
+        return self.weights.written_out() if self.weights.size > 1 else ...
+
+    def with_even_weights(self, scale: float = 1.0) -> "Observation":
+        """Count each row once. The log density says how many there are."""
+        size = (*self.logp.type.shape, 1)[0]
+        size = self.evaluate([self.logp])[0].shape[1] if size is None else size
+        return replace(self, weights=RowWeights.even(size, scale))
 
     def anchored_at(self, theta: np.ndarray) -> "Observation":
         return replace(self, anchor=theta)

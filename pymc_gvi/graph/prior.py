@@ -60,7 +60,7 @@ class Prior:
 
     def energy(self, thetas: np.ndarray, gradient: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """Return minus the log density of each draw, and its gradient."""
-        return self._joint.total(thetas, gradient=gradient)
+        return self._joint.total(thetas, gradient)
 
     @cached_property
     def factorises(self) -> bool:

@@ -1,6 +1,7 @@
 """Rewrite a graph over all the rows of the data into one over any chosen rows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -19,9 +20,10 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.interpreter import Program, evaluate
 
-Rows = slice | np.ndarray
+RowIndex = slice | np.ndarray
 ALL_ROWS = slice(None)
 #: Equal rows are pooled if at most this share of the rows is left.
 MAX_DISTINCT = 0.7
@@ -182,7 +184,7 @@ class Table:
     def __init__(self, arrays: Sequence[tuple[np.ndarray, int]]) -> None:
         self._arrays = arrays
 
-    def select(self, rows: Rows) -> list[np.ndarray]:
+    def select(self, rows: RowIndex) -> list[np.ndarray]:
         return [array[(*[ALL_ROWS] * axis, rows)] for array, axis in self._arrays]
 
     def side_by_side(self, rows: np.ndarray) -> np.ndarray:
@@ -193,14 +195,15 @@ class Table:
         distinct = {x.tobytes(): x for x in table[varies]}
         return np.array(list(distinct.values())).reshape(-1, len(rows)).T
 
-    def distinct(self, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return the first of each set of equal rows and the sets' sizes, if they are far fewer."""
-        labels = np.zeros(len(data), dtype=int)
+    def pooled(self, data: np.ndarray, weights: RowWeights) -> RowWeights:
+        """Count each set of equal rows as its first one, if that leaves far fewer."""
+        rows = ALL_ROWS if len(weights) == weights.size else weights.index
+        labels = np.zeros(len(weights), dtype=int)
         for array, axis in [(data, 0), *self._arrays[1:]]:
             for column in np.moveaxis(array, axis, -1).reshape(-1, len(data)):
-                codes, levels = pd.factorize(column, use_na_sentinel=False)
+                codes, levels = pd.factorize(column[rows], use_na_sentinel=False)
                 labels, sets = pd.factorize(labels * len(levels) + codes)
-                if len(sets) > MAX_DISTINCT * len(data):
-                    return None
-        _, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
-        return firsts, counts.astype(float)
+                if len(sets) > MAX_DISTINCT * len(weights):
+                    return weights
+        firsts = weights.index[np.unique(labels, return_index=True)[1]]
+        return replace(weights, index=firsts, counts=np.bincount(labels, weights.counts))

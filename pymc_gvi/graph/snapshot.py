@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -31,7 +30,6 @@ from scipy.sparse import issparse
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.layout import Layout
-from pymc_gvi.graph.table import labelled_rows
 from pymc_gvi.numerics.execute.interpreter import evaluate, simulate
 from pymc_gvi.numerics.execute.rewrites import (
     by_value,
@@ -62,8 +60,6 @@ class Snapshot:
         self.model = model = _with_counts_untransformed(model)
         #: The Bambi model that it was built by, if draws are to follow Bambi's conventions.
         self.bambi: Any = None
-        #: How many times each row counts, by observed variable, as far as the user said.
-        self.sample_weight: dict[str, np.ndarray] = {}
         self._frozen: dict[Variable, Variable] = {}
         self._inputs: dict[str, Variable] = {}
         #: The dims and coords as they are now, which is all that labelling draws needs of a model.
@@ -216,15 +212,6 @@ class Snapshot:
                 return slot.name
             parts.append(str(labels[i] if len(labels) == length else i))
         return f"{slot.name}[{', '.join(parts)}]" if parts else slot.name
-
-    def row_labels(self, name: str, count: int) -> pd.Index | int:
-        """Return the labels of an observed variable's rows, or their number if they have none."""
-        dim = next(iter(self.labels.named_vars_to_dims.get(name, ())), None)
-        labels = pd.Index(self.labels.coords.get(dim) or (), tupleize_cols=False)
-        if dim == "row" and (index := labelled_rows(self.model)) is not None:
-            return index if len(index) == count else count
-        is_positions = list(labels) == list(range(len(labels)))
-        return count if is_positions or len(labels) != count else labels
 
     def wrapped(self, thetas: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""

@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
+from pytensor.gradient import NullTypeGradError, disconnected_grad
 from pytensor.graph import Variable, ancestors
 
 from pymc_gvi.graph.layout import Layout
-from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rows import ALL_ROWS, Rows, RowSlicer
+from pymc_gvi.graph.observation import ONE_ROW, Observation
+from pymc_gvi.graph.rows import ALL_ROWS, RowIndex, RowSlicer
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.backend import Function, build
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.rewrites import (
@@ -37,14 +38,14 @@ SLOW_OP = 10**7
 
 _ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.Sign, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
 
-#: Stands in for the counts of pooled rows, where they are not used.
+#: Stands in for the rows' counts, where they are not used.
 ONCE = np.ones(1)
 #: With up to this many elements for each draw, a chunk takes all the rows.
 MAX_WHOLE = CHUNK_ELEMENTS // 4
 
 #: Whether a gradient is wanted. With "only", the values may be left at zero.
 Gradient = bool | Literal["only"]
-Chunk = tuple[slice, Rows, slice]
+Chunk = tuple[slice, RowIndex, slice]
 
 
 class Term:
@@ -78,7 +79,7 @@ class Term:
         self._power = pt.dscalar("power") if power is None else power
         self._whole = observation.value if observation else pt.dscalar("value")
         self.data = observation.data if observation else np.zeros(())
-        self.scale = observation.scale if observation else 1.0
+        self._weights = observation.weights if observation else ONE_ROW
 
         examples = {slot.input: slot.read(self._theta)[0] for slot in self._slots}
         examples |= {self._power: np.array(1.5), self._whole: self.data}
@@ -97,6 +98,7 @@ class Term:
         #: How many rows of the data each of the chosen ones stands for.
         self._times = pt.dvector("times")
         self._functions: dict[Any, Function] = {}
+        self._gradients: dict[bool, list[Variable]] = {}
 
     @property
     def variables(self) -> list[str]:
@@ -118,7 +120,7 @@ class Term:
     @cached_property
     def differentiable(self) -> bool:
         try:
-            self._total_function(gradient=True)
+            self._total_function(True, self._pooled.is_even)
         except (NotImplementedError, NullTypeGradError):  # PyTensor has no other way to ask
             return False
         return True
@@ -134,9 +136,7 @@ class Term:
     def cost(self, rows: int | None = None) -> int:
         """Return the number of elements computed for one draw."""
         fixed, per_row, _ = self._work
-        counts = self._pooled[1]
-        every = self.rows if counts is None else len(counts)
-        return fixed + per_row * (every if rows is None else rows)
+        return fixed + per_row * (len(self._pooled) if rows is None else rows)
 
     @cached_property
     def calls(self) -> int:
@@ -150,97 +150,96 @@ class Term:
     def total(
         self,
         thetas: np.ndarray,
-        power: float = 1.0,
-        rows: Rows = ALL_ROWS,
         gradient: Gradient = True,
-        shares: np.ndarray | None = None,
+        power: float = 1.0,
+        weights: RowWeights | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the summed loss of each draw and its gradient, which is zero if not asked for.
 
-        The sum over some of the rows is scaled up to all of them, unless ``shares`` says how much
-        each of their losses counts at each draw. A draw with invalid parameters has an infinite
-        loss.
+        The rows count by ``weights``, by default the observation's own. Their counts may have a
+        first axis of draws. A draw with invalid parameters has an infinite loss.
         """
-        if shares is not None:
-            return self._sum(self._shared_gradient, thetas, power, rows, shares)
-        values, slopes = self._sum(self._total_function(gradient), thetas, power, rows)
+        rows = self._counted(weights)
+        if rows.counts.ndim > 1:
+            return self._sum(self._masked_gradient, thetas, power, rows)
+        is_even = self._pooled.is_even and rows.is_even
+        values, slopes = self._sum(self._total_function(gradient, is_even), thetas, power, rows)
         if np.isnan(slopes).any():
             lost = np.flatnonzero(np.isnan(slopes).any(axis=1) & (values < np.inf))
             if lost.size and gradient == "only":
-                slopes[lost] = self.total(thetas[lost], power, rows)[1]
+                slopes[lost] = self.total(thetas[lost], True, power, weights)[1]
             elif lost.size:
                 slopes[lost] = self._sum(self._guarded_gradient, thetas[lost], power, rows)[1]
         return values, slopes
 
-    def graph(self, theta: Variable, state: Variable, power: float, rows: Rows) -> Variable:
+    def graph(
+        self,
+        theta: Variable,
+        state: Variable,
+        power: float = 1.0,
+        weights: RowWeights | None = None,
+    ) -> Variable:
         """Return :meth:`total` as a graph of one draw, and of the discrete variables' ``state``."""
-        is_whole = rows is ALL_ROWS
-        chosen, counts = self._pooled if is_whole else (rows, None)
-        count = len(np.arange(self.rows)[chosen])
-        values = self._arguments(
-            self._theta, power, chosen, np.ones(count) if counts is None else counts
-        )
+        rows = self._counted(weights)
+        values = self._arguments(self._theta, power, rows.index, rows.counts)
         given = {
-            x: pt.constant(np.asarray(y, x.dtype))
+            x: pt.constant(np.array(y, x.dtype))
             for x, y in zip(self._inputs(), values, strict=True)
         }
         flat = pt.concatenate([theta, state])
         given |= {
             x.input: flat[x.columns].reshape(x.shape).astype(x.input.dtype) for x in self._slots
         }
-        return (
-            substitute([self._total], given)[0]
-            * self.scale
-            * (1 if is_whole else self.rows / max(count, 1))
-        )
+        total, valid = substitute([self._total(rows.is_even), self._valid], given)
+        return rows.scale * total + disconnected_grad(pt.switch(valid, 0.0, np.inf))
+
+    def _counted(self, weights: RowWeights | None) -> RowWeights:
+        return self._pooled if weights is None or weights is self._weights else weights
 
     def _sum(
-        self,
-        function: Function,
-        thetas: np.ndarray,
-        power: float,
-        rows: Rows,
-        shares: np.ndarray | None = None,
+        self, function: Function, thetas: np.ndarray, power: float, rows: RowWeights
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.zeros(len(thetas)), np.zeros((len(thetas), self._size))
-        is_whole = rows is ALL_ROWS
-        chosen, counts = self._pooled if is_whole else (rows, None)
-        chunks, count = self._chunks(len(thetas), chosen)
+        is_own, counts = rows is self._pooled, rows.counts
+        is_whole = is_own and len(rows) == self.rows
+        chunks, count = self._chunks(len(thetas), ALL_ROWS if is_whole else rows.index)
         # With the same rows in every call, all that depends on the data alone is computed once.
-        same = (power, id(self.data)) if is_whole and chunks[-1][2].start == 0 else None
+        same = (power, id(self.data)) if is_own and chunks[-1][2].start == 0 else None
+        if counts.ndim > 1:
+            counts = counts.repeat(len(thetas) // len(counts), axis=0)
 
         def run(chunk: Chunk) -> list[np.ndarray]:
-            times = np.ones(len(range(count)[chunk[2]])) if counts is None else counts[chunk[2]]
-            arguments = self._arguments(thetas[chunk[0]], power, chunk[1], times)
-            if shares is not None:
-                arguments.append(shares[chunk[0], chunk[2]])
-            return function(*arguments, same=same)
+            draws, chosen, places = chunk
+            if counts.ndim > 1:
+                return function(
+                    *self._arguments(thetas[draws], power, chosen), counts[draws, places]
+                )
+            return function(
+                *self._arguments(thetas[draws], power, chosen, counts[places]), same=same
+            )
 
         with np.errstate(invalid="ignore", over="ignore"):
             for (draws, _, _), (total, valid, *parts) in self._map(run, chunks, len(thetas), count):
                 values[draws] += np.where(valid, total, np.inf)
                 for slot, part in zip(self._continuous, parts, strict=False):
                     slopes[draws, slot.columns] += part.reshape(len(part), slot.size)
-            scale = self.scale if is_whole else self.scale * self.rows / max(count, 1)
-            if scale == 1 or shares is not None:
-                return values, slopes
-            return values * scale, slopes * scale
+            return (
+                (values, slopes) if rows.scale == 1 else (values * rows.scale, slopes * rows.scale)
+            )
 
     @cached_property
-    def _pooled(self) -> tuple[Rows, np.ndarray | None]:
-        """One of each set of identical rows and their numbers, if that saves much."""
+    def _pooled(self) -> RowWeights:
         is_rowwise = self._value is not self._whole and {self._whole, self._columns[0]}.isdisjoint(
             by_value([self._graphs["loss"], self._valid])
         )
-        found = self._table.distinct(self.data) if is_rowwise else None
-        return found or (ALL_ROWS, None)
+        return self._table.pooled(self.data, self._weights) if is_rowwise else self._weights
 
     def pointwise(
         self,
         names: Sequence[str],
         thetas: np.ndarray,
         power: float = 1.0,
-        rows: Rows = ALL_ROWS,
+        rows: RowIndex = ALL_ROWS,
         values: np.ndarray | None = None,
     ) -> list[np.ndarray]:
         """Return the named graphs at each draw and row.
@@ -276,7 +275,7 @@ class Term:
         return [*inputs, self._power, self._times, *self._columns, *whole, self._value]
 
     def _arguments(
-        self, thetas: np.ndarray, power: float, rows: Rows, times: np.ndarray = ONCE
+        self, thetas: np.ndarray, power: float, rows: RowIndex, times: np.ndarray = ONCE
     ) -> list[np.ndarray]:
         data = [self.data] if self._value is self._whole else [self.data, self.data[rows]]
         values = [slot.read(thetas) for slot in self._slots]
@@ -286,46 +285,42 @@ class Term:
         batched = [slot.input for slot in self._slots] + [self._value] * batch_value
         return build(self._inputs(), outputs, batched, self._backend)
 
-    @cached_property
-    def _total(self) -> Variable:
+    def _total(self, is_even: bool) -> Variable:
         losses = self._graphs["loss"]
-        return (losses if self._pooled[1] is None else losses.T * self._times).sum()
+        return (losses if is_even else losses.T * self._times).sum()
 
-    def _total_function(self, gradient: Gradient) -> Function:
-        if gradient not in self._functions:
-            outputs = self._tidy_gradient if gradient else [self._total, self._valid]
+    def _total_function(self, gradient: Gradient, is_even: bool) -> Function:
+        if (gradient, is_even) not in self._functions:
+            outputs = [self._total(is_even), self._valid]
+            if gradient and self._continuous:
+                if is_even not in self._gradients:
+                    # Rewriting pays on many rows, but takes minutes on a graph of many nodes.
+                    is_tidied = sum(1 for _ in ancestors(outputs)) < 150 and self.cost() > 2e4
+                    self._gradients[is_even] = self._with_gradient(outputs[0], is_tidied)
+                outputs = self._gradients[is_even]
             if gradient == "only":
                 outputs = [pt.constant(0.0), pt.constant(np.array(True)), *outputs[2:]]
-            self._functions[gradient] = self._build(outputs)
-        return self._functions[gradient]
+            self._functions[gradient, is_even] = self._build(outputs)
+        return self._functions[gradient, is_even]
 
-    @cached_property
-    def _tidy_gradient(self) -> list[Variable]:
-        if not self._continuous:
-            return [self._total, self._valid]
-        # Rewriting pays on many rows, but takes minutes on a graph of many nodes.
-        is_short = sum(1 for _ in ancestors([self._total, self._valid])) < 150
-        return self._with_gradient(tidy=is_short and self.cost() > 2e4)
-
-    def _with_gradient(self, tidy: bool) -> list[Variable]:
-        inputs = [slot.input for slot in self._continuous]
-        return with_gradient(self._total, inputs, [self._valid], tidy)
+    def _with_gradient(self, total: Variable, tidy: bool = False) -> list[Variable]:
+        return with_gradient(total, [x.input for x in self._continuous], [self._valid], tidy)
 
     @cached_property
     def _guarded_gradient(self) -> Function:
         """The gradient where the unused branch of a switch has an infinite slope."""
-        batched = [slot.input for slot in self._slots]
-        return Program(self._inputs(), self._with_gradient(tidy=False), batched, zero_wins=True)
+        batched, outputs = [x.input for x in self._slots], self._with_gradient(self._total(False))
+        return Program(self._inputs(), outputs, batched, zero_wins=True)
 
     @cached_property
-    def _shared_gradient(self) -> Function:
-        """The total and its gradient with a share for each loss, where none means no say at all."""
-        shares = pt.tensor(dtype="float64", shape=[None] * len(self.shape))
-        total = pt.switch(shares > 0, shares * self._graphs["loss"], 0.0).sum()
-        inputs = [slot.input for slot in self._continuous]
-        outputs = with_gradient(total, inputs, [self._valid], tidy=False)
-        batched = [*(slot.input for slot in self._slots), shares]
-        return Program([*self._inputs(), shares], outputs, batched, zero_wins=True)
+    def _masked_gradient(self) -> Function:
+        """The total and its gradient, with a count for each loss at each draw, which may be 0."""
+        counts = pt.tensor(dtype="float64", shape=[None] * len(self.shape))
+        total = pt.switch(counts > 0, counts * self._graphs["loss"], 0.0).sum()
+        batched = [*(slot.input for slot in self._slots), counts]
+        return Program(
+            [*self._inputs(), counts], self._with_gradient(total), batched, zero_wins=True
+        )
 
     @cached_property
     def _loss_program(self) -> Program:
@@ -349,7 +344,7 @@ class Term:
         per_row = max((more[0] - few[0]) // 64, 1)
         return own + few[0] - 64 * per_row, per_row, max((more[1] - few[1]) // 64, 1)
 
-    def _chunks(self, draws: int, rows: Rows) -> tuple[list[Chunk], int]:
+    def _chunks(self, draws: int, rows: RowIndex) -> tuple[list[Chunk], int]:
         """Split the work into draws, rows of the data, and those rows' place in the result."""
         chosen = range(self.rows)[rows] if isinstance(rows, slice) else rows
         fixed, per_row, width = self._work

@@ -10,9 +10,9 @@ import numpy as np
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import Params
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.inference.objective.data import LocalData
 from pymc_gvi.inference.objective.objective import Objective
 from pymc_gvi.inference.objective.problem import Problem
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding, Verdict
@@ -96,7 +96,7 @@ class Fit:
     def first(cls, problem: Problem) -> "Fit":
         """Return a narrow Gaussian at the model's initial point."""
         mean = problem.graph.start[: problem.family.size]
-        return cls(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target())
+        return cls(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target)
 
     def __deepcopy__(self, memo: dict) -> "Fit":
         return self  # It never changes, and copied graphs would lose track of their inputs.
@@ -112,7 +112,7 @@ class Fit:
 
     @property
     def weights(self) -> Mapping[str, float]:
-        return self.target.all_weights
+        return self.target.weights
 
     @property
     def objective(self) -> Objective:
@@ -129,9 +129,9 @@ class Fit:
         return bool(self.target.automatic) or self.target.is_anchored
 
     @property
-    def data(self) -> LocalData:
+    def data(self) -> Mapping[str, Scored]:
         """The rows of the data, for work that needs them in memory."""
-        if not isinstance(self.target.data, LocalData):
+        if self.problem.partitions:
             raise GVIError(
                 "This goes through the rows one by one, and those of a partitioned fit are not in "
                 "memory. Use a model of a subsample."
@@ -182,12 +182,10 @@ class Fit:
     def reweighted(self, noise: np.ndarray) -> tuple["Fit", float]:
         """Bring the anchor and the automatic weights up to date, and say how far those moved."""
         draws, target = self.draw(noise), self.target
-        if any(x.studies is None for x in target.groups):
-            target, _ = target.calibrated(draws)  # a group's evidence depends on the rows' weight
-        target, changes = target.anchored_at(draws.mean(axis=0), draws.std(axis=0)).calibrated(
-            draws
-        )
-        return self.but(point=self.params, target=target), max(changes.values(), default=0.0)
+        if any(x.rest is None for x in target.groups):
+            target, _ = target.reweighted(draws)  # a group's evidence depends on the rows' weight
+        target, change = target.anchored_at(draws.mean(axis=0), draws.std(axis=0)).reweighted(draws)
+        return self.but(point=self.params, target=target), change
 
 
 #: A stage at work. It yields the fit after each step, or None for work that leaves q as it is.

@@ -48,6 +48,11 @@ class Loss(ABC):
         return getattr(self, self.power_field) if self.power_field else 1.0
 
     @property
+    def first_weight(self) -> float:
+        """The weight that a fit begins with."""
+        return 1.0 if self.weight == "auto" else float(self.weight)
+
+    @property
     def chooses_power(self) -> bool:
         """Whether the power is ``"auto"``, which the search for an optimum replaces."""
         return bool(self.power_field) and isinstance(getattr(self, self.power_field or ""), str)
@@ -64,22 +69,19 @@ class Loss(ABC):
             and all(np.array_equal(getattr(self, x), getattr(other, x)) for x in names)
         )
 
-    def caution(self, rows: int) -> str | None:
+    def caution(self, rows: float) -> str | None:
         """Say why a fit to this many rows should not be trusted, if that is so."""
         return None
 
-    def counted_rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
-        """Return the :meth:`rows`, with each loss as many times as its row counts."""
-        graphs = self.rows(observation, power)
-        if observation.counts is not None:
-            times = observation.times()
-            counted = times * graphs["loss"]
-            graphs["loss"] = counted if times.all() else pt.switch(times > 0, counted, 0.0)
-        return graphs
-
     def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
         """Return the :meth:`rows`, in which the first steps of a time series are taken as given."""
-        graphs = self.counted_rows(observation, power)
+        if not observation.data.size:
+            raise GVIError(
+                f"{observation.name!r} has no rows for {self!r} to score. Check its data."
+            )
+        if self.redescends:
+            self._check_rows(observation)
+        graphs = self.rows(observation, power)
         if observation.is_first is None:
             return graphs
         only_first = by_value([observation.logp]) - by_value([observation.rv])
@@ -92,6 +94,25 @@ class Loss(ABC):
             name: pt.switch(observation.is_first, float(name == "weight"), graph)
             for name, graph in graphs.items()
         }
+
+    def _check_rows(self, observation: Observation) -> None:
+        """Refuse a likelihood that has no rows to tell apart."""
+        name = observation.name
+        if observation.distribution is None:
+            return
+        if observation.value not in by_value([observation.logp]):
+            raise GVIError(
+                f"The log density of {name!r} is computed beforehand, as a Kalman filter's is, so "
+                f"{self!r} cannot ask it about other values. Give it LogLoss(), or write the "
+                "states as a pm.GaussianRandomWalk or a pm.AR under a pm.Normal likelihood."
+            )
+        if observation.data.size > 1 and not observation.logp.ndim:
+            raise GVIError(
+                f"All of {name!r} is one joint row, so {self!r} cannot discount a point of it. "
+                "Give each point its own likelihood. For a Gaussian process, write "
+                f"f = pm.gp.Latent(cov_func=...).prior('f', X) and pm.Normal({name!r}, f, sigma, "
+                "observed=...). For a series, use pm.AR or a regression on its lags."
+            )
 
     @abstractmethod
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:

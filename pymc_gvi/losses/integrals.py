@@ -18,7 +18,7 @@ from pymc_gvi.graph.distributions import (
     spread_parts,
 )
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rows import ALL_ROWS, Rows
+from pymc_gvi.graph.rows import ALL_ROWS, RowIndex
 from pymc_gvi.graph.term import Term
 from pymc_gvi.losses.closed_forms import closed_form
 from pymc_gvi.losses.quadrature import Quadrature, atom_masses
@@ -48,7 +48,8 @@ def density_and_integral(
         on_atom = pt.constant(np.array(False))
         for atom in atoms(rv):
             on_atom |= pt.eq(observation.value, atom)
-        free = observation.data[~observation.evaluate([on_atom])[0][0]]
+        rows = observation.typical_rows
+        free = observation.data[rows][~observation.evaluate([on_atom])[0][0][rows]]
         spread = 1.4826 * np.median(np.abs(free - np.median(free))) if free.size else 0.0
         log_unit = np.log(spread or 1.0)
         logp = logp + pt.switch(on_atom, 0.0, log_unit)
@@ -110,7 +111,7 @@ def _draw(observation: Observation, count: int) -> np.ndarray:
 class Replicates:
     """Draws whole data sets from an observation's likelihood, with the same noise every time."""
 
-    def __init__(self, observation: Observation, rows: Rows = ALL_ROWS) -> None:
+    def __init__(self, observation: Observation, rows: RowIndex) -> None:
         self._observation, self._rows = observation, rows
         op = observation.rv.owner.op
         is_plain = isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV)

@@ -25,4 +25,4 @@ class LogLoss(Loss):
         return {"loss": -observation.logp}
 
     def graphs(self, observation: Observation, power: Variable) -> dict[str, Variable]:
-        return self.counted_rows(observation, power)
+        return self.rows(observation, power)

@@ -91,15 +91,19 @@ class Quadrature:
             )
         return domain, _moments(self.nodes, domain)[0]
 
+    @property
+    def _typical(self) -> np.ndarray:
+        return self._observation.data[self._observation.typical_rows]
+
     def _is_cut_at_zero(self, rv: Variable) -> bool:
         """Say whether a density of positive data is undefined, or grows, far below zero."""
-        data = self._observation.data
-        below = pt.full(data.shape, -1e3 * np.abs(data).max())
+        data = self._typical
+        below = pt.full(self._observation.data.shape, -1e3 * np.abs(data).max())
         far, near = self._observation.evaluate([pm.logp(rv, below), pm.logp(rv, below * 1e-9)])
         return bool(data.min() > 0 and not np.all(np.isfinite(near) & (far < near)))
 
     def _candidates(self, rv: Variable) -> list[Domain]:
-        data = self._observation.data
+        data = self._typical
         if is_discrete(rv):
             return [COUNTS, REAL] if data.min() >= 0 else [REAL]
         return [REAL, POSITIVE, UNIT][: 1 + (data.min() >= 0) * (1 + (data.max() <= 1))]
@@ -159,7 +163,7 @@ class Quadrature:
 
     def _locate(self, rv: Variable, domain: Domain, ndim: int) -> tuple[Variable, Variable]:
         """Find the centre and spread by integrating on nodes around a guess, a few times over."""
-        data, bounds = self._observation.data, limits(rv)
+        data, typical, bounds = self._observation.data, self._typical, limits(rv)
         guess = _known_spread(base_of(rv)) if bounds else None
         passes = 1 if guess else 3
         if guess is None:
@@ -169,9 +173,11 @@ class Quadrature:
                 point = pt.cast(support_point(inner), "float64")
                 point = point.ravel()[0] if shared else point
             else:
-                point = pt.constant(np.median(data) if shared else data.astype(float))
+                point = pt.constant(np.median(typical) if shared else data.astype(float))
                 point = pt.shape_padright(point, ndim - data.ndim) if point.ndim else point
-            width = (np.median(np.abs(data - np.median(data))) or 1.0) if domain == REAL else 1.0
+            width = (
+                (np.median(np.abs(typical - np.median(typical))) or 1.0) if domain == REAL else 1.0
+            )
             guess = pt.clip(domain.forward(point), -1e300 if domain == REAL else -30, 1e300), width
         centre, scale = guess
         for _ in range(passes + bool(bounds)):

@@ -47,13 +47,13 @@ class QuantileLoss(Loss):
         check_number("quantile", self.quantile, below=1)
         super().__post_init__()
 
-    def caution(self, rows: int) -> str | None:
+    def caution(self, rows: float) -> str | None:
         beyond = rows * min(self.quantile, 1 - self.quantile)
         if self.weight != "auto" or beyond > 2.5:
             return None
         return (
-            f"about {beyond:.1f} of {rows} rows lie beyond the {self.quantile:g} quantile, too few "
-            "to set the spread of the fit. Use more rows, a less extreme quantile, or a "
+            f"about {beyond:.1f} of {rows:.0f} rows lie beyond the {self.quantile:g} quantile, too "
+            "few to set the spread of the fit. Use more rows, a less extreme quantile, or a "
             "likelihood that models the tail."
         )
 

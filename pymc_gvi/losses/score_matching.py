@@ -70,5 +70,5 @@ class ScoreMatchingLoss(Loss):
 
     def _weight(self, observation: Observation, x: Variable, centre: Variable) -> Variable:
         (positions,), (centres,) = observation.freeze([x, centre])
-        spread = 1.4826 * np.median(np.abs(positions - centres)) or 1.0
+        spread = 1.4826 * np.median(np.abs(positions - centres)[observation.typical_rows]) or 1.0
         return 1 / (1 + ((x - centres) / (self.width * spread)) ** 2) ** 2

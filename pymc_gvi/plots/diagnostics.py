@@ -13,7 +13,7 @@ from pymc_gvi.axes import Axes, axes_or_new, by_name, finish, plain
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.labels import entry_labels
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.workflow.draws import select_one
 
 #: The most rows that are named on a plot.

@@ -89,7 +89,8 @@ def conflict_table(fit: Fit, thetas: np.ndarray, attributes: Mapping) -> pd.Data
     rvs = [graph.free[slot.name] for slot in top_level]
     logps = graph.express(graph.model.logp(rvs, jacobian=False, sum=False))
     (prior,) = graph.evaluate([pt.add(*(x.sum() for x in logps))], draws[some])
-    energies = np.stack([-prior, target.scored_losses(thetas[some])])
+    losses = sum(x.total(thetas[some], False)[0] for x in target.data.values()) / target.temperature
+    energies = np.stack([-prior, losses])
     energies -= energies.mean(axis=1, keepdims=True)
     energies *= np.nan if fit.problem.blocks else 1
     table = pd.concat([_rows(fit, x, draws[some], alone, has_say, energies) for x in slots])
@@ -115,7 +116,7 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
         x.name: -(((x.input - x.read(mean[None])[0]) / x.read(wide[None])[0]) ** 2) / 2
         for x in slots
     }
-    target = problem.target(problem.likelihood) if problem.without_gradient else fit.target
+    target = problem.plain if problem.without_gradient else fit.target
     target = replace(target, prior=problem.prior(instead=vague), temperature=1.0)
     pattern, sharpness = problem.family.pilot, 1.0
     q = Gaussian.independent(pattern, mean, draws.std(axis=0) / 3)

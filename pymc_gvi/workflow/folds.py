@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pymc_gvi.errors import GVIError, check_count
-from pymc_gvi.inputs import as_codes, as_pandas
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.inputs import as_pandas
 from pymc_gvi.times import as_dates
 
 DEFAULT_FOLDS = 10
@@ -59,7 +60,11 @@ def is_structured(folds: Any, future: bool) -> bool:
 
 
 def split(
-    labels: Mapping[str, pd.Index | int], folds: Any, future: bool, rng: np.random.Generator
+    graph: ModelGraph,
+    labels: Mapping[str, pd.Index | int],
+    folds: Any,
+    future: bool,
+    rng: np.random.Generator,
 ) -> Folds:
     """Split each variable's rows, given by their labels or their number, as ``loo`` is asked to."""
     rows = {name: x if isinstance(x, int) else len(x) for name, x in labels.items()}
@@ -69,7 +74,7 @@ def split(
         )
     most = max(rows.values())
     if is_structured(folds, False):
-        codes = as_codes("folds", folds, labels)
+        codes = graph.codes("folds", folds, list(labels))
         if future:
             _check_ordered(folds)
             return _forward(codes, DEFAULT_FOLDS)
@@ -93,7 +98,12 @@ def split(
         return Folds({name: rng.permutation(n) % count for name, n in rows.items()})
     dates = {name: as_dates(x) for name, x in labels.items() if not isinstance(x, int)}
     if all(dates.get(name) is not None for name in rows):
-        return _forward(as_codes("The time coordinate", dates, rows), count)
+        return _forward(
+            graph.codes(
+                "The time coordinate", {n: np.asarray(x) for n, x in dates.items()}, list(rows)
+            ),
+            count,
+        )
     if len(set(rows.values())) > 1:
         raise GVIError(
             f"The observed variables differ in their rows, {dict(rows)}. Pass the time of each "

@@ -26,7 +26,10 @@ def cross_validate(
     fit: Fit, folds: Folds, is_corrected: bool, client: Any, seed: int
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """Return each row's log predictive density when it is held out, and when it is not."""
-    terms, request = fit.data.terms, Request(DRAWS, 1, correct=is_corrected)
+    terms, request = (
+        {n: x.term for n, x in fit.data.items()},
+        Request(DRAWS, 1, correct=is_corrected),
+    )
     for name in folds.of_row if folds.is_future else ():
         if (is_first := fit.graph.observations[name].is_first) is not None and is_first.ndim > 1:
             raise GVIError(
@@ -64,6 +67,6 @@ def _predictive_densities(
     densities, share = {}, 1 / len(thetas)
     for name, chosen in rows.items():
         parts = np.split(chosen, range(1000, len(chosen), 1000))
-        logps = (fit.data.terms[name].pointwise(["logp"], thetas, rows=x)[0] for x in parts)
+        logps = (fit.data[name].term.pointwise(["logp"], thetas, rows=x)[0] for x in parts)
         densities[name] = np.concatenate([special.logsumexp(x, axis=0, b=share) for x in logps])
     return densities, tuple(map(str, fit.verdict_on_draws.about("fit", "q")))

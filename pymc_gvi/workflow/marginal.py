@@ -69,7 +69,7 @@ def evidence(
             run = prepare(Choices(model=model, random_seed=rng), "later")
         fit = run.fit
     problem = fit.problem
-    is_bayes = all(x == LogLoss() for x in problem.data.losses.values()) and not problem.groups
+    is_bayes = all(x == LogLoss() for x in problem.target.losses.values())
     if not is_bayes or problem.blocks or problem.temperature != 1:
         raise GVIError(_only_bayes(idata))
     with fit_settings():

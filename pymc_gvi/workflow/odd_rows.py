@@ -7,7 +7,7 @@ from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.distributions import is_a, is_discrete, location_and_scale
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.workflow.draws import posterior_of, stacked
 from pymc_gvi.workflow.same_model import check_same_rows
 

@@ -21,7 +21,7 @@ from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.table import with_row_labels
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import by_value

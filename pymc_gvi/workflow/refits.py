@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.term import Gradient, Term
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.draw.request import Checks
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.start import continuing
 from pymc_gvi.inference.objective.choices import DivergenceChoice, LossChoice
-from pymc_gvi.inference.objective.data import LocalData, Numbers
+from pymc_gvi.inference.objective.scored import Scored
+from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.plan import Search
 from pymc_gvi.inference.run import Run
 from pymc_gvi.numerics.solvers.lbfgs import lbfgs
@@ -48,31 +48,17 @@ def refit(
         fit.problem.divergence if divergence is None else divergence,
     )
     if rows is not None:
-        problem = problem.with_data(fit.data.rebuilt(problem.data.losses).keeping(rows))
+        problem = problem.on_rows(
+            {
+                n: fit.data[n].rows.times(np.isin(np.arange(fit.data[n].rows.size), x))
+                for n, x in rows.items()
+            }
+        )
     start, guess = continuing(fit, problem)
     if loss is None and not searches_again:
         start = start.but(target=replace(start.target, fences=fit.target.fences))
     search = Search(starts, None if searches_again else guess, searches_again, checks=checks)
     return Run(start, search, np.random.default_rng(seed).spawn(1)[0]).advance(None, progressbar)
-
-
-@dataclass(frozen=True)
-class _OneMoreRow:
-    """Some data, with the loss of one row of ``term`` counted ``times`` more."""
-
-    data: LocalData
-    name: str
-    term: Term
-    row: int
-    times: float
-
-    def total(
-        self, thetas: np.ndarray, weights: Numbers, powers: Numbers, subset: Any, gradient: Gradient
-    ) -> tuple[np.ndarray, np.ndarray]:
-        values, slopes = self.data.total(thetas, weights, powers, subset, gradient)
-        value, slope = self.term.total(thetas, powers[self.name], np.array([self.row]), gradient)
-        share = self.times * weights[self.name] / (self.term.rows * self.term.scale)
-        return values + share * value, slopes + share * slope
 
 
 class RowRefits:
@@ -83,7 +69,7 @@ class RowRefits:
     """
 
     def __init__(self, fit: Fit) -> None:
-        self._problem, self._target = fit.problem, fit.target.on_rows({})
+        self._problem, self._target = fit.problem, fit.target.on_samples({})
         if self._problem.by_score:
             raise GVIError(
                 "This fit has no gradient, and the score gradient is too noisy to show what one "
@@ -94,15 +80,16 @@ class RowRefits:
         self._noise = pattern.noise(np.random.default_rng(0), max(2 * pattern.min_draws, 256))
         #: Whether every refit so far has converged.
         self.converged = True
-        self._params = self._solve(self._data)
+        self._params = self._solve(self._target)
         self.thetas = self._problem.q.draw(self._params, self._noise)
 
     def without(self, name: str, row: int) -> np.ndarray:
-        return self._draws(_OneMoreRow(self._data, name, self._data.terms[name], row, -1))
+        rows = self._data[name].rows
+        return self._draws(self._data[name], row, -rows.filled(rows.one_draw)[row])
 
     def adding(self, name: str, row: int, value: float) -> np.ndarray:
         """Add a row that has the predictors of ``row`` and the response ``value``."""
-        term = copy(self._data.terms[name])
+        term = copy(self._data[name].term)
         term.data = term.data.copy()
         term.data[row if term.data.ndim else ()] = value
         centre = self._target.complete(self.thetas.mean(axis=0)[None])
@@ -111,13 +98,16 @@ class RowRefits:
                 f"{name!r} cannot take the value {value:g}, which has no density under its "
                 "likelihood. Keep values inside the support."
             )
-        return self._draws(_OneMoreRow(self._data, name, term, row, 1))
+        return self._draws(replace(self._data[name], term=term), row, 1.0)
 
-    def _draws(self, data: _OneMoreRow) -> np.ndarray:
-        return self._problem.q.draw(self._solve(data), self._noise)
+    def _draws(self, scored: Scored, row: int, times: float) -> np.ndarray:
+        """Add one row's loss so many times."""
+        extra = scored.on_sample(RowWeights(scored.rows.size, np.array([row]), np.ones(1), times))
+        target = replace(self._target, data={**self._target.data, "one more row": extra})
+        return self._problem.q.draw(self._solve(target), self._noise)
 
-    def _solve(self, data: Any) -> dict[str, np.ndarray]:
-        objective = self._problem.objective(replace(self._target, data=data))
+    def _solve(self, target: Target) -> dict[str, np.ndarray]:
+        objective = self._problem.objective(target)
         evaluate = partial(objective.whitened, noise=self._noise)
         steps = lbfgs(evaluate, self._problem.q.move, self._params, FINE_TOLERANCE)
         first = last = self._problem.q.draw(self._params, self._noise).mean(axis=0)

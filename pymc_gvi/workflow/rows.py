@@ -127,8 +127,7 @@ def influence(
 
     fit = restore_fit(idata, model)
     check_same_rows(idata, model)
-    terms = fit.data.terms
-    terms = {x: terms[x] for x in select(observed, fit.graph.observations, "observed")}
+    terms = {x: fit.data[x].term for x in select(observed, fit.graph.observations, "observed")}
     with fit_settings():
         refits = RowRefits(fit)
         shift = _shift_from(fit, names, refits.thetas, bambi)

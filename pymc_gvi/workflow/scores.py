@@ -134,8 +134,8 @@ def score(
         names = select(observed, fit.graph.observations, "observed")
         # The future of a variable that is not scored has to be hidden too.
         hidden = fit.graph.observations if future else names
-        sizes = {name: fit.graph.row_labels(name, int(fit.data.rows[name])) for name in hidden}
-        parts = split(sizes, folds, future, np.random.default_rng(seed))
+        sizes = {name: fit.graph.row_labels(name) for name in hidden}
+        parts = split(fit.graph, sizes, folds, future, np.random.default_rng(seed))
         densities = kfold.cross_validate(fit, parts, is_corrected, client, seed)
         held, seen = (pooled([x[name] for name in names]) for x in densities)
         if parts.is_grouped:

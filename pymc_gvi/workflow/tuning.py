@@ -168,12 +168,12 @@ def _evidence(fit: Fit, columns: np.ndarray, seed: int) -> tuple[np.ndarray, ...
     held_out, even = [], []
     deviations = (watched - watched.mean(axis=0)).T / len(thetas)
     for name in problem.graph.observations:
-        term, total = fit.data.terms[name], np.zeros(len(columns))
+        term, total = fit.data[name].term, np.zeros(len(columns))
         for first in range(0, term.rows, 2000):
             rows = slice(first, first + 2000)
             parts = term.pointwise(["loss", "logp"], thetas, target.powers[name], rows)
             losses, logps = (x.reshape(len(thetas), -1) for x in parts)
-            losses = losses * target.weights[name] * term.scale / target.temperature
+            losses = losses * target.weights[name] * fit.data[name].rows.scale / target.temperature
             held_out.append(special.logsumexp(logps + special.log_softmax(losses, axis=0), axis=0))
             pulls = deviations @ losses
             variance, total = variance + (pulls**2).sum(axis=1), total + pulls.sum(axis=1)

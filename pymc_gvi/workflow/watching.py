@@ -20,7 +20,7 @@ from pymc_gvi.errors import ConvergenceWarning, GVIError, quoted
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.steps import as_series
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inputs import as_matrix, as_pandas, check_same_order, in_order_of, row_index
 from pymc_gvi.times import as_times
 from pymc_gvi.verdict import warn_of_each

@@ -17,7 +17,7 @@ from scipy.sparse import csr_matrix
 import pymc_gvi as gvi
 from pymc_gvi.compat import PYMC_6
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.scored import Scored
 
 BETA, QUIET = gvi.BetaLoss(), {"random_seed": 0, "progressbar": False}
 
@@ -67,8 +67,8 @@ COUNTS = {
 def test_every_count_is_summed_once(kind):
     with pm.Model() as model:
         model.register_rv(COUNTS[kind](pm.Normal("a", 2)), "y", observed=np.int64(3))
-    data = LocalData(ModelGraph(model).scorable, {"y": BETA}, "numpy")
-    (found,) = data.terms["y"].pointwise(["log_integral"], np.array([[2.0]]), 1.5)
+    term = Scored.of(ModelGraph(model).scorable["y"], BETA).term
+    (found,) = term.pointwise(["log_integral"], np.array([[2.0]]), 1.5)
     logps = pm.logp(COUNTS[kind](2.0), np.arange(300)).eval(mode="FAST_COMPILE")
     assert found.item() == pytest.approx(special.logsumexp(1.5 * logps), abs=2e-3)
 
@@ -153,7 +153,7 @@ def test_minibatches_through_inner_graphs_give_the_whole_data(kind):
             BATCHED[kind](
                 rows, pm.Normal("b"), observed=values, total_size=300 if is_batched else None
             )
-        term = LocalData(ModelGraph(model).scorable, {"y": gvi.LogLoss()}, "numpy").terms["y"]
+        term = Scored.of(ModelGraph(model).scorable["y"], gvi.LogLoss()).term
         found.append(np.concatenate(term.total(np.array([[0.3]])), axis=None))
     np.testing.assert_allclose(*found)
 

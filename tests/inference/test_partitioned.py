@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster, get_worker, wait
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.objective import spilling
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.spilling import Partition
 
 SITES = ["north", "south", "east"]
@@ -130,10 +130,8 @@ def test_partitions_that_spill_to_disk_give_the_same_fit(table, cramped_client):
 @pytest.mark.slow
 def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, cramped_client):
     def load(rows):
-        data = LocalData(
-            ModelGraph(build_with_a_matrix(rows)).scorable, {"y": gvi.LogLoss()}, "numpy"
-        )
-        get_worker().watched = weakref.ref(data.observations["y"].logp)
+        data = {"y": Scored.of(ModelGraph(build_with_a_matrix(rows)).scorable["y"], gvi.LogLoss())}
+        get_worker().watched = weakref.ref(data["y"].observation.logp)
         return Partition(data)
 
     gc.disable()
@@ -147,7 +145,7 @@ def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, 
                 break
             time.sleep(0.1)
         assert worker.watched() is None
-        assert worker.data[future.key].data.terms["y"].data.flags.aligned
+        assert worker.data[future.key].data["y"].term.data.flags.aligned
     finally:
         gc.enable()
 
@@ -155,7 +153,7 @@ def test_a_spilled_partition_frees_its_rows_without_automatic_collection(table, 
 def test_a_partition_that_is_being_freed_cannot_be_reached(table, monkeypatch):
     seen = []
     monkeypatch.setattr(spilling, "_share_of_worker", lambda nbytes: 1.0)
-    data = LocalData(ModelGraph(make_build()(table)).scorable, {"y": gvi.LogLoss()}, "numpy")
+    data = {"y": Scored.of(ModelGraph(make_build()(table)).scorable["y"], gvi.LogLoss())}
     partition = Partition(data)
     cached = weakref.ref(partition)
     monkeypatch.setattr(spilling, "release", lambda share: seen.append(cached()))

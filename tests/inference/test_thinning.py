@@ -23,7 +23,7 @@ def test_the_sample_stands_in_only_where_it_has_the_curvature_of_all_rows(kind):
     with pm.Model():
         pm.Normal("y", X @ pm.Normal("b", 0, 10, shape=3), 1, observed=y)
         approx = gvi.fit(random_seed=0)
-    assert (read_fit(approx).target.stand_in is not None) == (kind == "even")
+    assert read_fit(approx).target.is_sampled == (kind == "even")
     evidence = stats.norm.logpdf(y - X @ np.linalg.lstsq(X, y)[0]).sum()
     assert approx.hist[-1] == pytest.approx(-evidence, abs=40)
     cov = np.linalg.inv(X.T @ X + np.eye(3) / 100)

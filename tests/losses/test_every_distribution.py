@@ -13,8 +13,7 @@ from pymc_gvi.compat import PYMC_6
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
-from pymc_gvi.inference.objective.choices import check_rows
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.scored import Scored
 
 POWER, EYE = 1.5, np.eye(2)
 RING = np.roll(np.eye(4, dtype=int), 1, 0) + np.roll(np.eye(4, dtype=int), -1, 0)
@@ -188,8 +187,7 @@ def test_as_a_likelihood(name):
             else:
                 make(name, a, observed=data[0] if is_series or is_joint else data, **shape)
         graph = ModelGraph(model)
-        check_rows(graph, loss)
-        term = LocalData(graph.scorable, {"x": loss}, "numpy").terms["x"]
+        term = Scored.of(graph.scorable["x"], loss).term
         return term.pointwise(["log_integral"], np.array([[2.0]]), POWER)[0].ravel()[-1], graph
 
     if name in NO_ROBUST_LOSS | ONE_ROW:

@@ -11,7 +11,7 @@ from sklearn.gaussian_process.kernels import RBF, Matern, WhiteKernel
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.structure.roles import find_structure
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.models import sparse_gp
 
 NOISE = 0.2
@@ -149,7 +149,7 @@ def test_a_users_own_sparse_gp_is_recognised():
 def test_a_minibatch_costs_the_same_however_many_rows_there_are():
     def cost(rows):
         graph = ModelGraph(sparse_gp(X[:rows], Y[:rows], inducing=5))
-        return LocalData(graph.scorable, {"y": gvi.LogLoss()}, "numpy").cost({"y": np.arange(10)})
+        return Scored.of(graph.scorable["y"], gvi.LogLoss()).term.cost(10)
 
     assert cost(120) == cost(40)
 

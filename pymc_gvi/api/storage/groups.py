@@ -9,7 +9,6 @@ from pymc.backends.arviz import find_constants
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.labels import by_group, by_row, labelled
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.inference.objective.data import LocalData
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.objective.target import Target
 
@@ -50,7 +49,7 @@ def stored_names(
 def row_groups(problem: Problem, target: Target, thetas: np.ndarray) -> dict[str, xr.Dataset]:
     """Return the groups that hold the data, and how fully each row of it counted."""
     graph = problem.graph
-    if not isinstance(target.data, LocalData):
+    if problem.partitions:
         return {}
     observed = {name: np.atleast_1d(x.data) for name, x in graph.observations.items()}
     constants = {name: graph.data_of(graph.model[name]) for name in find_constants(graph.model)}
@@ -63,16 +62,17 @@ def row_groups(problem: Problem, target: Target, thetas: np.ndarray) -> dict[str
 
 
 def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Dataset:
-    count = int(np.clip(1e7 // (target.data.cost({}) + 1), 4, 1000))
-    assert isinstance(target.data, LocalData)
-    weights = target.data.row_weights(thetas[:: -(-len(thetas) // count)], {})
-    arrays = {name: np.atleast_1d(weights[name].mean(axis=0)) for name in graph.observations}
-    dataset = by_row(graph, arrays)
-    for group in (x for x in target.groups if x.studies):
-        assert group.studies
-        found = group.studies.row_weights(thetas[:: -(-len(thetas) // count)], {})[group.name]
+    """A row that had a sample weight of 0 was not in the fit, and gets NaN."""
+    count = int(np.clip(1e7 // target.on_samples({}).cost, 4, 1000))
+    some = thetas[:: -(-len(thetas) // count)]
+    found = {
+        name: x.rows.filled(x.loss_weights(some, x.rows.index).mean(axis=0), np.nan)
+        for name, x in target.data.items()
+    }
+    dataset = by_row(graph, {name: found[name] for name in graph.observations})
+    for group in (x for x in target.groups if x.rest):
         for key, effect in zip(group.keys, group.groups.names, strict=True):
-            dataset[key] = by_group(graph, (key, effect), found.mean(axis=0))
+            dataset[key] = by_group(graph, (key, effect), found[group.name])
     return dataset
 
 
@@ -80,15 +80,9 @@ def pointwise_groups(
     graph: ModelGraph, target: Target, thetas: np.ndarray, chains: int
 ) -> dict[str, xr.Dataset]:
     """Return each row's log likelihood, and its unweighted loss, at each full draw."""
-    assert isinstance(target.data, LocalData)
     logps, losses = {}, {}
     for name in graph.observations:
-        logps[name], losses[name] = (
-            x if x.ndim > 1 else x[:, None]
-            for x in target.data.terms[name].pointwise(
-                ["logp", "loss"], thetas, target.powers[name]
-            )
-        )
+        logps[name], losses[name] = target.data[name].pointwise(["logp", "loss"], thetas)
     return {
         "log_likelihood": labelled(graph.labels, logps, chains),
         "loss": labelled(graph.labels, losses, chains),

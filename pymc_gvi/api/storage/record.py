@@ -97,7 +97,7 @@ def attributes(fit: Fit, verdict: Verdict) -> dict[str, str | int | float]:
         "family": problem.family.name,
         "gradient": "score" if problem.by_score else "reparameterization",
         "weights": json.dumps(dict(fit.weights)),
-        "powers": json.dumps(fit.target.all_powers),
+        "powers": json.dumps(fit.target.powers),
         "converged": int(verdict.converged),
         "findings": ",".join(dict.fromkeys(x.kind for x in verdict.doubts)),
         "finding_details": json.dumps(_details(verdict), default=float),
@@ -138,11 +138,10 @@ def _classified(saved: Mapping[str, Any]) -> tuple[Finding, ...]:
 
 def fingerprint(fit: Fit) -> dict[str, Any]:
     """Describe a model by its variables, and by its log densities at two fixed draws."""
-    plain, width = fit.problem.target(fit.problem.likelihood), len(fit.problem.family.noise.order)
+    plain, width = fit.problem.plain, len(fit.problem.family.noise.order)
     full = fit.graph.with_start_state(fit.draw(np.cos(np.outer([1, 2], np.arange(1, width + 1)))))
     totals = {"the prior": plain.prior.total(full, gradient=False)[0]}
-    for name in plain.weights:
-        totals[name] = plain.data.total(full, {name: 1.0}, plain.powers, {}, False)[0]
+    totals |= {name: x.total(full, False)[0] for name, x in plain.data.items()}
     return {
         "variables": fit.graph.layout.shapes,
         "densities": {n: np.nan_to_num(x, posinf=0, neginf=0).tolist() for n, x in totals.items()},
@@ -150,7 +149,8 @@ def fingerprint(fit: Fit) -> dict[str, Any]:
 
 
 def write(fit: Fit) -> xr.Dataset:
-    problem, verdict, data = fit.problem, fit.verdict, fit.target.data
+    problem, verdict = fit.problem, fit.verdict
+    anchors = (x.observation.anchor for x in fit.target.data.values() if x.observation.anchored)
     family, pattern = families.encode(problem.family)
     settings = family | {
         "loss": _encode(problem.loss),
@@ -158,13 +158,14 @@ def write(fit: Fit) -> xr.Dataset:
         "potentials": dict(problem.potentials or {}),
         "solver": problem.solver,
         "weights": dict(fit.weights),
-        "powers": fit.target.all_powers,
-        "anchor": data.anchor.tolist() if data.anchored else None,
+        "powers": fit.target.powers,
+        "anchor": next((x.tolist() for x in anchors), None),
         "fences": [[x.normal.tolist(), x.offset] for x in fit.target.fences],
         "modes": [[q.mean.tolist(), q.sd.tolist()] for q in fit.modes],
         "is_sketch": fit.is_sketch,
-        "is_weighted": any(x.counts is not None for x in fit.graph.observations.values()),
+        "is_weighted": any(not x.weights.is_even for x in fit.graph.observations.values()),
         "sample_weight": list(fit.graph.sample_weight),
+        "is_survey": fit.graph.is_survey,
         "is_kl": not problem.blocks,
         "kl_weight": problem.temperature,
         "is_automatic": problem.is_automatic,

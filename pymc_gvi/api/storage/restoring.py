@@ -28,7 +28,12 @@ def restore_fit(
 ) -> Fit:
     """Rebuild the fit, and refuse a model or data other than those that were fitted."""
     saved = record.read(idata)
-    settings, (graph, partitions) = saved.settings, read_model(model)
+    settings, (graph, partitions) = (
+        saved.settings,
+        read_model(
+            model, None, saved.sample_weight or None, saved.settings.get("is_survey", False)
+        ),
+    )
     if graph.layout.shapes != settings["model"]["variables"]:
         raise GVIError(
             f"This is another model: the fit has the variables {settings['model']['variables']}, "
@@ -38,8 +43,6 @@ def restore_fit(
     check_kinds({} if loss is None else loss, {} if divergence is None else divergence)
     # The fit may have had a start= because the model's own initial point is invalid.
     graph.start = saved.start
-    if saved.sample_weight:
-        graph.count_rows(saved.sample_weight)
     problem = Problem(
         graph,
         saved.choice("loss", loss),
@@ -50,14 +53,14 @@ def restore_fit(
         partitions=partitions,
         is_automatic=settings.get("is_automatic", False),
     )
+    target = problem.target
     if settings["anchor"] is not None:
-        anchor = np.array(settings["anchor"])
-        problem = problem.with_data(problem.data.rebuilt(problem.data.losses, anchor))
+        target = target.each(lambda x: x.anchored_at(np.array(settings["anchor"])))
     fences = tuple(Fence(np.array(x), offset) for x, offset in settings.get("fences", ()))
     fit = Fit(
         problem,
         problem.q.params_from(saved.parameters),
-        replace(problem.target(), fences=fences).weighted(settings["weights"]),
+        replace(target, fences=fences).weighted(settings["weights"]),
         is_started=True,
         is_sketch=settings.get("is_sketch", False),
         modes=tuple(
@@ -74,7 +77,7 @@ def restore_fit(
                 f"This is another model, or other data: the log density of {name!r} differs from "
                 "when the fit was made. Pass the model that was fitted, with its data."
             )
-    if not problem.groups:
+    if not target.groups:
         return fit
     draws = fit.sample(400, np.random.default_rng(0))
     return fit.but(target=fit.target.anchored_at(draws.mean(axis=0), draws.std(axis=0)))

@@ -9,7 +9,7 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.fit import Draws, Fit
 from pymc_gvi.inference.runtime import untimed
-from pymc_gvi.inputs import as_codes, as_pandas
+from pymc_gvi.inputs import as_pandas
 from pymc_gvi.verdict import Finding
 
 
@@ -18,12 +18,9 @@ def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
     calibrate = as_pandas(calibrate)
     if isinstance(calibrate, str) or not (np.ndim(calibrate) or isinstance(calibrate, bool | dict)):
         raise GVIError(f"calibrate must be True, False or a label for each row, got {calibrate!r}.")
-    rows = {
-        name: fit.graph.row_labels(name, fit.target.data.rows[name])
-        for name in fit.graph.observations
-    }
-    is_by_row = calibrate is True or fit.problem.partitions or not rows
-    clusters = None if is_by_row else as_codes("calibrate", calibrate, rows)
+    names = list(fit.graph.observations)
+    is_by_row = calibrate is True or fit.problem.partitions or not names
+    clusters = None if is_by_row else fit.graph.codes("calibrate", calibrate, names)
     sandwich.check(fit, clusters)
     return clusters
 

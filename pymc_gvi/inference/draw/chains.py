@@ -8,7 +8,6 @@ from pymc_gvi.inference.draw.compiled import compiled_path
 from pymc_gvi.inference.draw.frames import ModelFrame, frame_for
 from pymc_gvi.inference.draw.mixing import standard_error
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.locate.thinning import subsample
 from pymc_gvi.inference.runtime import seconds_left
 from pymc_gvi.numerics.execute.interpreter import CALL_COST
 from pymc_gvi.numerics.solvers.hamiltonian import Chains, State
@@ -33,9 +32,7 @@ def obstacle(fit: Fit) -> str | None:
         return "there is no posterior to compare with under this divergence"
     if fit.problem.structure.is_network:
         return "a network's weights have too many modes"
-    if (
-        fit.problem.partitions and not fit.target.stand_in
-    ) or 10 * DRAWS * fit.target.cost > BUDGET:
+    if any(x.is_remote for x in fit.target.data.values()) or 10 * DRAWS * fit.target.cost > BUDGET:
         return "the model or its data are too large for chains"
     return None
 
@@ -70,13 +67,9 @@ class ShortChains:
         self.count = int(-(-best // multiple) * multiple)
         self.length, self._gradient_cost = -(-draws // self.count), overhead + self.count * cost
         # A sample of the rows settles nearly every draw, for a small part of the work.
-        self._plateau_tests = [(fit.target, 0.5)] * fit.problem.redescends
-        if (
-            self._plateau_tests
-            and not fit.problem.partitions
-            and (few := subsample(fit.target.data, 100, rng))
-        ):
-            self._plateau_tests.insert(0, (fit.target.on_rows(few), 0.3))
+        self._plateau_tests = [(fit.target, 0.5)]
+        if fit.problem.redescends and (few := fit.target.thinned(100, rng)).is_sampled:
+            self._plateau_tests.insert(0, (few, 0.3))
         self.frame = frame = frame_for(fit)
         start = frame.start(self.count, rng)
         self.chains = Chains(frame.potential, frame.force, *start, rng, self._is_allowed)
@@ -211,9 +204,9 @@ class ShortChains:
 
     def _is_allowed(self, thetas: np.ndarray) -> np.ndarray:
         """Also keep the chains off the plateau of a bounded loss, where most rows are ignored."""
-        is_off = np.full(len(thetas), not self._plateau_tests)
+        is_off = np.zeros(len(thetas), bool)
         for target, most in self._plateau_tests:
             if not is_off.all():
-                shares = target.ignored(target.complete(thetas)).values()
+                shares = target.ignored(thetas).values()
                 is_off |= np.all([x <= most for x in shares], axis=0)
         return is_off & self._region(thetas)

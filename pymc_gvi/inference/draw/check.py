@@ -71,7 +71,7 @@ def measured(fit: Fit, short: ShortChains, rng: np.random.Generator) -> Fit:
 
 def method(fit: Fit, name: str) -> str:
     """Name a check for the attribute ``checked``."""
-    return name + ", on a subsample with the gradient of all the rows" * bool(fit.target.stand_in)
+    return name + ", on a subsample with the gradient of all the rows" * fit.target.is_sampled
 
 
 def unmixed(fit: Fit, short: ShortChains) -> Finding:

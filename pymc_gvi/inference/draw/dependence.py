@@ -18,18 +18,24 @@ from pymc_gvi.times import as_times
 FEWEST_TIMES = 20
 
 
-def times_of(graph: ModelGraph, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+def times_of(graph: ModelGraph, name: str) -> np.ndarray | None:
     """Return the rank in time of each of a variable's losses, if they have a time coordinate."""
-    if name not in graph.observations or not shape:
+    has_dims = name in graph.labels.named_vars_to_dims or name.endswith("_observed")
+    if (
+        not has_dims
+        or name not in graph.observations
+        or not (ndim := graph.observations[name].logp.ndim)
+    ):
         return None
-    if name not in graph.labels.named_vars_to_dims and not name.endswith("_observed"):
-        return None
+    observation = graph.observations[name]
+    shape, counted = observation.data.shape[:ndim], observation.weights
     rows = by_row(graph, {name: np.broadcast_to(False, shape)})[name]
     for axis, dim in enumerate(rows.dims):
         if (times := as_times(str(dim), rows[dim].to_index())) is not None:
-            ranks = pd.factorize(times, sort=True)[0]
+            ranks = pd.factorize(times if axis else times[counted.index], sort=True)[0]
             if ranks.max() >= FEWEST_TIMES - 1 and ranks.min() >= 0:
-                return np.broadcast_to(ranks.reshape(-1, *[1] * (len(shape) - axis - 1)), shape)
+                ranks = ranks if axis else counted.filled(ranks, 0)
+                return np.broadcast_to(ranks.reshape(-1, *[1] * (ndim - axis - 1)), shape)
     return None
 
 

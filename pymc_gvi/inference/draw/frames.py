@@ -131,7 +131,7 @@ def frame_for(fit: Fit) -> Frame:
     """Take q's own map for a series or a centred field, unless that is short and made of walks."""
     problem, family = fit.problem, fit.problem.family
     spreads = [] if problem.without_gradient else list(find_spreads(fit.graph, problem.structure))
-    losses = {name: x for x in fit.target.groups if x.studies for name in x.groups.names}
+    losses = {name: x for x in fit.target.groups if x.rest for name in x.groups.names}
     spreads = [
         x.widened(losses[x.slot.name].slack_of(x.slot)) if x.slot.name in losses else x
         for x in spreads

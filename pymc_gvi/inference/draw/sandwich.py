@@ -5,6 +5,7 @@ prior's share plus the loss's curvature A. The sandwich puts the gradients' scat
 A, and the draws are mapped linearly to it (Shaby, 2014).
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,10 +14,9 @@ import pandas as pd
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.structure.coupling import MANY, probe
-from pymc_gvi.graph.term import Term
 from pymc_gvi.inference.draw.dependence import excess_variance, nested_effects, times_of
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.scored import Scored
 
 Clusters = Mapping[str, np.ndarray]
 
@@ -78,16 +78,16 @@ class Sandwich:
 
 def obstacle(fit: Fit, clusters: Clusters | None = None) -> str | None:
     """Say why the sandwich cannot hold for this fit, if that is so."""
-    problem, data = fit.problem, fit.target.data
+    problem = fit.problem
     if problem.blocks or problem.temperature != 1:
         return "another divergence than KL() sets the spread on purpose"
     if problem.structure.is_network or problem.states.size:
         return "the posterior of a network or of discrete variables is far from a Gaussian"
-    if not isinstance(data, LocalData):
+    if problem.partitions:
         return "the rows of a partitioned model are not in memory"
     if clusters and problem.without_gradient:
         return "clusters need a loss that has a gradient"
-    if clusters and any(name in fit.graph.potentials for name, _, _ in _terms(fit)):
+    if clusters and any(x.name in fit.graph.potentials for x in _scored(fit)):
         return "the entries of a Potential that is data have no cluster labels"
     units, count = _units(fit, clusters), len(global_columns(fit))
     if not 0 < count <= MAX_PARAMETERS:
@@ -116,18 +116,15 @@ def global_columns(fit: Fit) -> np.ndarray:
     """Return the coordinates other than group effects and their scales."""
     problem, layout = fit.problem, fit.graph.layout
     left_out = set(problem.structure.group_scales)
-    weights = dict.fromkeys(problem.likelihood.losses, 1.0)
-
     # Over all the rows, orthogonal columns would seem to share none.
-    rng, rows = np.random.default_rng(0), problem.likelihood.rows.items()
-    half = {
-        name: np.sort(rng.permutation(n)[: min(n // 2, MAX_PARAMETERS)])
-        for name, n in rows
-        if n > 1
-    }
+    rng = np.random.default_rng(0)
+    halves = [
+        x.on_sample(x.rows.sample(np.clip(len(x.rows) // 2, 1, MAX_PARAMETERS), rng))
+        for x in problem.plain.data.values()
+    ]
 
     def slopes(thetas: np.ndarray) -> np.ndarray:
-        return problem.likelihood.total(thetas, weights, weights, half, True)[1]
+        return np.sum([x.total(thetas)[1] for x in halves], axis=0)
 
     for slot in (layout[name] for name in problem.structure.effects if layout[name].size > 1):
         # Coefficients with a learnt prior look like effects, but every row sees them all. So do
@@ -142,13 +139,9 @@ def estimate(
     fit: Fit,
     thetas: np.ndarray,
     clusters: Clusters | None = None,
-    most_rows: float = np.inf,
-    are_repeats: bool = False,
+    most_rows: int = sys.maxsize,
 ) -> Sandwich:
-    """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable.
-
-    A row's weight is a survey's, unless weights ``are_repeats`` of independent rows.
-    """
+    """Find the sandwich around the mean of these draws, from ``most_rows`` of each variable."""
     columns, centre = global_columns(fit), thetas.mean(axis=0)
     deviations = thetas - centre
     spread = np.atleast_2d(np.cov(deviations[:, columns].T, ddof=0))
@@ -158,14 +151,15 @@ def estimate(
     if clusters:
         parts = _by_cluster(fit, centre, directions, deviations, axes, clusters)
     else:
-        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series, are_repeats)
+        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series)
     scatter, pull, sums = np.zeros((len(root), len(root))), np.zeros(len(root)), np.zeros((4, 1))
     curvature, count = np.zeros_like(scatter), 0.0
-    for slopes, shares, own_curvature, times in parts:
+    for slopes, shares, own_curvature, repeats, scale in parts:
         squares, shares = (slopes @ axes.T) ** 2, np.abs(shares)
-        scatter, pull = scatter + times * slopes.T @ slopes, pull + times * slopes.sum(axis=0)
-        sums = sums + times * np.array([squares, times * squares**2, shares, shares**2]).sum(axis=1)
-        curvature, count = curvature + own_curvature, count + times * len(slopes)
+        times = scale * repeats
+        scatter, pull = scatter + times * slopes.T @ slopes, pull + times @ slopes
+        sums = sums + times @ np.array([squares, scale * squares**2, shares, shares**2])
+        curvature, count = curvature + own_curvature, count + times.sum()
     if not np.isfinite(scatter + curvature).all():
         return Sandwich(columns, root, directions, np.eye(len(root)), *np.zeros((2, len(root))))
     values, vectors = np.linalg.eigh(np.eye(len(root)) - curvature)
@@ -190,8 +184,9 @@ def estimate(
     )
 
 
-#: Gradients, the shares of each column's precision, a curvature, and how often each unit counts.
-Parts = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | float, float]]
+#: Gradients, the shares of each column's precision, a curvature, how often each gradient was
+#: drawn, and the scale of their sample.
+Parts = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | float, np.ndarray, float]]
 
 
 def _by_row(
@@ -200,9 +195,8 @@ def _by_row(
     directions: np.ndarray,
     deviations: np.ndarray,
     axes: np.ndarray,
-    most_rows: float,
+    most_rows: int,
     series: list[np.ndarray],
-    are_repeats: bool,
 ) -> Parts:
     """Take differences over one sd, which also serve a loss with kinks or with no gradient.
 
@@ -211,49 +205,36 @@ def _by_row(
     k, random = len(directions), deviations[:: len(deviations) // LEVERAGE_DRAWS][:LEVERAGE_DRAWS]
     steps = np.vstack([directions, axes @ directions, random])
     points = centre + np.vstack([steps, -steps, np.zeros_like(centre)])
-    for name, term, weight in _terms(fit):
-        when, power = times_of(fit.graph, name, term.shape), fit.target.all_powers[name]
-        stride = int(max(term.rows // most_rows, 1)) if when is None else 1
+    for scored in _scored(fit):
+        when, width = times_of(fit.graph, scored.name), int(np.prod(scored.term.shape[1:]))
+        rows = scored.rows
+        if when is None and len(rows) >= 2 * most_rows:
+            rows = rows.sample(most_rows, np.random.default_rng(0))
         series += [] if when is None else [np.zeros((when.max() + 1, k))]
-        rows = np.sort(np.random.default_rng(0).permutation(term.rows)[::stride])
-        times, size = term.scale * term.rows / len(rows), len(points) * np.prod(term.shape[1:])
-        yield (
-            np.zeros((0, k)),
-            np.zeros((0, k)),
-            weight * _curvature(term, power, rows, centre, directions),
-            0,
-        )
-        for part in np.array_split(rows, min(int(len(rows) * size // BATCH) + 1, len(rows))):
-            losses = weight * term.pointwise(["loss"], points, power, part)[0].reshape(
-                len(points), -1
-            )
+        curvature = _curvature(scored.on_sample(rows), centre, directions)
+        count = min(len(rows) * len(points) * width // BATCH + 1, len(rows))
+        for part in np.array_split(np.arange(len(rows)), count):
+            index, repeats = rows.index[part], rows.repeats[part].repeat(width)
+            losses = scored.pointwise(["loss"], points, index)[0].reshape(len(points), -1)
+            losses *= scored.weight * rows.counts[part].repeat(width) / repeats
             up, down = np.split(losses[:-1], 2)
             bends = up + down - 2 * losses[-1]
-            known = fit.graph.observations.get(name) if are_repeats else None
-            counts = known.times(part) if known else 1.0
-            repeats = (
-                np.maximum(np.broadcast_to(counts, (len(part), *term.shape[1:])).ravel(), 1e-300)
-                if np.ndim(counts)
-                else 1.0
-            )
-            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0) / repeats).clip(0, MAX_LEVERAGE)
-            slopes = ((up - down)[:k] / 2 / np.sqrt(repeats * (1 - leverage))).T
+            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0)).clip(0, MAX_LEVERAGE)
+            slopes = ((up - down)[:k] / 2 / np.sqrt(1 - leverage)).T
             if when is not None:
-                np.add.at(series[-1], (when[part] if term.rows > 1 else when).ravel(), slopes)
-            yield slopes, bends[k : 2 * k].T, 0.0, times
+                np.add.at(series[-1], when[index].ravel(), repeats[:, None] * slopes)
+            yield slopes, bends[k : 2 * k].T, curvature / count, repeats, rows.scale
 
 
-def _curvature(
-    term: Term, power: float, rows: np.ndarray, centre: np.ndarray, directions: np.ndarray
-) -> np.ndarray:
-    """Return the curvature of a term along each pair of directions."""
-    if term.differentiable:
-        slopes = term.total(centre + np.vstack([directions, -directions]), power, rows)[1]
+def _curvature(scored: Scored, centre: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """Return the curvature of a loss along each pair of directions."""
+    if scored.term.differentiable:
+        slopes = scored.total(centre + np.vstack([directions, -directions]))[1]
         found = np.subtract(*np.split(slopes, 2)) @ directions.T / 2
         return (found + found.T) / 2
     pairs = (directions[:, None] + np.multiply.outer([1, -1], directions)[:, None]) / 2
     steps = np.multiply.outer([1, -1], pairs).reshape(-1, len(centre))
-    totals = term.total(centre + steps, power, rows, False)[0].reshape(2, *pairs.shape[:3])
+    totals = scored.total(centre + steps, False)[0].reshape(2, *pairs.shape[:3])
     return np.subtract(*totals.sum(axis=0))
 
 
@@ -268,14 +249,13 @@ def _by_cluster(
     """Correct each cluster's gradient for what the fit took up of it (Bell and McCaffrey, 2002)."""
     along = axes @ directions
     points, found, curvature = centre + np.vstack([along, -along]), [], np.zeros(())
-    count, scored = _units(fit, clusters), [x for x in _terms(fit) if x[0] in clusters]
+    count, scored = _units(fit, clusters), [x for x in _scored(fit) if x.name in clusters]
 
     def of_rows(cluster: int, points: np.ndarray) -> np.ndarray:
         slopes = np.zeros_like(points)
-        for name, term, weight in scored:
-            if (rows := np.flatnonzero(clusters[name] == cluster)).size:
-                total = term.total(points, fit.target.powers[name], rows)[1]
-                slopes += weight * len(rows) / term.rows * total
+        for x in scored:
+            if rows := x.rows.times(clusters[x.name] == cluster):
+                slopes += x.on_sample(rows).total(points)[1]
         return slopes
 
     # Between a location and a scale, a cluster's curvature is only its residual, and no leverage.
@@ -295,23 +275,25 @@ def _by_cluster(
     leverage = taken_up / np.maximum(shares, np.abs(shares.mean(axis=0)) + 1e-300)
     slopes = slopes / np.sqrt(1 - leverage.clip(0, MAX_CLUSTER_LEVERAGE))
     inverse = np.linalg.inv(axes)
-    yield slopes @ inverse.T, shares, inverse @ (curvature + curvature.T) @ inverse.T / 2, 1.0
+    yield (
+        slopes @ inverse.T,
+        shares,
+        inverse @ (curvature + curvature.T) @ inverse.T / 2,
+        np.ones(count),
+        1.0,
+    )
 
 
-def _terms(fit: Fit) -> Iterator[tuple[str, Term, float]]:
-    """Yield all that is data. A Potential of one number has no scatter, and keeps its share."""
-    for name, term in fit.data.terms.items():
-        if name in fit.graph.observations or np.prod(term.shape) > 1:
-            yield name, term, fit.weights[name]
-    for group in fit.target.groups:
-        if group.studies:
-            yield group.name, group.studies.terms[group.name], group.weight
+def _scored(fit: Fit) -> list[Scored]:
+    """Return all that is data. A Potential of one number has no scatter, and keeps its share."""
+    potentials = fit.graph.potentials
+    return [x for x in fit.data.values() if x.name not in potentials or np.prod(x.term.shape) > 1]
 
 
 def _units(fit: Fit, clusters: Clusters | None) -> int:
     if clusters:
         return 1 + max(int(x.max()) for x in clusters.values())
-    return sum(int(np.prod(term.shape)) for _, term, _ in _terms(fit))
+    return int(sum(x.rows.total * np.prod(x.term.shape[1:]) for x in _scored(fit)))
 
 
 def _unit_rows(matrix: np.ndarray) -> np.ndarray:

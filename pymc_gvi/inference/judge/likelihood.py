@@ -12,7 +12,7 @@ from pymc_gvi.graph.labels import by_row, entry_labels
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.draw.dependence import times_of
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import untimed
 from pymc_gvi.numerics.execute.rewrites import by_value
 from pymc_gvi.times import plain_dates
@@ -49,7 +49,7 @@ def doubt_draws(fit: Fit, rng: np.random.Generator) -> Fit:
 
 
 def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
-    if fit.verdict.about("fit") or not isinstance(fit.target.data, LocalData):
+    if fit.verdict.about("fit") or fit.problem.partitions:
         return fit
     own = np.random.default_rng(0)
     return fit.finding([*_spread(fit, own), *_company(fit, own)])
@@ -57,14 +57,13 @@ def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
 
 def is_in_time(fit: Fit) -> bool:
     """Say whether some rows have a time coordinate."""
-    terms = getattr(fit.target.data, "terms", {}).items()
-    return any(times_of(fit.graph, name, term.shape) is not None for name, term in terms)
+    return any(times_of(fit.graph, name) is not None for name in fit.graph.observations)
 
 
 def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
     pattern = fit.problem.family.noise
-    is_automatic = all(fit.data.losses[name].weight == "auto" for name in fit.graph.observations)
+    is_automatic = all(fit.data[name].loss.weight == "auto" for name in fit.graph.observations)
     if not (is_automatic or is_in_time(fit)) or sandwich.obstacle(fit):
         return
     if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
@@ -72,7 +71,7 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
     if fit.draws and fit.draws.stats and len(fit.draws.thetas) >= len(thetas) / 2:
         thetas = fit.draws.thetas
-    found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS, are_repeats=True))
+    found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS))
     yield from (x for x in found if is_automatic or x.kind == "autocorrelated")
 
 
@@ -117,15 +116,15 @@ def _noise_scales(fit: Fit) -> np.ndarray:
 def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     centre = fit.target.complete(fit.draw(np.zeros((1, len(fit.problem.family.noise.order)))))
     for name in fit.graph.observations:
-        term = fit.data.terms[name]
-        if not fit.data.losses[name].redescends or len(term.shape) != 1:
+        scored = fit.data[name]
+        if len((term := scored.term).shape) != 1 or "weight" not in term.names:
             continue
-        rows = np.sort(rng.permutation(term.rows)[:MOST_ROWS])
-        is_low = fit.data.row_weights(centre, {name: rows})[name][0] < LOW_WEIGHT
+        rows = scored.rows.sample(MOST_ROWS, rng).written_out()
+        is_low = scored.loss_weights(centre, rows)[0] < LOW_WEIGHT
         if is_low.sum() < NEIGHBOURS or len(rows) < 4 * NEIGHBOURS:
             continue
         when, is_series = (
-            times_of(fit.graph, name, term.shape),
+            times_of(fit.graph, name),
             fit.graph.observations[name].is_first is not None,
         )
         places = {"in time": rows[:, None]} if is_series else {}

@@ -1,6 +1,7 @@
 """Decide whether a fit can be trusted, and if not, say what to try."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy import stats
@@ -12,9 +13,10 @@ from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.sureness import too_sure
 from pymc_gvi.inference.locate.gaussian_fitter import finish
 from pymc_gvi.inference.locate.rivals import other_modes, rivals
-from pymc_gvi.inference.objective.data import LOW_WEIGHT, LocalData
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.refine import train
 from pymc_gvi.inference.shifts import next_shift
+from pymc_gvi.losses.log import LogLoss
 from pymc_gvi.verdict import Finding, Verdict
 
 #: A fit that another solver ran is near enough if its gradient puts it within this many sds.
@@ -105,7 +107,9 @@ def _solver(fit: Fit) -> Iterator[Finding]:
 def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     target, layout = fit.target, fit.graph.layout
     centre = target.complete(thetas.mean(axis=0)[None])
-    ignored = {name: x[0] for name, x in target.on_rows({}).ignored(centre).items()}
+    ignored = {
+        name: x[0] for name, x in target.on_samples({}).ignored(centre[:, : layout.size]).items()
+    }
     is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
     if fit.log_loss_fit is not None:
         for name in sorted(fit.problem.structure.scales):
@@ -121,7 +125,7 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
                 )
     for name, share in ignored.items():
         if share > 0.5:
-            parts = "rows" if name in target.weights else "groups"
+            parts = "rows" if name in fit.graph.scorable else "groups"
             yield Finding(
                 "minority",
                 f"Most {parts} of {name!r} ({share:.0%}) were down-weighted, so the fit describes "
@@ -131,14 +135,15 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
                 share,
             )
     for name, observation in fit.graph.observations.items():
-        if observation.has_imputed_limits and target.data.losses[name].redescends:
+        scored = target.data[name]
+        if observation.has_imputed_limits and scored.loss != LogLoss():
             yield Finding(
                 "assumed_censoring",
                 f"{name!r} has no time of censoring for the rows that were not censored. Those "
                 "were estimated, on the assumption that censoring is independent of the outcome.",
                 variable=name,
             )
-        if caution := target.data.losses[name].caution(target.data.rows[name]):
+        if caution := scored.loss.caution(scored.rows.total * scored.rows.scale):
             yield Finding("few_rows", f"In {name!r}, {caution}", variable=name)
     if fit.unsettled:
         yield Finding(
@@ -147,7 +152,11 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
             "Use a milder loss or tighter priors, or give the loss a number as its weight.",
             fit.unsettled[0],
         )
-    for name, error in target.data.mass_errors(centre[0]).items():
+    for name in (x for x in fit.graph.observations if "log_integral" in target.data[x].term.names):
+        scored = target.data[name]
+        error = np.abs(
+            scored.term.pointwise(["log_integral"], centre, 1.0, scored.rows.index)
+        ).max()
         if not error < MAX_MASS_ERROR:
             yield Finding(
                 "wrong_integral",
@@ -162,16 +171,15 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
 def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     """Find the weights that took a prior's pull for noise in the data, and so gave way to it."""
     target = fit.target
-    losses = target.data.losses.items()
-    names = [name for name, x in losses if x.weight == "auto" and not x.trusts_likelihood]
+    names = [x for x in target.automatic if not target.losses[x].trusts_likelihood]
     if fit.log_loss_fit is None or not names:
         return
     mean = thetas.mean(axis=0)
     means, steps = target.complete(np.stack([mean, fit.log_loss_fit.mean])), thetas[:32] - mean
     # A weight that has given way hides the gap, so it is also found where the log loss ends up.
-    at_plain, _ = target.calibrated(fit.log_loss_fit.mean + np.vstack([steps, -steps]))
+    at_plain, _ = target.reweighted(fit.log_loss_fit.mean + np.vstack([steps, -steps]))
     for name in names:
-        totals, _ = target.data.total(means, {name: 1.0}, target.powers, {}, False)
+        totals, _ = replace(target.data[name].on_sample(None), weight=1.0).total(means, False)
         weight = max(target.weights[name], at_plain.weights[name]) / target.temperature
         # Under its own loss, a fit trails another by about half a nat a parameter at most.
         trails = weight * (totals[0] - totals[1]) > 3 + fit.problem.family.size
@@ -189,10 +197,9 @@ def _conflicts(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
 
 def _fits_exactly(fit: Fit, centre: np.ndarray) -> bool:
     """Say whether most rows that count have one density, as they do with no residuals."""
-    data = fit.target.data
-    for name, term in data.terms.items() if isinstance(data, LocalData) else ():
-        if "weight" in term.names and term.data.dtype.kind == "f":
-            logp, weight = term.pointwise(["logp", "weight"], centre, fit.target.powers[name])
+    for scored in fit.target.data.values():
+        if "weight" in scored.term.names and scored.term.data.dtype.kind == "f":
+            logp, weight = scored.pointwise(["logp", "weight"], centre, scored.rows.written_out())
             counted = logp[weight > LOW_WEIGHT]
             if counted.size >= 10 and stats.iqr(counted) < 0.03:
                 return True

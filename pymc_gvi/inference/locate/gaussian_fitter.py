@@ -88,11 +88,7 @@ class GaussianFitter:
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         self.problem, pattern = problem, problem.family.pilot
         self._tolerance = HIERARCHY_TOLERANCE if problem.structure.effects else TOLERANCE
-        is_dear = (
-            problem.likelihood.cost({})
-            >= SLOW_OP
-            > max(problem.likelihood.rows.values(), default=0) * 1000
-        )
+        is_dear = any(x.cost() >= SLOW_OP > len(x.rows) * 1000 for x in problem.plain.data.values())
         self._noise = pattern.noise(rng, max(pattern.min_draws, 32 * (not is_dear)))
         self._scales, self._loose = problem.family.pilot_scales, problem.loosened_prior()
 
@@ -118,11 +114,11 @@ class GaussianFitter:
         """Alternate Newton steps with new weights, until both rest or reach a known optimum."""
         last, stalls, is_at_rest = None, 0, False
         while steps > 0 and stalls < 2:
-            calibrated, changes = target.calibrated(self.draws(q))
-            is_steady = max(changes.values(), default=0) < WEIGHT_TOLERANCE
+            reweighted, change = target.reweighted(self.draws(q))
+            is_steady = change < WEIGHT_TOLERANCE
             if last and is_steady and (last.error < self._tolerance or is_at_rest):
                 return Optimum(target, q, last.value, settled=True)
-            target, taken, centring = calibrated, 0, self.centring(q)
+            target, taken, centring = reweighted, 0, self.centring(q)
             energy = centring.energy(target.energy)
             iterates = newton(energy, centring.q, self._noise, self._tolerance)
             for iterate in islice(iterates, STEPS_PER_ROUND):
@@ -160,7 +156,7 @@ class GaussianFitter:
         for stage in range(1, stages):
             share = stage / stages
             powers = {name: 1 + (x - 1) * share for name, x in target.powers.items()}
-            q = (yield from self.settle(replace(target, powers=powers), q, steps=STEPS_PER_ROUND)).q
+            q = (yield from self.settle(target.at_powers(powers), q, steps=STEPS_PER_ROUND)).q
         q = yield from self.loosened(target, q, steps=MAX_STEPS)
         return (yield from self.anchored(target, q))
 
@@ -178,7 +174,7 @@ class GaussianFitter:
 
     def _narrowed(self, target: Target, q: Gaussian) -> Gaussian:
         """Shrink q until the loss is finite at all of its draws."""
-        if not target.subset and self.cost(target) > DEAR_STEP:
+        if not target.is_sampled and self.cost(target) > DEAR_STEP:
             return q
         for _ in range(4):
             if self.value(target, q) < np.inf:

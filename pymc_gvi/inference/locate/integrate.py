@@ -9,7 +9,6 @@ from pymc_gvi.inference.locate.outliers.explanations import Explanation
 from pymc_gvi.inference.locate.outliers.holding import RIVAL_GAP, hold
 from pymc_gvi.inference.locate.outliers.rows import Rows
 from pymc_gvi.inference.locate.sparse_fitter import SparseFitter, Summary
-from pymc_gvi.inference.objective.data import LocalData
 
 
 def integrate(
@@ -20,23 +19,18 @@ def integrate(
     They are not if there is one start, which the user gave.
     """
     problem, fitter = fit.problem, SparseFitter(fit, rng)
-    plain = problem.target(problem.likelihood)
+    plain = problem.plain
     is_given = starts == 1 and problem.graph.started and not problem.chooses_power
     is_afresh = (
         (again or not fit.is_started) and not is_given and (fit.is_adaptive or problem.redescends)
     )
     first = (yield from fitter.settle(plain, fitter.start)) if is_afresh else None
-    data = fit.target.data
-    if (
-        first
-        and isinstance(data, LocalData)
-        and (rows := Rows.of_data(plain, data, {}, True)).parts
-    ):
+    if first and (rows := Rows.of(plain, fit.target, is_series=True)).parts:
         # From a series that has followed its outliers, a robust loss may take the noise to zero.
         known = fitter.explanations(rows, first)
         usual = yield from fitter.settle(fit.target, known[0].q)
         found, reference = yield from hold(fitter, rows, first.q, usual, partial(_contest, known))
-        fit = fit.but(problem=problem.at_powers(found.target.all_powers), references=(reference,))
+        fit = fit.but(problem=problem.at_powers(found.target.powers), references=(reference,))
     else:
         found = yield from fitter.settle(fit.target, first.q if first else fitter.start)
     assert isinstance(found.q, Summary)

@@ -20,8 +20,7 @@ from pymc_gvi.inference.locate.outliers.holding import hold
 from pymc_gvi.inference.locate.outliers.rows import Rows
 from pymc_gvi.inference.locate.outliers.wording import Reference
 from pymc_gvi.inference.locate.starts import first_point, held_scales
-from pymc_gvi.inference.locate.thinning import on_all_rows, stand_in_size, subsample
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.locate.thinning import on_all_rows
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.losses import LogLoss
@@ -47,7 +46,7 @@ class OptimumSearch:
         # A Gaussian creeps along a funnel, and chains need no more than a rough one.
         self._steps = FEW_STEPS if is_brief and not problem.redescends else MAX_STEPS
         self._given: np.ndarray | None = None
-        self._problem = problem.gathered(stand_in_size(problem), rng).without_groups()
+        self._problem = problem
         self._fitter = GaussianFitter(self._problem, rng)
         #: The other modes that hold mass, and whether a mode has copies with switched labels.
         self.others: list[Gaussian] = []
@@ -66,10 +65,10 @@ class OptimumSearch:
         elif q is not None and self.problem.redescends and self._starts != 1:
             self._given, q = q.mean, None
         found = yield from self._search_rows(q)
-        if not self.problem.groups:
+        if not self.problem.target.groups:
             return found
-        target = replace(found.target, groups=self.problem.groups)
-        rows = Rows.of_groups(target := target.anchored_at(found.q.mean, found.q.sd))
+        target = replace(found.target, groups=self.problem.target.groups)
+        rows = Rows.of(target := target.anchored_at(found.q.mean, found.q.sd), target)
         usual = yield from self._fitter.anchored(target, found.q)
         return usual if q is not None else (yield from self._held(rows, found.q, usual))
 
@@ -79,47 +78,43 @@ class OptimumSearch:
         contest = partial(explanations, self._fitter, plain, self._given, self._starts, self._rng)
         found, reference = yield from hold(self._fitter, rows, plain, usual, contest)
         self.references.append(reference)
-        self.problem = self.problem.at_powers(found.target.all_powers)
+        self.problem = self.problem.at_powers(found.target.powers)
         return found
 
     def _search_rows(self, q: Gaussian | None) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter
+        of_rows = replace(problem.target, groups=())
         if q is not None:
-            q = yield from fitter.loosened(problem.target(), q, steps=MAX_STEPS)
-            found = yield from fitter.anchored(problem.target(), q)
-            return (yield from self._on_all_rows(found))
+            target = (
+                of_rows.thinned(problem.stand_in_size, self._rng) if problem.partitions else of_rows
+            )
+            q = yield from fitter.loosened(target, q, steps=MAX_STEPS)
+            found = yield from fitter.anchored(target, q)
+            return (yield from on_all_rows(fitter, found, self._rng))
         size = max(SUBSAMPLE_ROWS, ROWS_PER_PARAMETER * problem.family.size)
-        subset = subsample(problem.data, size, self._rng)
-        plain = replace(problem.target(problem.likelihood), subset=subset)
+        plain = problem.plain.thinned(size, self._rng)
         self.plain = first = yield from self._from_scratch(plain)
-        if subset and not first.settled:
+        if plain.is_sampled and not first.settled:
             # A rare category may be missing from the subsample, and leave a direction flat.
-            plain = replace(plain, subset={})
+            plain = plain.thinned(2**62, self._rng)
             self.plain = first = yield from self._from_scratch(plain)
         if problem.without_gradient:
             return first
 
-        target = replace(problem.target(), subset=plain.subset)
-        if any(loss.redescends for loss in target.data.losses.values()):
+        target = of_rows.each(lambda x: x.on_sample(plain.data[x.name].sample))
+        if any(loss.redescends for loss in target.losses.values()):
             best = yield from fitter.continued(target, first.q)
-            if isinstance(target.data, LocalData):
-                rows = Rows.of_data(plain, target.data, plain.subset)
-                best = yield from self._held(rows, first.q, best)
+            best = yield from self._held(Rows.of(plain, target), first.q, best)
         else:
-            is_plain = all(loss == LogLoss() for loss in target.data.losses.values())
+            is_plain = all(loss == LogLoss() for loss in target.losses.values())
             main = replace(first, target=target)
             if not is_plain:
                 main = yield from fitter.anchored(target, first.q)
             (best, *others), self.has_copies = find_modes(fitter, main, self._starts, self._rng)
-            self.others = [finish(self._on_all_rows(x)).q for x in others]
+            self.others = [finish(on_all_rows(fitter, x, self._rng)).q for x in others]
         if best.value == np.inf:
             self._refuse(best.target, best.q)
-        return (yield from self._on_all_rows(best))
-
-    def _on_all_rows(self, found: Optimum) -> NewtonSteps:
-        if not found.target.subset and self._problem.likelihood is self.problem.likelihood:
-            return found
-        return (yield from on_all_rows(self._fitter, found, self.problem, self._rng))
+        return (yield from on_all_rows(fitter, best, self._rng))
 
     def _from_scratch(self, target: Target) -> NewtonSteps:
         problem, fitter = self._problem, self._fitter
@@ -143,7 +138,7 @@ class OptimumSearch:
     def _refuse(self, target: Target, q: Gaussian) -> None:
         full = self._problem.graph.with_start_state(self._fitter.draws(q))
         names = quoted(self._problem.culprits(target, full))
-        if all(isinstance(x, LogLoss) for x in target.data.losses.values()):
+        if all(isinstance(x, LogLoss) for x in target.losses.values()):
             raise GVIError(
                 f"The log density of {names} is not finite right beside the start, which lies on "
                 "the edge of its support. Pass a start= inside it, or add a transform."

@@ -28,8 +28,8 @@ def search(
         except StopIteration as end:
             optimum = end.value
             break
-        if target.data.losses == problem.data.losses:
-            fit = fit.but(target=replace(fit.target, weights=target.weights))
+        if all(x == problem.target.losses[name] for name, x in target.losses.items()):
+            fit = fit.but(target=fit.target.weighted(target.weights))
         if np.isfinite(iterate.value):
             yield (fit := fit.stepped(iterate.q, iterate.value))
     if not problem.without_gradient:
@@ -73,6 +73,6 @@ def continuing(earlier: Fit, problem: Problem) -> tuple[Fit, Gaussian | None]:
     # A flexible family that has far to go loses its shape on the way.
     has_far_to_go = (problem.loss, problem.temperature) != (before.loss, before.temperature)
     if is_same and not (family.overfits and has_far_to_go):
-        return Fit(problem, earlier.params, problem.target(), earlier.is_started), None
+        return Fit(problem, earlier.params, problem.target, earlier.is_started), None
     guess = Gaussian.of(family.pilot, *before.q.moments(earlier.params))
-    return Fit(problem, guess, problem.target()), guess
+    return Fit(problem, guess, problem.target), guess

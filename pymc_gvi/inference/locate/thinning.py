@@ -1,16 +1,14 @@
 """Fit large data on a sample of the rows, with a few passes over them all to correct its slope."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter, NewtonSteps, Optimum
-from pymc_gvi.inference.objective.data import Data, Subset
-from pymc_gvi.inference.objective.problem import Problem
-from pymc_gvi.inference.objective.target import StandIn, Target
+from pymc_gvi.inference.objective.scored import Scored
+from pymc_gvi.inference.objective.target import Target
 
-#: The rows that stand in for all: this many, or this many for each parameter.
-STAND_IN_ROWS, ROWS_PER_PARAMETER = 20_000, 2000
 #: The slope is corrected at most this often, until the fit moves by less than this many sds.
 MAX_PASSES, AT_REST = 6, 0.2
 #: The sample serves if its curvature is off by less than this share in the worst direction. An sd
@@ -20,32 +18,18 @@ MAX_CURVATURE_ERROR = 0.1
 PROBES = 4
 
 
-def stand_in_size(problem: Problem) -> int:
-    return max(STAND_IN_ROWS, ROWS_PER_PARAMETER * problem.family.size)
-
-
-def subsample(data: Data, size: int, rng: np.random.Generator) -> Subset:
-    """Choose rows of the variables that have far more than ``size``."""
-    return {
-        name: np.sort(rng.choice(rows, size, replace=False))
-        for name, rows in data.rows.items()
-        if rows > 3 * size
-    }
-
-
-def on_all_rows(
-    fitter: GaussianFitter, found: Optimum, problem: Problem, rng: np.random.Generator
-) -> NewtonSteps:
-    """Carry an optimum that was found on some of the rows over to all of ``problem``'s."""
-    sample = found.target.data
-    data = problem.data if problem.partitions else sample
-    whole, q = replace(found.target, data=data, subset={}, fences=()), found.q
-    subset = subsample(sample, stand_in_size(problem), rng)
-    if (subset or sample is not data) and not data.anchored and not whole.states.size:
-        target = replace(whole, stand_in=StandIn(sample, subset, {}))
+def on_all_rows(fitter: GaussianFitter, found: Optimum, rng: np.random.Generator) -> NewtonSteps:
+    """Carry an optimum that was found on a sample over to all the rows."""
+    if not found.target.is_sampled:
+        return found
+    whole, q = replace(found.target.on_samples({}), fences=()), found.q
+    target = whole.thinned(fitter.problem.stand_in_size, rng)
+    if target.is_sampled and not whole.is_anchored and not whole.states.size:
         for _ in range(MAX_PASSES):
             before = q
-            optimum = yield from fitter.settle(target.tilted_at(q.mean), q)
+            optimum = yield from fitter.settle(
+                target.each(partial(Scored.tilted_at, theta=q.mean)), q
+            )
             target, q = optimum.target, optimum.q
             if not optimum.settled:
                 q = found.q
@@ -61,7 +45,7 @@ def on_all_rows(
 def _curvature_error(optimum: Optimum, centre: np.ndarray, rng: np.random.Generator) -> float:
     """Return the largest gap between the sample's curvature and the data's, in q's units."""
     q, size = optimum.q, 0.0
-    targets: list[Target] = [optimum.target, optimum.target.on_rows({})]
+    targets: list[Target] = [optimum.target, optimum.target.on_samples({})]
     step = rng.standard_normal((1, len(q.pattern.order)))
     for _ in range(PROBES):
         theta = centre + q.scale(step / np.linalg.norm(step))

@@ -14,7 +14,6 @@ from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.graph.structure.roles import Structure, is_hard_constraint
 from pymc_gvi.losses import LogLoss, Loss
-from pymc_gvi.numerics.execute.rewrites import by_value
 
 LossChoice = Loss | Mapping[str, Loss]
 DivergenceChoice = Divergence | Mapping[str | tuple[str, ...], Divergence]
@@ -104,9 +103,7 @@ def losses_by_name(
     for key, choice in loss.items():
         if (name := getattr(key, "name", key)) in _effect_names(graph):
             continue
-        # PyMC renames the observed part of a variable that has missing values.
-        name = name if name in losses else f"{name}_observed"
-        if name not in losses:
+        if (name := graph.observed_name(name)) not in losses:
             raise GVIError(
                 f"loss names {getattr(key, 'name', key)!r}, which is not observed. Name a group "
                 f"effect, or one of the observed variables: {quoted(observed) or 'none'}."
@@ -143,32 +140,6 @@ def _effect_names(graph: ModelGraph) -> set[str]:
     """Return what may be a group effect. A response with missing values is a Deterministic too."""
     names = {*graph.free, *(x.name for x in graph.model.deterministics)}
     return {name for name in names if f"{name}_observed" not in graph.observations}
-
-
-def check_rows(graph: ModelGraph, loss: LossChoice) -> None:
-    """Refuse a robust loss on a likelihood that has no rows to tell apart."""
-    for name, choice in losses_by_name(
-        graph, loss, dict.fromkeys(graph.potentials, "data")
-    ).items():
-        observation = graph.observations.get(name)
-        if observation and not observation.data.size and not isinstance(choice, LogLoss):
-            raise GVIError(f"{name!r} has no rows for {choice!r} to score. Check its data.")
-        is_given = observation and observation.distribution is not None and choice.redescends
-        if observation and is_given and observation.value not in by_value([observation.logp]):
-            raise GVIError(
-                f"The log density of {name!r} is computed beforehand, as a Kalman filter's is, so "
-                f"{choice!r} cannot ask it about other values. Give it LogLoss(), or write the "
-                "states as a pm.GaussianRandomWalk or a pm.AR under a pm.Normal likelihood."
-            )
-        if not observation or not choice.redescends or observation.logp.ndim:
-            continue
-        if observation.data.size > 1 and observation.distribution is not None:
-            raise GVIError(
-                f"All of {name!r} is one joint row, so {choice!r} cannot discount a point of it. "
-                "Give each point its own likelihood. For a Gaussian process, write "
-                f"f = pm.gp.Latent(cov_func=...).prior('f', X) and pm.Normal({name!r}, f, sigma, "
-                "observed=...). For a series, use pm.AR or a regression on its lags."
-            )
 
 
 def divergence_blocks(

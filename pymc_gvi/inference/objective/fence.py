@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from pytensor.graph import Variable
 
+from pymc_gvi.graph.term import Gradient
 from pymc_gvi.numerics.solvers.centring import Centring
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.numerics.solvers.newton import Energy
@@ -27,6 +28,8 @@ class Fence:
     offset: float
     height: float = np.inf
 
+    calls = 3
+
     @classmethod
     def across(cls, energy: Energy, centring: Centring, normal: np.ndarray) -> "Fence":
         """Stop a fit from moving along ``normal``, at the ridge of the cheapest way to do so."""
@@ -46,9 +49,12 @@ class Fence:
         normal = (np.arange(len(q.mean)) == column) / -q.sd[column]
         return cls(normal, float(normal @ q.mean + PLACES.max()))
 
-    def energy(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def cost(self) -> int:
+        return len(self.normal)
+
+    def total(self, thetas: np.ndarray, gradient: Gradient = True) -> tuple[np.ndarray, np.ndarray]:
         beyond = (thetas[:, : len(self.normal)] @ self.normal - self.offset).clip(0)
         return STIFFNESS * beyond**2, 2 * STIFFNESS * np.outer(beyond, self.normal)
 
-    def graph(self, theta: Variable) -> Variable:
+    def graph(self, theta: Variable, state: Variable) -> Variable:
         return STIFFNESS * (theta @ self.normal - self.offset).clip(0, np.inf) ** 2

@@ -18,12 +18,12 @@ from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.prior import prior_term
-from pymc_gvi.graph.rows import ALL_ROWS
 from pymc_gvi.graph.structure.coupling import Gradient as Slopes
 from pymc_gvi.graph.structure.groups import Groups, effect_behind, find_groups
 from pymc_gvi.graph.structure.roles import Structure
-from pymc_gvi.graph.term import Gradient, Term
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.weights import RowWeights
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.studies import Evidence, check_size, measure
 from pymc_gvi.losses import Loss
 
@@ -40,8 +40,6 @@ class GroupLoss:
     ----------
     keys
         The names that the user gave. The first stands for all.
-    studies
-        The groups' estimates, as the data of the loss.
     rest
         The part of the energy that has no weight.
     slack
@@ -54,7 +52,6 @@ class GroupLoss:
     groups: Groups
     prior: Term
     weight: float
-    studies: LocalData | None = None
     rest: Term | None = None
     slack: Variable | None = None
 
@@ -62,17 +59,13 @@ class GroupLoss:
     def name(self) -> str:
         return self.keys[0]
 
-    @property
-    def powers(self) -> dict[str, float]:
-        return {self.name: self.loss.power}
+    def anchored(
+        self, gradient: Callable, centre: np.ndarray, sd: np.ndarray
+    ) -> tuple["GroupLoss", Scored]:
+        """Measure the groups' estimates, by the ``gradient`` of the energy without this loss.
 
-    def at_power(self, power: float) -> "GroupLoss":
-        loss = self.loss.at_power(power)
-        studies = self.studies and self.studies.rebuilt({self.name: loss})
-        return replace(self, loss=loss, studies=studies)
-
-    def anchored(self, gradient: Callable, centre: np.ndarray, sd: np.ndarray) -> "GroupLoss":
-        """Measure the evidence by the ``gradient`` of the energy without this loss."""
+        They are returned too, as the data of the loss.
+        """
         graph = self.graph
         evidence = measure(
             graph,
@@ -83,9 +76,9 @@ class GroupLoss:
         )
         anchor = graph.with_start_state(centre[None])[0]
         study, rest, slack = self._graphs(evidence, anchor)
-        studies = LocalData({self.name: study}, {self.name: self.loss}, "numpy")
+        studies = replace(Scored.of(study, self.loss), weight=self.weight)
         term = Term({"loss": rest}, graph.layout, anchor, "numpy")
-        return replace(self, studies=studies, rest=term, slack=slack)
+        return replace(self, rest=term, slack=slack), studies
 
     def slack_of(self, slot: Slot) -> Variable:
         """Return the slack in the shape of one of the effects."""
@@ -93,23 +86,6 @@ class GroupLoss:
         columns = self.groups.columns.ravel()
         own = np.flatnonzero((slot.start <= columns) & (columns < slot.start + slot.size))
         return self.slack.ravel()[own[np.argsort(columns[own])].reshape(slot.shape)]
-
-    def total(
-        self, thetas: np.ndarray, temperature: float, gradient: Gradient
-    ) -> tuple[np.ndarray, np.ndarray]:
-        assert self.studies
-        assert self.rest
-        weights = {self.name: self.weight / temperature}
-        values, slopes = self.studies.total(thetas, weights, self.powers, {}, gradient)
-        more_values, more_slopes = self.rest.total(thetas, gradient=gradient)
-        return values + more_values, slopes + more_slopes
-
-    def energy_graph(self, theta: Variable, state: Variable, temperature: float) -> Variable:
-        assert self.studies
-        assert self.rest
-        weights = {self.name: self.weight / temperature}
-        scored = self.studies.graph(theta, state, weights, self.powers, {})
-        return scored + self.rest.graph(theta, state, 1.0, ALL_ROWS)
 
     def _graphs(
         self, evidence: Evidence, anchor: np.ndarray
@@ -150,8 +126,8 @@ class GroupLoss:
         else:
             data, rv = evidence.estimates, pm.MvNormal.dist(mean.T, cov.T)
         value = pt.tensor(dtype="float64", shape=data.shape)
-        study = Observation(self.name, rv, value, data, pm.logp(rv, value), 1.0, layout, anchor)
-        return study, rest.sum() / 2, slack
+        study = Observation(self.name, rv, value, data, pm.logp(rv, value), layout, anchor)
+        return replace(study, weights=RowWeights.even(len(data))), rest.sum() / 2, slack
 
 
 def group_losses(
@@ -182,9 +158,8 @@ def group_losses(
     result = []
     for keys, loss, groups in sorted(found, key=lambda x: -len(x[2].columns)):
         check_size(graph, groups)
-        weight = 1.0 if loss.weight == "auto" else float(loss.weight)
         prior = prior_term(graph, groups.names, "numpy")
-        result.append(GroupLoss(keys, loss, graph, groups, prior, weight))
+        result.append(GroupLoss(keys, loss, graph, groups, prior, loss.first_weight))
     return tuple(result)
 
 

@@ -1,9 +1,9 @@
 """Data that stay on Dask workers. Parameters go out, and sums and a sample of rows come back."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from copy import copy
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from pymc_gvi.errors import GVIError, import_extra, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.graph.term import Gradient
-from pymc_gvi.inference.objective.data import LocalData, Numbers, Subset
+from pymc_gvi.inference.objective.scored import Scored, Totals
 from pymc_gvi.inference.objective.spilling import Partition
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.losses import LogLoss, Loss
@@ -96,127 +96,65 @@ class _Reference:
         ]
 
 
-class PartitionedData:
-    """The :class:`Data` of a :class:`Partitioned` model, as one future for each partition.
+class Workers:
+    """The partitions of a model, as one future each.
 
     Dask knows how each was made, so it rebuilds those that a lost worker held.
     """
 
-    anchored = False
-
     def __init__(
-        self, source: Partitioned, head: LocalData, graph: ModelGraph, prior_names: list[str]
+        self, source: Partitioned, graph: ModelGraph, prior_names: list[str], backend: str
     ) -> None:
-        self._source, self._head, self.anchor = source, head, head.anchor
-        self.losses, self.rows = head.losses, dict.fromkeys(head.losses, 0)
+        self._source, self._backend = source, backend
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (2, graph.layout.size))
         thetas = graph.with_start_state(graph.start[: graph.layout.size] + jitter)
         prior = prior_term(graph, prior_names, "numpy").total(thetas, gradient=False)[0]
+        observed = [name for name in graph.scorable if name not in prior_names]
         variables = _Reference.variables_of(graph)
-        reference = _Reference(variables, list(head.losses), prior_names, thetas, prior)
-        dask = import_extra("dask", "dask")
-        self._recipe = dask.delayed(source.build), dask.delayed(reference, traverse=False)
-        checks = [dask.delayed(_check)(x, *self._recipe) for x in source.frame.to_delayed()]
-        self._sizes, levels = zip(*source.client.gather(source.client.compute(checks)), strict=True)
+        self._reference = reference = _Reference(variables, observed, prior_names, thetas, prior)
+        dask, client = import_extra("dask", "dask"), source.client
+        recipe = dask.delayed(source.build), dask.delayed(reference, traverse=False)
+        frames = source.frame.to_delayed()
+        checks = [dask.delayed(_check)(x, *recipe) for x in frames]
+        self._sizes, levels = zip(*client.gather(client.compute(checks)), strict=True)
         _check_levels([x for x, size in zip(levels, self._sizes, strict=True) if size])
-        self._parts: list | None = None
+        filled = [x for x, size in zip(frames, self._sizes, strict=True) if size]
+        self._parts = client.compute([dask.delayed(_load)(x, *recipe, backend) for x in filled])
 
-    def rebuilt(
-        self, losses: Mapping[str, Loss], anchor: np.ndarray | None = None
-    ) -> "PartitionedData":
-        if losses == self.losses:
-            return self
-        other = copy(self)
-        other._head = self._head.rebuilt(losses)
-        other.losses, other._parts = other._head.losses, None
-        if other._head.anchored:
-            raise GVIError(
-                "This loss takes its centre or its draws from the whole fit, which partitions "
-                "cannot share. Use BetaLoss or GammaLoss on a likelihood of single numbers."
-            )
-        return other
-
-    def sample(self, size: int, rng: np.random.Generator, insists: bool) -> LocalData | None:
-        """Bring rows to the client to stand for all, if there are far more than ``size``.
-
-        If it ``insists``, then fewer come whole.
-        """
-        total, dask = sum(self._sizes), import_extra("dask", "dask")
-        is_few, size = total <= 3 * size, min(size, total)
-        if (is_few and not insists) or size * len(self._source.frame.columns) > MAX_GATHERED:
-            return None
+    def gathered(self, size: int) -> dict[str, Scored]:
+        """Return the data under the log loss, with a sample of the rows here to stand for all."""
+        source, total, rng = self._source, sum(self._sizes), np.random.default_rng(0)
+        size = min(size, total, int(MAX_GATHERED // len(source.frame.columns)))
         counts = rng.multivariate_hypergeometric(self._sizes, size, method="marginals")
         parts = [
             frame.take(np.sort(rng.choice(rows, count, replace=False)))
             for frame, rows, count in zip(
-                self._source.frame.to_delayed(), self._sizes, counts, strict=True
+                source.frame.to_delayed(), self._sizes, counts, strict=True
             )
         ]
-        client = self._source.client
-        frame = client.compute(dask.delayed(pd.concat)(parts)).result()
-        graph = ModelGraph(_build(self._source.build, frame))
-        return LocalData(graph.scorable, self.losses, self._head.backend, scale=total / size)
+        frame = source.client.compute(import_extra("dask", "dask").delayed(pd.concat)(parts))
+        graph, data = _checked_graph(frame.result(), source.build, self._reference), {}
+        for name in self._reference.observed:
+            rows = graph.scorable[name]
+            rows = replace(
+                rows, weights=replace(rows.weights, scale=rows.weights.scale * total / size)
+            )
+            data[name] = replace(Scored.of(rows, LogLoss(), self._backend), remote=self.total)
+        return data
 
-    @property
-    def without_gradient(self) -> list[str]:
-        return self._head.without_gradient
-
-    @property
-    def calls(self) -> int:
-        return self._head.calls * len(self._sizes)
-
-    def variables_in_steps(self, name: str) -> list[str]:
-        return self._head.variables_in_steps(name)
-
-    def cost(self, subset: Subset) -> int:
-        return self._head.cost({}) * sum(self._sizes) // min(sum(self._sizes), HEAD_ROWS)
-
-    def total(
-        self,
-        thetas: np.ndarray,
-        weights: Numbers,
-        powers: Numbers,
-        subset: Subset,
-        gradient: Gradient,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        values, slopes = zip(
-            *self._each("total", thetas, weights, powers, {}, gradient), strict=True
-        )
+    def total(self, name: str, loss: Loss, thetas: np.ndarray, gradient: Gradient) -> Totals:
+        client, call = self._source.client, partial(_total, name, loss, thetas, gradient)
+        futures = [client.submit(call, part, pure=False) for part in self._parts]
+        values, slopes = zip(*client.gather(futures), strict=True)
         return np.sum(values, axis=0), np.sum(slopes, axis=0)
 
-    def traces(
-        self, centre: np.ndarray, deviations: np.ndarray, powers: Numbers
-    ) -> dict[str, np.ndarray]:
-        parts = self._each("traces", centre, deviations, powers)
-        return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
 
-    def ignored(self, thetas: np.ndarray, subset: Subset) -> dict[str, np.ndarray]:
-        parts, sizes = self._each("ignored", thetas, {}), [size for size in self._sizes if size]
-        return {name: np.average([x[name] for x in parts], 0, sizes) for name in parts[0]}
-
-    def mass_errors(self, theta: np.ndarray) -> dict[str, float]:
-        parts = self._each("mass_errors", theta)
-        return {name: float(np.max([part[name] for part in parts])) for name in parts[0]}
-
-    def _each(self, method: str, *arguments: Any) -> list:
-        client, dask = self._source.client, import_extra("dask", "dask")
-        if self._parts is None:
-            frames = zip(self._source.frame.to_delayed(), self._sizes, strict=True)
-            options = dask.delayed((self.losses, self._head.backend), traverse=False)
-            tasks = [dask.delayed(_load)(x, *self._recipe, options) for x, size in frames if size]
-            self._parts = client.compute(tasks)
-        call = _Call(method, arguments)
-        return client.gather([client.submit(call, part, pure=False) for part in self._parts])
-
-
-@dataclass(frozen=True)
-class _Call:
-    method: str
-    arguments: tuple
-
-    def __call__(self, partition: Partition) -> Any:
-        with fit_settings():
-            return getattr(partition.data, self.method)(*self.arguments)
+@fit_settings()
+def _total(
+    name: str, loss: Loss, thetas: np.ndarray, gradient: Gradient, part: Partition
+) -> Totals:
+    part.data[name] = scored = part.data[name].under(loss)
+    return replace(scored, weight=1.0).total(thetas, gradient)
 
 
 def _build(build: Build, frame: pd.DataFrame) -> pm.Model:
@@ -227,15 +165,8 @@ def _build(build: Build, frame: pd.DataFrame) -> pm.Model:
 
 
 @fit_settings()
-def _load(
-    frame: pd.DataFrame,
-    build: Build,
-    reference: _Reference,
-    options: tuple[Mapping[str, Loss], str],
-) -> Partition:
-    data = LocalData(_checked_graph(frame, build, reference).scorable, *options)
-    _log_losses(data, reference)
-    return Partition(data)
+def _load(frame: pd.DataFrame, build: Build, reference: _Reference, backend: str) -> Partition:
+    return Partition(_log_losses(frame, build, reference, backend)[0])
 
 
 @fit_settings()
@@ -243,11 +174,8 @@ def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> tuple[in
     """Refuse a partition that is not one term of a sum over rows. Return its size and levels."""
     if len(frame) > 1:
         rows = frame.iloc[:: -(-len(frame) // CHECKED_ROWS)]
-        losses = dict.fromkeys(reference.observed, LogLoss())
         whole, first, second = (
-            _log_losses(
-                LocalData(_checked_graph(x, build, reference).scorable, losses, "numpy"), reference
-            )
+            _log_losses(x, build, reference)[1]
             for x in (rows, rows.iloc[: len(rows) // 2], rows.iloc[len(rows) // 2 :])
         )
         differs = ~np.isclose(first + second, whole, rtol=1e-10, atol=1e-8).all(axis=1)
@@ -301,11 +229,13 @@ def _checked_graph(frame: pd.DataFrame, build: Build, reference: _Reference) -> 
     return graph
 
 
-def _log_losses(data: LocalData, reference: _Reference) -> np.ndarray:
-    """Return each variable's log loss at the reference's draws, or refuse if it is not finite."""
-    terms = [data.terms[name] for name in reference.observed]
-    logps = [term.scale * term.pointwise(["logp"], reference.thetas)[0] for term in terms]
-    totals = -np.array([x.reshape(len(x), -1).sum(axis=1) for x in logps])
+def _log_losses(
+    frame: pd.DataFrame, build: Build, reference: _Reference, backend: str = "numpy"
+) -> tuple[dict[str, Scored], np.ndarray]:
+    """Return some rows under the log loss, and each variable's total at the reference's draws."""
+    observations = _checked_graph(frame, build, reference).scorable
+    data = {x: Scored.of(observations[x], LogLoss(), backend) for x in reference.observed}
+    totals = np.array([x.total(reference.thetas, False)[0] for x in data.values()])
     if names := [
         name for name, x in zip(reference.observed, totals, strict=True) if not np.isfinite(x).all()
     ]:
@@ -313,4 +243,4 @@ def _log_losses(data: LocalData, reference: _Reference) -> np.ndarray:
             f"The log density of {quoted(names)} is not finite on a partition. Look for NaN or "
             "infinity in the predictors, and for data outside the likelihood's support."
         )
-    return totals
+    return data, totals

@@ -21,17 +21,20 @@ from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.graph.structure.roles import Structure, find_structure
 from pymc_gvi.graph.structure.series import find_sums
 from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.objective import choices, family_choice
 from pymc_gvi.inference.objective.choices import DivergenceChoice, Labels, LossChoice
-from pymc_gvi.inference.objective.data import Data, LocalData, Numbers
-from pymc_gvi.inference.objective.group_loss import GroupLoss, group_losses
+from pymc_gvi.inference.objective.group_loss import group_losses
 from pymc_gvi.inference.objective.objective import Objective
-from pymc_gvi.inference.objective.partitioned import Partitioned, PartitionedData
+from pymc_gvi.inference.objective.partitioned import Partitioned, Workers
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.losses import CustomLoss, LogLoss, Loss
 from pymc_gvi.numerics.execute.backend import check_backend
 
 GRADIENTS = ("auto", "reparameterization", "score")
+#: The rows that stand in for all of large data: this many, or this many for each parameter.
+STAND_IN_ROWS, ROWS_PER_PARAMETER = 20_000, 2000
 SOLVERS = ("auto", "deterministic", "stochastic")
 
 
@@ -64,20 +67,20 @@ class Problem:
         losses = choices.losses_by_name(graph, loss, self.labels)
         self.states = joint_states(graph)
         self._prior_names = [*graph.free, *(n for n, x in self.labels.items() if x == "prior")]
-        self._prior = prior_term(graph, self._prior_names, backend)
         #: For each doubted variable, the log of its prior's right part and of its wide one.
         self.doubts: dict[str, tuple[Variable, Variable]] = {}
-        local = LocalData(graph.scorable, dict.fromkeys(losses, LogLoss()), backend)
-        #: The data under the log loss, which every fit starts from.
-        self.likelihood: Data = local
+        data = {name: Scored.of(graph.scorable[name], LogLoss(), backend) for name in losses}
+        #: The ordinary posterior's energy, which every fit starts from.
+        self.plain = Target(self.prior(), data, self.states, self.temperature)
         self._check_start()
         if partitions:
-            self.likelihood = PartitionedData(partitions, local, graph, self._prior_names)
-        self.data: Data = self.likelihood.rebuilt(losses)
+            workers = Workers(partitions, graph, self._prior_names, backend)
+            self.plain = replace(self.plain, data=workers.gathered(self.stand_in_size))
         self.structure = _routed(find_structure(graph), solver, graph.layout.size)
         self.blocks = choices.divergence_blocks(graph, self.structure, divergence, self.labels)
         self._doubt()
-        self.groups = self._group_losses()
+        #: The Gibbs posterior's energy: under KL, whatever the divergence.
+        self.target = self._under(self.plain, losses)
         #: Whether the family was left to us, here or in the fit that this one goes on from.
         self.is_automatic = is_automatic or (isinstance(family, str) and family == "auto")
         self.without_gradient = self._find_missing_gradients()
@@ -95,14 +98,16 @@ class Problem:
         choices.label_potentials(self.graph, self.potentials, loss, divergence)
         other = copy(self)
         other.loss, other.divergence = loss, divergence
-        other.data = self.data.rebuilt(choices.losses_by_name(self.graph, loss, self.labels))
-        other.groups = other._group_losses()
+        other.plain = replace(self.plain, temperature=other.temperature)
+        losses = choices.losses_by_name(self.graph, loss, self.labels)
+        other.target = other._under(replace(self.target, temperature=other.temperature), losses)
         other.without_gradient = other._find_missing_gradients()
         if divergence != self.divergence:
             other.blocks = choices.divergence_blocks(
                 self.graph, self.structure, divergence, self.labels
             )
             other._doubt()
+            other.target = replace(other.target, prior=other.plain.prior)
             if (
                 other.doubts
                 or self.doubts
@@ -114,16 +119,26 @@ class Problem:
                 )
         return other
 
-    def at_powers(self, powers: Numbers) -> "Problem":
+    def at_powers(self, powers: Mapping[str, float]) -> "Problem":
         """Return the problem with these powers, by name, in the place of each ``"auto"``."""
         if not self.chooses_power:
             return self
         other = copy(self)
         other.loss = choices.at_powers(self.loss, powers)
-        other.data = self.data.rebuilt(choices.losses_by_name(self.graph, other.loss, self.labels))
-        losses = choices.effect_losses(self.graph, other.loss)
-        other.groups = tuple(replace(x, loss=losses[x.name]) for x in self.groups)
+        other.target = self.target.at_powers(powers)
         return other
+
+    def on_rows(self, rows: Mapping[str, RowWeights]) -> "Problem":
+        other = copy(self)
+        other.plain, other.target = (
+            x.with_data(x.data[name].on_rows(rows[name]) for name in rows)
+            for x in (self.plain, self.target)
+        )
+        return other
+
+    @property
+    def stand_in_size(self) -> int:
+        return max(STAND_IN_ROWS, ROWS_PER_PARAMETER * self.graph.layout.size)
 
     def in_family(self, family: str | Family) -> "Problem":
         other = copy(self)
@@ -148,59 +163,23 @@ class Problem:
         other.blocks = []
         return other
 
-    def without_groups(self) -> "Problem":
-        other = copy(self)
-        other.groups = ()
-        return other
-
-    def with_data(self, data: Data) -> "Problem":
-        other = copy(self)
-        other.data = data
-        return other
-
-    def gathered(self, rows: int, rng: np.random.Generator) -> "Problem":
-        """Return the problem on a sample in memory, if it is partitioned and has far more rows.
-
-        A bounded loss always gets one, since outliers are looked for row by row.
-        """
-        remote = self.likelihood
-        if not isinstance(remote, PartitionedData):
-            return self
-        if (local := remote.sample(rows, rng, insists=self.redescends)) is None:
-            return self
-        other = self.with_data(local.rebuilt(self.data.losses))
-        other.likelihood = local
-        return other
-
     @property
     def redescends(self) -> bool:
         """Whether some loss is bounded, and so flat far from the data."""
-        return any(loss.redescends for loss in self._losses)
+        return any(loss.redescends for loss in self.target.losses.values())
 
     @property
     def chooses_power(self) -> bool:
-        return any(loss.chooses_power for loss in self._losses)
-
-    @property
-    def _losses(self) -> list[Loss]:
-        return [*self.data.losses.values(), *(x.loss for x in self.groups)]
+        return any(loss.chooses_power for loss in self.target.losses.values())
 
     @property
     def has_gradient(self) -> bool:
         """Whether the log posterior has one, whatever the loss."""
-        return not self.likelihood.without_gradient and self._prior.differentiable
+        return not _without_gradient(self.plain)
 
     @property
     def temperature(self) -> float:
         return self.divergence.weight if isinstance(self.divergence, KL) else 1.0
-
-    def target(self, data: Data | None = None) -> Target:
-        """Return the Gibbs posterior's energy: under KL, whatever the divergence.
-
-        With other ``data``, it leaves out the losses on groups.
-        """
-        target = Target.of(self._prior, data or self.data, self.states, self.temperature)
-        return target if data else replace(target, groups=self.groups)
 
     def objective(self, target: Target) -> Objective:
         target = replace(target, prior=self._outside_blocks) if self.blocks else target
@@ -232,15 +211,19 @@ class Problem:
             choices.doubted_priors(self.graph, self.structure, self.divergence),
         )
         if before or self.doubts:
-            self._prior = self.prior()
+            self.plain = replace(self.plain, prior=self.prior())
 
     def describe(self) -> None:
         """Log which variable got what, as ``pm.sample`` lists its step methods."""
         layout = self.graph.layout
         gradient = ", score gradient" if self.by_score else ""
         log.info(f"GVI: {self.family.name} family, {layout.size} parameters{gradient}")
-        lines = [(repr(loss), [name]) for name, loss in self.data.losses.items()]
-        lines += [(f"{x.loss!r} on groups", list(x.keys)) for x in self.groups]
+        lines = [
+            (repr(loss), [name])
+            for name, loss in self.target.losses.items()
+            if name in self.plain.data
+        ]
+        lines += [(f"{x.loss!r} on groups", list(x.keys)) for x in self.target.groups]
         lines += [(repr(block.divergence), block.names) for block in self.blocks]
         lines += [("Doubted", list(self.doubts))]
         taken = {*self.doubts, *(name for block in self.blocks for name in block.names)}
@@ -261,25 +244,25 @@ class Problem:
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (4, self.graph.layout.size))
         return self.graph.start[: self.graph.layout.size] + jitter
 
-    def _group_losses(self) -> tuple[GroupLoss, ...]:
-        if not (losses := choices.effect_losses(self.graph, self.loss)):
-            return ()
-        if not self.has_gradient or self.data.without_gradient or self._gradient == "score":
+    def _under(self, target: Target, losses: Mapping[str, Loss]) -> Target:
+        target = replace(target.each(lambda x: x.under(losses[x.name])), groups=())
+        if not (on_groups := choices.effect_losses(self.graph, self.loss)):
+            return target
+        if not self.has_gradient or _without_gradient(target) or self._gradient == "score":
             raise GVIError(
-                f"A loss on the groups of {quoted(losses)} needs the gradient of the model and of "
-                "the other losses. Use ones that have it, or give the loss to the rows."
+                f"A loss on the groups of {quoted(on_groups)} needs the gradient of the model and "
+                "of the other losses. Use ones that have it, or give the loss to the rows."
             )
-        plain = self.target(self.likelihood)
         found = group_losses(
-            self.graph, self.structure, losses, lambda x: plain.energy(x)[1], self.nearby[0]
+            self.graph, self.structure, on_groups, lambda x: self.plain.energy(x)[1], self.nearby[0]
         )
-        return tuple(x for x in found if x.loss != LogLoss())
+        return replace(target, groups=tuple(x for x in found if x.loss != LogLoss()))
 
     def _bind(self, family: str | Family | BoundFamily, may_integrate: bool = True) -> None:
         if isinstance(family, BoundFamily):
             self.family, self.family_reason = family, "it was saved with the fit"
         else:
-            plain, has_gradient = self.target(self.likelihood), self.has_gradient
+            plain, has_gradient = self.plain, self.has_gradient
             context = Context(
                 self.graph.layout,
                 self.structure,
@@ -287,7 +270,7 @@ class Problem:
                 any(is_truncated(x.distribution) for x in self.graph.observations.values()),
                 lambda thetas: plain.energy(thetas, has_gradient)[1],
                 self.nearby[0],
-                lambda thetas: self._prior.total(self.graph.with_start_state(thetas))[1],
+                lambda thetas: self.plain.prior.total(self.graph.with_start_state(thetas))[1],
                 cache(partial(find_sums, self.graph, self.nearby[0])),
                 may_integrate
                 and has_gradient
@@ -307,9 +290,8 @@ class Problem:
     def _find_missing_gradients(self) -> list[str]:
         if not self.graph.layout.size:
             return []
-        lacking = self.data.without_gradient
-        lacking += [x for x in self.data.losses if x not in lacking and self._has_steps(x)]
-        lacking += [] if self._prior.differentiable else ["the prior"]
+        lacking = _without_gradient(self.target)
+        lacking += [x for x in self.target.data if x not in lacking and self._has_steps(x)]
         if lacking and self._gradient == "reparameterization":
             raise GVIError(
                 f"There is no gradient for {quoted(lacking)}, which "
@@ -320,16 +302,16 @@ class Problem:
     def _has_steps(self, name: str) -> bool:
         """Say whether a variable enters a loss only through steps, and so gets no slope from it."""
         # A robust loss may be flat at the start, so its likelihood is asked instead.
-        data = self.data if isinstance(self.data.losses[name], CustomLoss) else self.likelihood
-        slots = [self.graph.layout[x] for x in data.variables_in_steps(name)]
-        if not slots or name in data.without_gradient:
+        is_custom = isinstance(self.target.losses[name], CustomLoss)
+        scored = (self.target if is_custom else self.plain).data[name]
+        slots = [self.graph.layout[x] for x in scored.term.variables_in_steps]
+        if not slots or not scored.term.differentiable:
             return False
-        thetas = self.graph.with_start_state(self.nearby)
-        slopes = data.total(thetas, {name: 1}, {name: 1}, {}, True)[1]
+        slopes = scored.total(self.graph.with_start_state(self.nearby))[1]
         return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 
     def _check_start(self) -> None:
-        graph, plain = self.graph, self.target(self.likelihood)
+        graph, plain = self.graph, self.plain
         start = graph.start[None, : graph.layout.size]
         if np.isfinite(plain.energy(start, gradient=False)[0]).all() and np.isfinite(start).all():
             return
@@ -347,9 +329,13 @@ class Problem:
                 name: prior_term(self.graph, [name], "numpy").total(thetas, gradient=False)[0]
                 for name in self._prior_names
             }
-            for name in target.weights:
-                totals[name] = target.data.total(thetas, {name: 1.0}, target.powers, {}, False)[0]
+            totals |= {name: x.total(thetas, False)[0] for name, x in target.data.items()}
         return [name for name, total in totals.items() if not np.isfinite(total).all()]
+
+
+def _without_gradient(target: Target) -> list[str]:
+    terms = {name: x.term for name, x in target.data.items()} | {"the prior": target.prior}
+    return [name for name, term in terms.items() if not term.differentiable]
 
 
 def _routed(structure: Structure, solver: str, size: int) -> Structure:

@@ -11,7 +11,7 @@ import weakref
 import cloudpickle
 
 from pymc_gvi.errors import import_extra
-from pymc_gvi.inference.objective.data import LocalData
+from pymc_gvi.inference.objective.scored import Scored
 
 #: The share of a worker's memory that dead graphs may hold. A collection is too slow for each one.
 DEAD_SHARE = 0.04
@@ -38,15 +38,15 @@ def release(share: float) -> None:
 class Partition:
     """What a worker keeps of a partition. It is in no cycle, so it ends when Dask lets it go."""
 
-    def __init__(self, data: LocalData) -> None:
-        nbytes = sum(term.nbytes for term in data.terms.values())
+    def __init__(self, data: dict[str, Scored]) -> None:
+        nbytes = sum(x.term.nbytes for x in data.values())
         self._hold(data, nbytes, _share_of_worker(nbytes))
 
     @property
-    def data(self) -> LocalData:
+    def data(self) -> dict[str, Scored]:
         return self._held[0]
 
-    def _hold(self, data: LocalData, nbytes: int, share: float) -> None:
+    def _hold(self, data: dict[str, Scored], nbytes: int, share: float) -> None:
         self._held, self._nbytes, self._share = [data], nbytes, share
         # While a __del__ ran, Dask's weak cache would still hand the partition to other threads.
         weakref.finalize(self, _drop, self._held, share).atexit = False
@@ -63,6 +63,6 @@ class Partition:
         return 2 * self._nbytes
 
 
-def _drop(held: list[LocalData], share: float) -> None:
+def _drop(held: list[dict[str, Scored]], share: float) -> None:
     held.clear()
     release(share)

@@ -1,20 +1,23 @@
-"""The weighted loss plus the prior's energy, as a function of the continuous variables."""
+"""The energy: the prior's plus the weighted losses, as a function of the continuous variables."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable, vectorize_graph
 from scipy import special
 
-from pymc_gvi.graph.rows import ALL_ROWS
 from pymc_gvi.graph.term import Gradient, Term
-from pymc_gvi.inference.objective.data import LOW_WEIGHT, Data, LocalData, Numbers, Subset
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.objective.fence import Fence
 from pymc_gvi.inference.objective.group_loss import GroupLoss
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT, Scored, Totals
 from pymc_gvi.inference.runtime import check_time
-from pymc_gvi.losses import LogLoss
+from pymc_gvi.losses.base import Loss
+from pymc_gvi.losses.log import LogLoss
 from pymc_gvi.numerics.execute.rewrites import substitute
 
 #: Full draws, each with one state of the discrete variables, that are held at a time.
@@ -23,17 +26,21 @@ MAX_EXPANDED = 2**16
 HELD_SD = 0.1
 
 
-@dataclass(frozen=True)
-class StandIn:
-    """A sample of the rows that is scored in place of them all.
+class Addend(Protocol):
+    """One part of the energy."""
 
-    ``tilts`` holds, for each variable, the plane that the sample misses of its loss: a height at
-    zero, and a gradient.
-    """
+    @property
+    def calls(self) -> int:
+        """The calls of NumPy that it takes, however few the draws."""
 
-    data: Data
-    subset: Subset
-    tilts: Mapping[str, tuple[float, np.ndarray]]
+    def cost(self) -> int:
+        """Return the number of elements computed for one draw."""
+
+    def total(self, thetas: np.ndarray, gradient: Gradient = True) -> Totals:
+        """Return its value at each full draw, and its gradient."""
+
+    def graph(self, theta: Variable, state: Variable) -> Variable:
+        """Return it, up to a constant, as a graph of one draw and one discrete state."""
 
 
 @dataclass(frozen=True)
@@ -42,119 +49,106 @@ class Target:
 
     Attributes
     ----------
+    data
+        The loss of each observed variable, and of each effect's groups once that is anchored.
     states
         The joint states of the discrete variables, one to a row.
     temperature
         The weight of a KL on the whole prior. Dividing the losses by it gives the same optimum.
-    subset
-        If a variable is listed, these rows stand for all of it.
-    held
-        Some coordinates and the values that they are held at, while the others find their place.
     fences
         They bar the way to optima that go through outliers.
+    held
+        Some coordinates and the values that they are held at, while the others find their place.
     """
 
     prior: Term
-    data: Data
+    data: Mapping[str, Scored]
     states: np.ndarray
-    weights: Numbers
-    powers: Numbers
     temperature: float = 1.0
-    subset: Subset = field(default_factory=dict)
-    held: tuple[np.ndarray, np.ndarray] | None = None
-    stand_in: StandIn | None = None
     groups: tuple[GroupLoss, ...] = ()
     fences: tuple[Fence, ...] = ()
+    held: tuple[np.ndarray, np.ndarray] | None = None
 
-    @classmethod
-    def of(cls, prior: Term, data: Data, states: np.ndarray, temperature: float = 1.0) -> "Target":
-        """Take the weights and powers from the losses. Automatic weights start at 1."""
-        losses = data.losses.items()
-        weights = {name: 1.0 if x.weight == "auto" else float(x.weight) for name, x in losses}
-        return cls(prior, data, states, weights, {n: x.power for n, x in losses}, temperature)
+    @cached_property
+    def addends(self) -> dict[str, Addend]:
+        """All that is added to the prior's energy, by names that suit a model's Potentials."""
+        scored = self.data.items()
+        losses = {f"{n}_loss": replace(x, weight=x.weight / self.temperature) for n, x in scored}
+        rests = {f"{x.name}_pooling": x.rest for x in self.groups if x.rest}
+        return {**losses, **rests, **{f"fence_{i}": x for i, x in enumerate(self.fences)}}
 
     @property
     def cost(self) -> int:
         """The number of elements computed for one draw."""
-        groups = sum(
-            x.studies.cost({}) + x.rest.cost() for x in self.groups if x.studies and x.rest
-        )
-        rows = self.scored.data.cost(self.scored.subset)
-        return (self.prior.cost() + rows + groups) * len(self.states)
+        return sum(x.cost() for x in (self.prior, *self.addends.values())) * len(self.states)
 
     @property
     def calls(self) -> int:
-        """The calls of NumPy that the energy takes, however few the draws."""
-        groups = sum(x.studies.calls + x.rest.calls for x in self.groups if x.studies and x.rest)
-        return self.prior.calls + self.scored.data.calls + groups
+        return sum(x.calls for x in (self.prior, *self.addends.values()))
+
+    @property
+    def losses(self) -> dict[str, Loss]:
+        """The losses on rows and on groups."""
+        return {x.name: x.loss for x in self._scored}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {x.name: x.weight for x in self._scored}
+
+    @property
+    def powers(self) -> dict[str, float]:
+        powers = {name: x.power for name, x in self.losses.items()}
+        return powers | {key: x.loss.power for x in self.groups for key in x.keys}
+
+    @property
+    def automatic(self) -> list[str]:
+        return [name for name, loss in self.losses.items() if loss.weight == "auto"]
 
     @property
     def is_anchored(self) -> bool:
         """Whether some loss holds numbers from the fit, and has to be rebuilt when that moves."""
-        return self.data.anchored or bool(self.groups)
+        return bool(self.groups) or any(x.observation.anchored for x in self.data.values())
 
     @property
-    def all_weights(self) -> dict[str, float]:
-        """The weights of the losses on rows and on groups."""
-        return {**self.weights, **{x.name: x.weight for x in self.groups}}
+    def is_sampled(self) -> bool:
+        """Whether a sample of the rows is scored in place of them all."""
+        return any(x.sample is not None for x in self.data.values())
+
+    def each(self, change: Callable[[Scored], Scored]) -> "Target":
+        return replace(self, data={name: change(x) for name, x in self.data.items()})
+
+    def with_data(self, scored: Iterable[Scored]) -> "Target":
+        return replace(self, data={**self.data, **{x.name: x for x in scored}})
+
+    def on_samples(self, samples: Mapping[str, RowWeights]) -> "Target":
+        """Score these rows, or all of a variable that is not listed."""
+        return self.each(lambda x: x.on_sample(samples.get(x.name)))
+
+    def thinned(self, size: int, rng: np.random.Generator) -> "Target":
+        return self.each(lambda x: x.thinned(size, rng))
+
+    def weighted(self, weights: Mapping[str, float]) -> "Target":
+        return self._changed("weight", weights)
+
+    def at_powers(self, powers: Mapping[str, float]) -> "Target":
+        losses = self.losses.items()
+        return self._changed("loss", {n: x.at_power(powers[n]) for n, x in losses if n in powers})
 
     @property
-    def all_powers(self) -> dict[str, float]:
-        return {**self.powers, **{key: x.loss.power for x in self.groups for key in x.keys}}
+    def _scored(self) -> list[Scored | GroupLoss]:
+        return [*self.data.values(), *self.groups]
 
-    def at_power(self, names: Collection[str], power: float) -> "Target":
-        """Raise the named losses, on rows or on groups, to at least this power."""
-        raised = {
-            name: max(x, power) if name in names else x for name, x in self.all_powers.items()
-        }
-        losses = {
-            name: x.at_power(raised[name]) if name in names else x
-            for name, x in self.data.losses.items()
-        }
-        return replace(
-            self,
-            data=self.data.rebuilt(losses),
-            powers={name: raised[name] for name in self.powers},
-            groups=tuple(x.at_power(raised[x.name]) for x in self.groups),
-        )
+    def _changed(self, field: str, values: Mapping[str, Any]) -> "Target":
+        def change(x: Any) -> Any:
+            return replace(x, **{field: values[x.name]}) if x.name in values else x
 
-    def weighted(self, weights: Numbers) -> "Target":
-        """Invert :attr:`all_weights`."""
-        groups = tuple(replace(x, weight=weights[x.name]) for x in self.groups)
-        return replace(self, weights={name: weights[name] for name in self.weights}, groups=groups)
+        return replace(self.each(change), groups=tuple(map(change, self.groups)))
 
     def ignored(self, thetas: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the share of the rows, or of the groups, that is down-weighted at full draws."""
-        shares = self.scored.data.ignored(thetas, self.scored.subset)
-        for group in self.groups:
-            shares |= group.studies.ignored(thetas, {}) if group.studies else {}
-        return shares
-
-    @property
-    def scored(self) -> StandIn:
-        """The rows that the energy is computed from."""
-        return self.stand_in or StandIn(self.data, self.subset, {})
-
-    def on_rows(self, subset: Subset) -> "Target":
-        """Score these rows, or all of a variable that is not listed, and no stand-in."""
-        return replace(self, subset=subset, stand_in=None)
-
-    def tilted_at(self, theta: np.ndarray) -> "Target":
-        """Give the stand-in the value and gradient that all the rows have at this point."""
-        scored, tilts = self.scored, {}
-        for name in self.weights:
-            full, thin = (
-                data.total(theta[None], {name: 1.0}, self.powers, subset, True)
-                for data, subset in ((self.data, {}), (scored.data, scored.subset))
-            )
-            height, slope = (a[0] - b[0] for a, b in zip(full, thin, strict=True))
-            tilts[name] = height - slope @ theta, slope
-        return replace(self, stand_in=replace(scored, tilts=tilts))
-
-    @property
-    def automatic(self) -> list[str]:
-        losses = self.data.losses | {x.name: x.loss for x in self.groups}
-        return [name for name, loss in losses.items() if loss.weight == "auto"]
+        """Return the share of the rows, or of the groups, that is down-weighted at each draw."""
+        bounded = {name: x for name, x in self.data.items() if x.loss.redescends}
+        full = self.complete(thetas) if bounded else thetas
+        return {name: x.ignored(full) for name, x in bounded.items()}
 
     def energy(
         self, thetas: np.ndarray, gradient: Gradient = True
@@ -180,29 +174,13 @@ class Target:
 
     def graph(self, theta: Variable) -> Variable | None:
         """Return :meth:`energy`, up to a constant, as a graph of one draw, or None on Dask."""
-        scored, state = self.scored, pt.tensor(shape=self.states.shape[1:], dtype="float64")
-        if not isinstance(scored.data, LocalData):
+        if any(x.is_remote for x in self.data.values()):
             return None
-        weights = {name: weight / self.temperature for name, weight in self.weights.items()}
-        parts = [
-            self.prior.graph(theta, state, 1.0, ALL_ROWS),
-            scored.data.graph(theta, state, weights, self.powers, scored.subset),
-            *(weights[name] * theta @ tilt for name, (_, tilt) in scored.tilts.items()),
-            *(x.energy_graph(theta, state, self.temperature) for x in self.groups if x.studies),
-            *(x.graph(theta) for x in self.fences),
-        ]
+        state = pt.tensor(shape=self.states.shape[1:], dtype="float64")
+        total = pt.add(*(x.graph(theta, state) for x in (self.prior, *self.addends.values())))
         if not self.states.size:
-            return substitute([pt.add(*parts)], {state: pt.constant(np.zeros(0))})[0]
-        states = pt.constant(self.states.astype(float))
-        return -pt.logsumexp(-vectorize_graph(pt.add(*parts), {state: states}))
-
-    def scored_losses(self, thetas: np.ndarray) -> np.ndarray:
-        """Return the weighted losses of the rows and of the groups, at each full draw."""
-        total = self.data.total(thetas, self.weights, self.powers, {}, False)[0]
-        for x in self.groups:
-            if x.studies:
-                total += x.studies.total(thetas, {x.name: x.weight}, x.powers, {}, False)[0]
-        return total / self.temperature
+            return substitute([total], {state: pt.constant(np.zeros(0))})[0]
+        return -pt.logsumexp(-vectorize_graph(total, {state: pt.constant(self.states)}))
 
     def complete(self, thetas: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Append a state drawn given each draw, or with no ``rng`` the most probable state."""
@@ -216,79 +194,45 @@ class Target:
 
     def anchored_at(self, mean: np.ndarray, sd: np.ndarray) -> "Target":
         """Rebuild the losses that hold fixed numbers from the fit, for a q with these moments."""
-        target = replace(self, groups=(), fences=())
-        if self.data.anchored:
-            anchor = self.complete(mean[None])[0]
-            target = replace(target, data=self.data.rebuilt(self.data.losses, anchor))
-        steady = target._without_ignored_rows(mean) if self.groups else target
+        if not self.is_anchored:
+            return self
+        of_groups = {x.name for x in self.groups}
+        rows = {name: x for name, x in self.data.items() if name not in of_groups}
+        target = replace(self, data=rows, groups=(), fences=())
+        anchor = target.complete(mean[None])[0]
+        target = target.each(lambda x: x.anchored_at(anchor))
+        steady = target.each(lambda x: _on_believed_rows(x, anchor)) if self.groups else target
         for group in self.groups:
-            anchored = group.anchored(lambda x, rest=steady: rest.energy(x)[1], mean, sd)
-            steady = replace(steady, groups=(*steady.groups, anchored))
+            group, studies = group.anchored(lambda x, rest=steady: rest.energy(x)[1], mean, sd)
+            steady = replace(steady.with_data([studies]), groups=(*steady.groups, group))
+            target = target.with_data([studies])
         return replace(target, groups=steady.groups, fences=self.fences)
 
-    def _without_ignored_rows(self, theta: np.ndarray) -> "Target":
-        """Put the log loss of the rows that count in the place of each bounded loss.
-
-        Under an automatic weight the two are alike, but over a few rows the bounded one's
-        curvature swings wildly.
-        """
-        data = self.data
-        names = [name for name, x in data.losses.items() if x.redescends and x.weight == "auto"]
-        if not names or not isinstance(data, LocalData):
-            return self
-        counts, kept = data.row_weights(self.complete(theta[None]), {}), dict(data.kept)
-        for name in names:
-            lowest = counts[name].reshape(data.rows[name], -1).min(axis=1)
-            rows = np.flatnonzero(lowest > LOW_WEIGHT)
-            kept[name] = np.intersect1d(rows, kept.get(name, rows))
-        plain = data.rebuilt(data.losses | dict.fromkeys(names, LogLoss())).keeping(kept)
-        return replace(
-            self.on_rows({}), data=plain, weights={**self.weights, **dict.fromkeys(names, 1)}
-        )
-
-    def calibrated(self, draws: np.ndarray) -> tuple["Target", dict[str, float]]:
+    def reweighted(self, draws: np.ndarray) -> tuple["Target", float]:
         """Set the automatic weights for the q that gave these antithetic draws.
 
-        Also returns how far each weight moved, as a log ratio. It is infinite for a weight that
-        could not be found, which is left as it was.
+        Also returns the furthest that one moved, as a log ratio. That is infinite if a weight
+        could not be found, and was left as it was.
         """
-        if not self.automatic:
-            return self, {}
+        if not (automatic := [x for x in self.data.values() if x.loss.weight == "auto"]):
+            return self, 0.0
         mean, half = draws.mean(axis=0), draws[: len(draws) // 2]
         centre = self.complete(mean[None])[0]
         states = np.resize(self.states, (len(half), self.states.shape[1]))
         deviations = np.hstack([half, states]) - centre
-        traces = self.scored.data.traces(centre, deviations, self.powers)
-        for group in self.groups:
-            traces |= (
-                group.studies.traces(centre, deviations, group.powers) if group.studies else {}
-            )
-        before = self.all_weights
-        weights, changes = dict(before), dict.fromkeys(traces, np.inf)
-        for name, (numerator, denominator) in traces.items():
-            if numerator > 0 and denominator > 0 and np.isfinite(numerator / denominator):
-                weights[name] = float(numerator / denominator)
-                changes[name] = abs(float(np.log(weights[name] / before[name])))
-        return self.weighted(weights), changes
+        weights = {x.name: x.rule(centre, deviations, x.loss.power) for x in automatic}
+        found = {name: x for name, x in weights.items() if np.isfinite(x)}
+        changes = [abs(np.log(found.get(x.name, np.inf) / x.weight)) for x in automatic]
+        return self.weighted(found), float(max(changes))
 
-    def _joint(self, thetas: np.ndarray, gradient: Gradient) -> tuple[np.ndarray, np.ndarray]:
-        weights = {name: weight / self.temperature for name, weight in self.weights.items()}
+    def _joint(self, thetas: np.ndarray, gradient: Gradient) -> Totals:
         with np.errstate(invalid="ignore", over="ignore"):
-            values, slopes = self.prior.total(thetas, gradient=gradient)
-            scored = self.scored
-            losses, loss_slopes = scored.data.total(
-                thetas, weights, self.powers, scored.subset, gradient
-            )
-            for name, (height, tilt) in scored.tilts.items():
-                values += weights[name] * (height + thetas @ tilt)
-                slopes += weights[name] * tilt
-            for group in (x for x in self.groups if x.studies):
-                more_values, more_slopes = group.total(thetas, self.temperature, gradient)
-                values, slopes = values + more_values, slopes + more_slopes
-            for more_values, more_slopes in (x.energy(thetas) for x in self.fences):
-                values, slopes = values + more_values, slopes + more_slopes
-            values += losses
-            slopes += loss_slopes
+            values, slopes = self.prior.total(thetas, gradient)
+            for more_values, more_slopes in (
+                x.total(thetas, gradient) for x in self.addends.values()
+            ):
+                values += more_values
+                slopes += more_slopes
         return np.where(np.isfinite(values), values, np.inf), slopes
 
     def _batches(self, thetas: np.ndarray) -> list[np.ndarray]:
@@ -299,3 +243,15 @@ class Target:
         full = np.hstack([np.repeat(thetas, count, axis=0), np.tile(self.states, (len(thetas), 1))])
         values, slopes = self._joint(full, gradient)
         return values.reshape(-1, count), slopes.reshape(len(thetas), count, thetas.shape[1])
+
+
+def _on_believed_rows(scored: Scored, theta: np.ndarray) -> Scored:
+    """Put the log loss of the rows that count in the place of a bounded loss.
+
+    Under an automatic weight the two are alike, but over a few rows the bounded one's curvature
+    swings wildly.
+    """
+    if not scored.loss.redescends or scored.loss.weight != "auto" or scored.remote:
+        return scored
+    lowest = scored.loss_weights(theta[None]).reshape(scored.rows.size, -1).min(axis=1)
+    return scored.under(LogLoss()).on_rows(scored.rows.times(lowest > LOW_WEIGHT))

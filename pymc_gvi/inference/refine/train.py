@@ -7,9 +7,10 @@ import numpy as np
 
 from pymc_gvi.families.base import Params
 from pymc_gvi.families.functions import flatten
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.fit import Fit, Steps
-from pymc_gvi.inference.objective.data import Subset
 from pymc_gvi.inference.objective.problem import Problem
+from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.refine.descend import run_adam, step_noise
 from pymc_gvi.numerics.solvers.adam import Schedule
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
@@ -57,14 +58,17 @@ def cold_start(fit: Fit, rng: np.random.Generator) -> Fit:
     return fit.but(point=Gaussian.independent(family.pilot, mean, _recipe(fit.problem).start_sd))
 
 
-def minibatches(rows: dict[str, int], size: int, rng: np.random.Generator) -> Iterator[Subset]:
+def batches_of(
+    target: Target, size: int, rng: np.random.Generator
+) -> Iterator[dict[str, RowWeights]]:
     """Yield batches that pass through each variable's rows in a new order every time."""
 
-    def passes(count: int) -> Iterator[np.ndarray]:
+    def passes(rows: RowWeights) -> Iterator[RowWeights]:
         while True:
-            yield from np.array_split(rng.permutation(count), count // size)
+            yield from map(rows.part, np.array_split(rng.permutation(len(rows)), len(rows) // size))
 
-    streams = {name: passes(count) for name, count in rows.items() if count >= 2 * size}
+    local = {name: x.rows for name, x in target.data.items() if not x.remote}
+    streams = {name: passes(rows) for name, rows in local.items() if len(rows) >= 2 * size}
     while True:
         yield {name: next(stream) for name, stream in streams.items()}
 
@@ -120,10 +124,10 @@ def train(fit: Fit, rng: np.random.Generator) -> Steps:
     problem, pattern = fit.problem, fit.problem.family.noise
     recipe, steps = _recipe(problem), NetworkSteps(problem)
     gain = max(recipe.schedule.gain, NETWORK_GAIN * problem.family.size)
-    batches = minibatches(problem.data.rows, problem.graph.batch_size or recipe.batch_size, rng)
+    batches = batches_of(problem.target, problem.graph.batch_size or recipe.batch_size, rng)
 
     def estimate(fit: Fit, params: Params) -> tuple[float, np.ndarray]:
-        objective = problem.objective(fit.target.on_rows(next(batches)))
+        objective = problem.objective(fit.target.on_samples(next(batches)))
         if problem.by_score:
             noise = step_noise(fit, rng)
         else:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pymc_gvi.axes import label_dates, plain
 from pymc_gvi.errors import import_extra
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 
 #: The most variables in the forest plot, and the most entries of one that are labelled.
 MOST_PANELS, MOST_LABELS = 10, 12

@@ -17,7 +17,7 @@ from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.draw.request import Request
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.likelihood import MOST_ROWS, too_narrow
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.verdict import Finding, by_harm
@@ -204,7 +204,7 @@ def _calibration(
         return empty, "", ()
     if reason := sandwich.obstacle(fit):
         return empty, f"The spread was not compared with the sandwich, because {reason}.", ()
-    found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS, are_repeats=True)
+    found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
     if not found.is_quadratic:
         return empty, "The posterior is too far from a Gaussian to compare with the sandwich.", ()
     table = sandwich.by_label(fit, found, found.ratios).to_frame("sandwich_ratio")

@@ -7,7 +7,7 @@ import xarray as xr
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.graph.labels import entry_labels
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.data import LOW_WEIGHT
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.times import as_times
 from pymc_gvi.workflow.reports.page import number
@@ -23,10 +23,9 @@ def row_tables(
 ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     """Return the discounted rows and groups, and by variable the rows that are drawn."""
     groups, discounted, drawn = from_arviz(idata), [], dict[str, pd.DataFrame]()
-    observations = dict(fit.graph.observations) if fit else {}
+    observations = {name: x.observation for name, x in fit.target.data.items()} if fit else {}
     for group in fit.target.groups if fit else ():
-        assert group.studies
-        observations |= dict.fromkeys(group.keys, group.studies.observations[group.name])
+        observations |= dict.fromkeys(group.keys, observations[group.name])
     for key, weights in groups.get("observation_weights", xr.Dataset()).items():
         name, flat = str(key), weights.to_numpy().ravel()
         observation, blank = observations.get(name), np.full(weights.shape, np.nan)

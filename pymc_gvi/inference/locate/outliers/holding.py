@@ -49,11 +49,11 @@ def hold(
         if harsher and is_automatic:
             found = harsher
         elif not _holds(found, best):
-            holds_at = harsher.target.all_powers[odd[0].name] if harsher else np.inf
+            holds_at = harsher.target.powers[odd[0].name] if harsher else np.inf
 
     least = best.evidence + (-RIVAL_GAP if chosen is None else RIVAL_GAP)
     findings = [wording.rival(graph, best, x) for x in others if _is_rival(x, best, least)][:1]
-    is_same_loss = found.target.all_powers == usual.target.all_powers
+    is_same_loss = found.target.powers == usual.target.powers
     if is_same_loss and _holds(found, best) and not _holds(usual, best):
         open_target = replace(found.target, fences=usual.target.fences)
         gap = fitter.value(open_target, found.q) - fitter.value(open_target, usual.q)
@@ -63,7 +63,7 @@ def hold(
 
 def _decided(found: Optimum, rows: Rows) -> Optimum:
     """Put the power that was used in the place of each ``"auto"``."""
-    return replace(found, target=found.target.at_power([part.name for part in rows.parts], 1.0))
+    return replace(found, target=found.target.at_powers(found.target.powers))
 
 
 def _harsher(
@@ -76,7 +76,8 @@ def _harsher(
     """Return the fit at the lowest higher power that holds firmly, or else at the firmest."""
     holding = []
     for power in (x for x in POWERS if x > min(part.loss.power for part in parts)):
-        target = replace(found.target, fences=()).at_power([part.name for part in parts], power)
+        raised = {part.name: max(part.loss.power, power) for part in parts}
+        target = replace(found.target, fences=()).at_powers(raised)
         trial = _fenced(fitter, finish(fitter.anchored(target, best.q)), best, elsewhere)
         if _holds(trial, best) and _is_sound(trial):
             holding.append(trial)
@@ -97,7 +98,7 @@ def _fenced(
     """Bar the way from an optimum that holds to the outliers that other fits go through."""
     target, q = optimum.target, optimum.q
     # On more rows than these, the optimum moves and the ridge around it is far too high to cross.
-    if target.subset or not _holds(optimum, explanation):
+    if target.is_sampled or not _holds(optimum, explanation):
         return optimum
     clusters = {x.tobytes(): x for other in others if (x := explanation.taken_in(other.mean)).any()}
     normals = (explanation.rows.approach(q.mean, x) for x in clusters.values())
@@ -116,5 +117,5 @@ def _barrier(optimum: Optimum) -> float:
 
 def _is_sound(optimum: Optimum) -> bool:
     target = optimum.target
-    shares = target.ignored(target.complete(optimum.q.mean[None]))
+    shares = target.ignored(optimum.q.mean[None])
     return optimum.settled and all(share[0] <= 0.5 for share in shares.values())

@@ -11,9 +11,11 @@ from scipy.cluster.vq import vq
 
 from pymc_gvi.graph.distributions import MIXTURES, atoms, is_discrete
 from pymc_gvi.graph.term import Term
-from pymc_gvi.inference.objective.data import LocalData, Subset
+from pymc_gvi.graph.weights import RowWeights
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.losses import LogLoss, Loss
+from pymc_gvi.losses.power import BetaLoss
 from pymc_gvi.numerics.solvers.newton import Energy
 
 #: A row counts if it lies within this distance, which for a Normal is in sds.
@@ -38,19 +40,22 @@ class Part:
         Whether neighbouring rows are neighbours in time or space.
     """
 
-    name: str
-    robust: LocalData
-    plain: LocalData
+    robust: Scored
+    plain: Scored
     rows: np.ndarray
     is_in_order: bool = False
 
     @property
+    def name(self) -> str:
+        return self.robust.name
+
+    @property
     def term(self) -> Term:
-        return self.robust.terms[self.name]
+        return self.plain.term
 
     @property
     def loss(self) -> Loss:
-        return self.robust.losses[self.name]
+        return self.robust.loss
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +68,7 @@ class Part:
 
     @property
     def is_count(self) -> bool:
-        return is_discrete(self.robust.observations[self.name].rv)
+        return is_discrete(self.robust.observation.rv)
 
     @cached_property
     def unit(self) -> float:
@@ -72,7 +77,7 @@ class Part:
             return 1.0
         values, counts = np.unique(self.term.data[self.rows], return_counts=True)
         tied = values[counts > 1]
-        if len(tied) < 2 or self.width > 1 or atoms(self.robust.observations[self.name].rv):
+        if len(tied) < 2 or self.width > 1 or atoms(self.robust.observation.rv):
             return 0.0
         steps = (values - tied[0]) / (unit := np.diff(tied).min())
         return float(unit) * (np.average(abs(steps - steps.round()) < 0.01, weights=counts) > 0.5)
@@ -85,7 +90,7 @@ class Part:
     @property
     def has_one_peak(self) -> bool:
         """Whether a distance and a side tell where a value lies, as under a mixture they do not."""
-        rv = self.robust.observations[self.name].rv
+        rv = self.robust.observation.rv
         return not isinstance(rv.owner.op, MIXTURES) or bool(atoms(rv))
 
     @cached_property
@@ -118,9 +123,21 @@ class Part:
         nearest[tour] = np.arange(len(tour))
         return nearest / len(tour)
 
+    @cached_property
+    def _powered(self) -> Term:
+        """A term with the density's integral. A user's own loss borrows that of the beta loss."""
+        has_integral = "log_density" in self.robust.term.names
+        return (self.robust if has_integral else self.plain.under(BetaLoss(MILD_POWER))).term
+
+    def counting(self, masks: np.ndarray) -> Scored:
+        """Return the log loss of the rows in a mask, as if there were no others."""
+        counts = masks.reshape(-1, *self.shape).astype(float)
+        return self.plain.on_sample(RowWeights(self.term.rows, self.rows, counts))
+
     def logps(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        term = self.plain.terms[self.name]
-        return term.pointwise(["logp"], thetas, 1.0, self.rows, values)[0].reshape(len(thetas), -1)
+        return self.term.pointwise(["logp"], thetas, 1.0, self.rows, values)[0].reshape(
+            len(thetas), -1
+        )
 
     def slopes(self, thetas: np.ndarray) -> np.ndarray:
         """Return how fast each log likelihood falls as its value rises: infinitely at an edge."""
@@ -134,12 +151,12 @@ class Part:
 
     def distances(self, thetas: np.ndarray) -> np.ndarray:
         """Return how far out each row lies. For a Normal, it is about the residual in sds."""
-        power = min(self.loss.power, MILD_POWER)
-        logp, log_integral = self.term.pointwise(
+        power = min(self.loss.power, MILD_POWER) if self.loss.power > 1 else MILD_POWER
+        logp, log_integral = self._powered.pointwise(
             ["log_density", "log_integral"], thetas, power, self.rows
         )
         excess = (log_integral / (power - 1) - logp) / np.sqrt(self.width)
-        if (is_first := self.robust.observations[self.name].is_first) is not None:
+        if (is_first := self.robust.observation.is_first) is not None:
             excess[:, np.broadcast_to(is_first, self.term.shape)[self.rows]] = 0
         squares = np.nan_to_num(2 * excess + 1, posinf=1e200).clip(0, 1e200)
         return np.sqrt(squares).reshape(len(thetas), -1)
@@ -159,30 +176,16 @@ class Rows:
     parts: tuple[Part, ...]
 
     @classmethod
-    def of_data(
-        cls, plain: Target, robust: LocalData, subset: Subset, is_series: bool = False
-    ) -> "Rows":
-        assert isinstance(plain.data, LocalData)
+    def of(cls, base: Target, robust: Target, is_series: bool = False) -> "Rows":
+        """Take the bounded losses of ``robust``: those on groups, if ``base`` has any."""
         parts = []
-        for name, loss in robust.losses.items():
-            rows = subset.get(name, np.arange(robust.rows[name]))
-            rows = np.intersect1d(rows, robust.kept.get(name, rows))
-            if (counts := robust.observations[name].counts) is not None:
-                rows = _repeated(rows, counts[rows])
-            if loss.redescends and "log_density" in robust.terms[name].names and len(rows) > 1:
-                is_in_order = is_series or robust.observations[name].is_first is not None
-                parts.append(Part(name, robust, plain.data, rows, is_in_order))
-        return cls(replace(plain, subset=subset), tuple(parts))
-
-    @classmethod
-    def of_groups(cls, target: Target) -> "Rows":
-        """``target`` has anchored losses on groups."""
-        parts = [
-            Part(x.name, x.studies, x.studies.rebuilt({x.name: LogLoss()}), np.arange(count))
-            for x in target.groups
-            if x.studies and x.loss.redescends and (count := x.studies.rows[x.name]) > 1
-        ]
-        return cls(target, tuple(parts))
+        for scored in (robust.data[x] for x in [x.name for x in base.groups] or base.data):
+            own = base.data[scored.name]
+            rows = own.scored_rows.written_out()
+            if scored.loss.redescends and len(rows) > 1:
+                is_in_order = is_series or scored.observation.is_first is not None
+                parts.append(Part(scored, own.under(LogLoss()), rows, is_in_order))
+        return cls(base, tuple(parts))
 
     @property
     def are_groups(self) -> bool:
@@ -204,9 +207,7 @@ class Rows:
     @property
     def cost(self) -> int:
         """The number of elements that a crude fit computes for one point."""
-        return sum(x.plain.terms[x.name].cost(len(x.rows)) for x in self.parts) * len(
-            self.target.states
-        )
+        return sum(x.term.cost(len(x.rows)) for x in self.parts) * len(self.target.states)
 
     def thinned(self, size: int, rng: np.random.Generator) -> "Rows":
         """Keep a sample of each part that has far more rows than ``size``."""
@@ -247,7 +248,7 @@ class Rows:
             found &= kept.mean(axis=1) >= MAJORITY
             # A fit to the zeros alone is perfect, but says nothing.
             values = part.term.data[part.rows].reshape(kept.shape[1], -1)
-            if atoms(part.robust.observations[part.name].rv) and not part.is_count:
+            if atoms(part.robust.observation.rv) and not part.is_count:
                 is_spread = (values != stats.mode(values).mode).any(axis=1)
                 found &= kept[:, is_spread].sum(axis=1) >= MAJORITY * is_spread.sum()
             if part.is_count and np.ptp(values, axis=0).any():
@@ -256,22 +257,15 @@ class Rows:
 
     def counting(self, masks: np.ndarray) -> Target:
         """Return the posterior of the rows that count: one mask for all draws, or one for each."""
-        data = self._counted(masks)
-        if not self.are_groups:
-            return replace(self.target, data=data[self.parts[0].name])
-        groups = tuple(
-            replace(x, loss=LogLoss(), weight=1.0, studies=data[x.name]) if x.name in data else x
-            for x in self.target.groups
-        )
-        return replace(self.target, groups=groups)
+        return self.target.with_data(part.counting(mask) for part, mask in self.split(masks))
 
     def loss(self, masks: np.ndarray) -> Energy:
         """Return the log loss of the rows that count, with nothing else of the model."""
-        data = self._counted(masks)
+        data = [part.counting(mask) for part, mask in self.split(masks)]
 
         def energy(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             full = self.target.complete(thetas)
-            totals = [x.total(full, {n: 1.0}, {n: 1.0}, {}, True) for n, x in data.items()]
+            totals = [x.total(full) for x in data]
             values, slopes = (np.sum(x, axis=0) for x in zip(*totals, strict=True))
             return values, slopes
 
@@ -280,20 +274,3 @@ class Rows:
     def approach(self, theta: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Return minus the gradient of these rows' log distances, up to a factor."""
         return -self.loss(mask / (1 + self.distances(theta[None]) ** 2))(theta[None])[1][0]
-
-    def _counted(self, masks: np.ndarray) -> dict[str, LocalData]:
-        counted = {
-            part.name: (
-                part.rows,
-                mask.reshape(-1, *part.shape)
-                / part.robust.observations[part.name].times(part.rows),
-            )
-            for part, mask in self.split(masks)
-        }
-        return {part.name: part.plain.counting(counted) for part in self.parts}
-
-
-def _repeated(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """List each row as often as it counts, or in proportion if the total is out of range."""
-    size = int(np.clip(round(counts.sum()), np.count_nonzero(counts), max(len(rows), 1000)))
-    return rows[np.searchsorted(counts.cumsum() / counts.sum(), (np.arange(size) + 0.5) / size)]

@@ -121,7 +121,7 @@ def _named(graph: ModelGraph, rows: Rows, is_chosen: np.ndarray) -> str:
         phrase = f"{count} {unit}{'s' * (count > 1)} of {part.name!r}"
         if part.name in groups:
             array = by_group(graph, groups[part.name], marks)
-        elif part.robust.is_sample:
+        elif part.robust.remote:
             phrases.append(f"{phrase} in a sample of {len(part.rows)}")
             continue
         else:
@@ -129,7 +129,7 @@ def _named(graph: ModelGraph, rows: Rows, is_chosen: np.ndarray) -> str:
         axes = [array[dim].to_index() for dim in array.dims]
         places = np.argwhere(marks)[:MOST_LABELS]
         labels = ["/".join(str(x[i]) for x, i in zip(axes, place, strict=True)) for place in places]
-        more = f" and {count - len(labels)} more" * (count > len(labels))
-        sampled = f" in a sample of {len(part.rows)}" * (len(part.rows) < part.term.rows)
+        more = f" and {marks.sum() - len(labels)} more" * (int(marks.sum()) > len(labels))
+        sampled = f" in a sample of {len(part.rows)}" * (part.plain.sample is not None)
         phrases.append(f"{phrase}{sampled} ({', '.join(labels)}{more})")
     return " and ".join(phrases) or f"no {unit}s"

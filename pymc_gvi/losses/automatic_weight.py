@@ -11,8 +11,9 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.graph.rows import ALL_ROWS
+from pymc_gvi.graph.rows import ALL_ROWS, RowIndex
 from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.losses.base import Loss
 from pymc_gvi.losses.integrals import Replicates
 
@@ -24,18 +25,26 @@ STEP = 0.01
 IGNORED = 0.01
 
 
-class Calibration:
-    """Computes the numerator and the denominator of the weight, which add up over rows."""
+class WeightRule:
+    """Computes one variable's automatic weight, from the rows that count."""
 
-    def __init__(self, loss: Loss, observation: Observation, term: Term) -> None:
+    def __init__(self, loss: Loss, observation: Observation, term: Term, rows: RowWeights) -> None:
         self._expected, self._observation, self._term = loss.trusts_likelihood, observation, term
-        rows = np.random.default_rng(0).permutation(term.rows)[:MAX_ROWS]
-        self._rows = np.sort(rows) if term.rows > MAX_ROWS else ALL_ROWS
+        self._weights = rows
 
-    def __call__(self, centre: np.ndarray, deviations: np.ndarray, power: float) -> np.ndarray:
+    @cached_property
+    def _sample(self) -> RowWeights:
+        return self._weights.sample(MAX_ROWS, np.random.default_rng(0))
+
+    @property
+    def _rows(self) -> RowIndex:
+        return ALL_ROWS if len(self._sample) == self._term.rows else self._sample.index
+
+    def __call__(self, centre: np.ndarray, deviations: np.ndarray, power: float) -> float:
+        """Return the weight, or NaN if none can be found at this fit."""
         layout, involved = self._observation.layout, self._term.variables
         if not involved:
-            return np.ones(2)
+            return 1.0
         if any(not layout[name].discrete for name in involved):
             deviations = deviations * (np.arange(layout.width) < layout.size)
         elif not self._expected:
@@ -45,12 +54,11 @@ class Calibration:
             )
         traces = self._under_likelihood if self._expected else self._under_data
         with np.errstate(invalid="ignore", over="ignore"):
-            numerator, denominator = traces(centre, deviations, power)
-            # A row that counts twice is two rows, and not one with twice the gradient.
-            denominator = denominator / np.maximum(self._observation.times(self._rows), 1e-300)
-            usable = np.isfinite(numerator + denominator)
-        share = self._term.rows / min(self._term.rows, MAX_ROWS)
-        return share * np.array([numerator[usable].sum(), denominator[usable].sum()])
+            parts = np.array(traces(centre, deviations, power))
+            parts = np.where(np.isfinite(parts.sum(axis=0)), parts, 0.0)
+        by_row = parts.reshape(*parts.shape[:2], len(self._sample), -1).sum(axis=(1, 3))
+        numerator, denominator = by_row @ self._sample.counts
+        return float(numerator / denominator) if min(numerator, denominator) > 0 else np.nan
 
     @cached_property
     def _replicates(self) -> Replicates:
@@ -62,8 +70,9 @@ class Calibration:
         """Average over data from the fitted likelihood, under which E[H] is E[g s']."""
         term = self._term
         # The weight's relative error is about 2 / sqrt(rows drawn).
-        wanted = np.clip(1e7 * term.rows / term.cost(), 4000, 20_000)
-        count = int(np.clip(wanted // max(self._observation.data.size, 1), 1, 1024))
+        wanted = np.clip(1e7 * len(self._weights) / term.cost(), 4000, 20_000)
+        size = self._observation.data.size * len(self._weights) / self._weights.size
+        count = int(np.clip(wanted // max(size, 1), 1, 1024))
         values = self._replicates(centre, count)
         pairs = np.arange(max(count, len(deviations)))
         values, steps = values[pairs % count], STEP * deviations[pairs % len(deviations)]
