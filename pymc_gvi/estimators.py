@@ -25,9 +25,11 @@ from sklearn.utils.validation import (
 from pymc_gvi.api.entry import sample
 from pymc_gvi.errors import GVIError
 from pymc_gvi.features import Identity
-from pymc_gvi.inputs import as_pandas, row_index
+from pymc_gvi.graph.weights import RowWeights
+from pymc_gvi.inputs import as_column, as_counts, as_pandas, row_index
 from pymc_gvi.losses import BetaLoss, LogLoss
-from pymc_gvi.models import hierarchical_regression, logistic_regression
+from pymc_gvi.models.linear import hierarchical_model
+from pymc_gvi.models.logistic import logistic_model
 from pymc_gvi.workflow import observation_weights
 from pymc_gvi.workflow.draws import stacked
 
@@ -70,22 +72,32 @@ class _Estimator(BaseEstimator):
         return self._build(*self._training)
 
     @abstractmethod
-    def _build(self, X: Any, y: np.ndarray) -> pm.Model: ...
+    def _build(self, X: Any, y: np.ndarray, typical: np.ndarray) -> pm.Model: ...
 
-    def _sample(self, X: Any, y: Any, sample_weight: ArrayLike | None) -> None:
-        table = self._table(X, reset=True)
-        self.encoder_ = _encoder(self._is_label)
-        rows = self.encoder_.fit_transform(table)
-        names = (
-            self.encoder_.get_feature_names_out() if hasattr(self, "feature_names_in_") else None
-        )
-        check_consistent_length(rows, y)
-        self._training = pd.DataFrame(rows, row_index(X), names, dtype=float), np.array(y)
+    def _counted(self, X: Any, y: Any, sample_weight: ArrayLike | None) -> RowWeights:
+        check_consistent_length(X, y)
+        rows, index = RowWeights.even(len(y)), row_index(X)
+        if sample_weight is None:
+            return rows
+        column = as_column("sample_weight", sample_weight, "y", len(y) if index is None else index)
+        return rows.times(as_counts(column, "y"))
+
+    def _sample(self, X: Any, y: Any, counted: RowWeights) -> None:
+        """Fit the rows that count. Each has as much say in the scales and priors as it counts."""
+        table, kept, index = self._table(X, reset=True), counted.index, row_index(X)
+        self.encoder_ = _encoder(self._is_label).fit(table.iloc[counted.written_out()])
+        has_names = hasattr(self, "feature_names_in_")
+        names = self.encoder_.get_feature_names_out() if has_names else None
+        rows = pd.DataFrame(self.encoder_.transform(table), index, names, dtype=float)
+        self._training = rows.iloc[kept], y[kept], np.searchsorted(kept, counted.written_out())
+        calibrate = self.calibrate
+        if np.ndim(calibrate):
+            calibrate = as_column("calibrate", calibrate, "y", rows.index).to_numpy()[kept]
         self.idata_ = sample(
             model=self.to_model(),
             loss=LogLoss() if self.beta == 1 else BetaLoss(self.beta),
-            calibrate=self.calibrate if np.ndim(self.calibrate) else bool(self.calibrate),
-            sample_weight=sample_weight,
+            calibrate=calibrate if np.ndim(calibrate) else bool(calibrate),
+            sample_weight=None if counted.is_even else counted.counts,
             random_seed=check_random_state(self.random_state),
             progressbar=False,
         )
@@ -93,7 +105,7 @@ class _Estimator(BaseEstimator):
         if "unfinished" in attrs["findings"]:  # or a search over many fits would go on
             raise KeyboardInterrupt
         self.beta_ = json.loads(attrs["powers"])["y"]
-        self.row_weights_ = observation_weights(self.idata_)["y"].to_numpy()
+        self.row_weights_ = counted.filled(observation_weights(self.idata_)["y"].to_numpy(), np.nan)
 
     def _table(self, X: Any, reset: bool) -> pd.DataFrame:
         """Check the inputs as scikit-learn does, but leave a data frame its categories."""
@@ -157,7 +169,7 @@ class GVIRegressor(RegressorMixin, _Estimator):
     beta_
         The power that was used.
     row_weights_
-        How fully each training row counted, from 0 to 1.
+        How fully each training row counted, from 0 to 1, or NaN if its ``sample_weight`` was 0.
     idata_
         The posterior draws, as ArviZ data.
     """
@@ -173,16 +185,15 @@ class GVIRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model, and warn if the fit should not be trusted."""
-        self._sample(X, validate_data(self, y=y, y_numeric=True), sample_weight)
+        y = validate_data(self, y=y, y_numeric=True)
+        self._sample(X, y, self._counted(X, y, sample_weight))
         means = self._draws("theta").mean(axis=0)
         self.intercept_, self.coef_ = means[0], means[1:]
         return self
 
-    def _build(self, X: Any, y: np.ndarray) -> pm.Model:
-        prior = _prior_for_collinear(X.to_numpy(), y)
-        return hierarchical_regression(
-            X, y, rho2_prior=prior, features=Identity(), standardize=True
-        )
+    def _build(self, X: Any, y: np.ndarray, typical: np.ndarray) -> pm.Model:
+        prior = _prior_for_collinear(X.to_numpy()[typical], y[typical])
+        return hierarchical_model(X, y, None, prior, Identity(), True, typical)
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Return the predictive means, and with ``return_std`` their sds, noise included."""
@@ -230,16 +241,17 @@ class GVIClassifier(ClassifierMixin, _Estimator):
         """Fit the model, and warn if the fit should not be trusted."""
         y = validate_data(self, y=y)
         check_classification_targets(y)
-        self.classes_ = np.unique(y)
+        counted = self._counted(X, y, sample_weight)
+        self.classes_ = np.unique(np.asarray(y)[counted.index])
         if len(self.classes_) < 2:
             raise GVIError("y has only one class. Pass rows of at least two.")
-        self._sample(X, y, sample_weight)
+        self._sample(X, y, counted)
         self.coef_ = np.atleast_2d(self._draws("theta").mean(axis=0).T)
         self.intercept_ = np.atleast_1d(self._draws("intercept").mean(axis=0))
         return self
 
-    def _build(self, X: Any, y: np.ndarray) -> pm.Model:
-        return logistic_regression(X, y, standardize_binary=False)
+    def _build(self, X: Any, y: np.ndarray, typical: np.ndarray) -> pm.Model:
+        return logistic_model(X, y, 2.5, False, typical)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return the posterior mean of each class's probability, in the order of ``classes_``."""

@@ -324,6 +324,7 @@ def _some(items: Iterable[object], limit: int = 10) -> str:
 def as_column(argument: str, column: Any, name: str, labels: pd.Index | int) -> pd.Series:
     """Return a value for each row of ``name``, given those rows' labels or their number."""
     count = len(labels) if isinstance(labels, pd.Index) else labels
+    column = as_pandas(column)
     column = column if isinstance(column, pd.Series | list) else np.asarray(column)
     if np.shape(column) != (count,):
         raise GVIError(
@@ -361,3 +362,10 @@ def as_pandas(given: Any) -> Any:
     if isinstance(table, nw.DataFrame):
         return pd.DataFrame({name: table.get_column(name).to_numpy() for name in table.columns})
     return given
+
+
+def as_counts(column: Any, name: str) -> np.ndarray:
+    counts = as_matrix("sample_weight", column, Columns(1))[0].ravel()
+    if counts.min() < 0 or not counts.any():
+        raise GVIError(f"sample_weight is negative or all zero for {name!r}. Pass counts.")
+    return counts

@@ -25,7 +25,7 @@ def centres_and_sds(table: np.ndarray) -> np.ndarray:
 
 
 def warn_of_codes(table: np.ndarray, names: Sequence[str]) -> None:
-    """Serve the factories that scale by all rows, as their saved fits need them to."""
+    """Warn of codes, for the factories that take their scales from all the rows."""
     for name, column in zip(names, table.T, strict=True):
         if len(kept := _without_codes(column)) < len(column):
             warnings.warn(

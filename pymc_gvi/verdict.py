@@ -37,6 +37,7 @@ KINDS: dict[str, Scope] = {
     "autocorrelated": "spread",
     "too_narrow": "spread",
     "weak_calibration": "spread",
+    "higher_mode": "note",
     "assumed_censoring": "note",
     "doubted_prior": "note",
     "mode_shares": "note",
@@ -76,6 +77,8 @@ def warn_of_each(findings: Iterable[Finding], stacklevel: int) -> None:
     for finding in findings:
         if finding.scope != "note":
             warnings.warn(str(finding), ConvergenceWarning, stacklevel=stacklevel + 1)
+        elif finding.kind == "higher_mode":  # The fit is right, but the model may not be.
+            warnings.warn(str(finding), stacklevel=stacklevel + 1)
 
 
 @dataclass(frozen=True)
@@ -103,17 +106,17 @@ class Verdict:
         return by_harm(x for x in self.findings if x.scope in scopes)
 
     @property
-    def doubts(self) -> tuple[Finding, ...]:
+    def faults(self) -> tuple[Finding, ...]:
         """The reasons not to trust the fit."""
         return self.about("fit", "q", "spread")
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(map(str, self.doubts))
+        return tuple(map(str, self.faults))
 
     @property
     def converged(self) -> bool:
-        return not self.doubts
+        return not self.faults
 
     def revised(self, new: Iterable[Finding], old: Iterable[Finding] = ()) -> "Verdict":
         """Return the verdict with ``new`` findings in the place of ``old`` ones."""

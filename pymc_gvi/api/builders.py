@@ -1,8 +1,8 @@
 """Hand a fit to a model builder of pymc-marketing or pymc-extras, as if its own ``fit`` had run."""
 
+from collections.abc import Callable
 from inspect import signature
 from typing import Any
-from unittest import mock
 
 import pymc as pm
 
@@ -31,7 +31,16 @@ def handed_over(builder: Any, idata: ArviZData) -> ArviZData:
         y = held["_target"].rename(builder.output_var) if "_target" in held else builder.y
         arguments = [builder.X, y]
     if "method" in parameters:  # pymc-marketing
-        with mock.patch.object(builder, "_fit_mcmc", lambda *_, **__: idata):
-            return builder.fit(*arguments, method="mcmc")
-    with mock.patch.object(builder, "sample_model", lambda **_: builder.set_idata_attrs(idata)):
-        return builder.fit(*arguments)
+        return _fit_with(builder, "_fit_mcmc", lambda *_, **__: idata, *arguments, method="mcmc")
+    return _fit_with(
+        builder, "sample_model", lambda **_: builder.set_idata_attrs(idata), *arguments
+    )
+
+
+def _fit_with(builder: Any, name: str, sampler: Callable, *arguments: Any, **options: Any) -> Any:
+    """Fit this one builder with a sampler in the place of its method ``name``."""
+    setattr(builder, name, sampler)
+    try:
+        return builder.fit(*arguments, **options)
+    finally:
+        delattr(builder, name)

@@ -1,38 +1,57 @@
 """Draw from a fit, and return the draws as ArviZ data."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
+from pymc.util import RandomState
 
+from pymc_gvi.api.builders import handed_over, is_builder
+from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.api.storage.writing import as_arviz, names_to_store
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.inference.draw.request import Request
+from pymc_gvi.inference.draw import correction
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.locate.gaussian_fitter import finish
-from pymc_gvi.inference.plan import drawing, run_stages
+from pymc_gvi.inference.plan import before_draws, drawing, run_stages
 from pymc_gvi.inference.progress import progress_bar
-from pymc_gvi.inference.runtime import fit_settings, untimed
+from pymc_gvi.inference.run import Run
+from pymc_gvi.inference.runtime import finish, fit_settings, untimed
+from pymc_gvi.verdict import warn_of_each
 
 
-def check_request(fit: Fit, request: Request) -> None:
+def check_draws(fit: Fit) -> None:
     """Refuse draws that cannot be made or stored, before any work is done."""
-    request.check(fit)
-    names_to_store(fit, request)
+    correction.check_request(fit)
+    names_to_store(fit)
 
 
 @fit_settings()
-def drawn(fit: Fit, request: Request, rng: np.random.Generator, progressbar: bool = False) -> Fit:
-    """Return the fit with its draws, and with q's error if chains have measured that."""
+def drawn(
+    fit: Fit, rng: np.random.Generator, is_judged: bool = False, progressbar: bool = False
+) -> Fit:
+    """Return the fit with the draws that it requests."""
     with progress_bar("Correcting", progressbar) as show:
-        return finish(run_stages(drawing(request), fit, rng), partial(show, "by short chains"))
+        steps = run_stages(drawing(fit, is_judged), fit, rng)
+        return finish(steps, partial(show, "by short chains"))
 
 
 @fit_settings()
 def draw(
-    fit: Fit, request: Request, rng: np.random.Generator, progressbar: bool = False
+    fit: Fit, rng: np.random.Generator, is_judged: bool = False, progressbar: bool = False
 ) -> ArviZData:
     """The caller gives the warnings that the draws record."""
-    check_request(fit, request)
-    fit = drawn(fit, request, rng, progressbar)
+    check_draws(fit)
+    fit = drawn(fit, rng, is_judged, progressbar)
     with untimed():
-        return as_arviz(fit, request, rng)
+        return as_arviz(fit, rng)
+
+
+def sampled(fit: Fit, model: Any, random_seed: RandomState, progressbar: bool) -> ArviZData:
+    """Take a fit that has not begun through all the stages of ``sample``."""
+    check_draws(fit)
+    fit.problem.describe()
+    run = Run(fit, before_draws(fit), random_seed)
+    fit = run.advance(progressbar=progressbar)
+    idata = draw(fit, np.random.default_rng(run.seed), True, progressbar)
+    warn_of_each(findings_of(idata), stacklevel=3)
+    return handed_over(model, idata) if is_builder(model) else idata

@@ -1,25 +1,30 @@
 """``fit`` and ``sample``: GVI in one call."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any, Literal
 
-import numpy as np
 import pymc as pm
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 from pymc.variational.opvi import Approximation
 
 from pymc_gvi.api.approximation import GVIApproximation
-from pymc_gvi.api.builders import handed_over, is_builder
-from pymc_gvi.api.drawing import check_request, draw
-from pymc_gvi.api.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
-from pymc_gvi.api.storage.record import findings_of
+from pymc_gvi.api.drawing import sampled
+from pymc_gvi.api.preparation import prepare
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.errors import check_count
+from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families import Family
-from pymc_gvi.inference.draw.request import Request
-from pymc_gvi.inference.objective.choices import DivergenceChoice, LossChoice
 from pymc_gvi.inference.objective.partitioned import Partitioned
+from pymc_gvi.inference.plan import fitting
+from pymc_gvi.inference.request import (
+    DEFAULT_DIVERGENCE,
+    DEFAULT_LOSS,
+    DivergenceChoice,
+    LossChoice,
+    Request,
+)
+from pymc_gvi.inference.run import Run
 from pymc_gvi.inference.runtime import stoppable
 from pymc_gvi.verdict import warn_of_each
 
@@ -65,13 +70,15 @@ def fit(
     ConvergenceWarning
         If the fit should not be trusted. It is still returned.
     """
-    choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
-    choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
+    if misplaced := [x.name for x in fields(Request) if x.kw_only and x.name in choices]:
+        raise GVIError(f"fit has no argument {quoted(misplaced)}. Use gvi.sample for draws.")
+    choices |= {"loss": loss, "divergence": divergence, "family": family}
     with stoppable(time_limit):
-        run = prepare(Choices.of(choices))
-        run.fit.problem.describe()
+        start = prepare(model, sample_weight=sample_weight, **choices)
+        start.problem.describe()
+        run = Run(start, fitting(start), random_seed)
         result = run.advance(progressbar=progressbar)
-    warn_of_each(result.verdict.doubts, stacklevel=2)
+    warn_of_each(result.verdict.findings, stacklevel=2)
     return GVIApproximation(result, run.seed)
 
 
@@ -135,19 +142,9 @@ def sample(
     ConvergenceWarning
         If the fit should not be trusted. Its draws are still returned.
     """
-    check_count("draws, the only argument without a keyword,", draws)
-    request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
-    choices |= {"loss": loss, "divergence": divergence, "family": family, "model": model}
-    choices |= {"random_seed": random_seed, "sample_weight": sample_weight}
+    choices |= {"loss": loss, "divergence": divergence, "family": family, "draws": draws}
+    choices |= {"chains": chains, "var_names": var_names, "log_likelihood": log_likelihood}
+    choices |= {"resample": resample, "correct": correct, "calibrate": calibrate}
     with stoppable(time_limit):
-        choices["is_survey"] = calibrate is not False
-        # Check the choices against the model and make the plan, before any work is done.
-        run = prepare(Choices.of(choices), request.checks)
-        check_request(run.fit, request)
-        run.fit.problem.describe()
-        # Run the plan's stages, which fit q and judge it.
-        result = run.advance(progressbar=progressbar)
-        # Draw from q, or from chains that start there, and label the draws.
-        idata = draw(result, request, np.random.default_rng(run.seed), progressbar)
-    warn_of_each(findings_of(idata), stacklevel=2)
-    return handed_over(model, idata) if is_builder(model) else idata
+        start = prepare(model, sample_weight=sample_weight, **choices)
+        return sampled(start, model, random_seed, progressbar)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -13,20 +14,17 @@ from pytensor.graph import Variable
 from pymc_gvi.api.approximation import GVIApproximation
 from pymc_gvi.api.bambi_models import hides_centring, pymc_model
 from pymc_gvi.api.opvi import read_fit
-from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.reading import problem_of
+from pymc_gvi.api.storage import record
 from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.choices import (
-    Labels,
-    LossChoice,
-    at_powers,
-    effect_losses,
-    losses_by_name,
-)
+from pymc_gvi.inference.objective.choices import at_powers, effect_losses, losses_by_name
 from pymc_gvi.inference.objective.target import Target
+from pymc_gvi.inference.request import Labels, LossChoice, Request
+from pymc_gvi.inference.run import solved
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.numerics.execute.rewrites import substitute
 from pymc_gvi.verdict import warn_of_each
@@ -39,6 +37,7 @@ def gibbs_model(
     fit: GVIApproximation | ArviZData | None = None,
     potentials: Labels | None = None,
     random_seed: RandomState = None,
+    **choices: Any,
 ) -> pm.Model:
     """Return a model whose posterior is the prior times ``exp(-w * sum of losses)``.
 
@@ -59,20 +58,21 @@ def gibbs_model(
         As in :class:`GVI`. They matter only under a ``LogLoss`` with a weight.
     random_seed
         For the fit that is made now.
+    **choices
+        For that fit too, such as ``sample_weight``. With ArviZ data, as in :func:`restore`.
     """
     if isinstance(fit, GVIApproximation):
         fitted = read_fit(fit)
     elif fit is not None:
-        holds_code = "CustomLoss" in fit.posterior.attrs.get("loss", "")
-        fitted = restore_fit(fit, model, loss=loss if holds_code else None)
+        lacking = {"loss": loss} if "loss" in record.read(fit).lacking else {}
+        fitted = restore_fit(fit, model, **lacking | choices)
     else:
         if potentials is None and not isinstance(loss, LogLoss):
             potentials = {potential.name: "prior" for potential in pymc_model(model).potentials}
-        choices = Choices(loss, model=model, potentials=potentials, random_seed=random_seed)
-        run = prepare(choices, checks="never")
-        fitted = run.advance() if run.fit.is_adaptive or run.fit.problem.chooses_power else run.fit
-        warn_of_each(fitted.verdict.about("fit") if fitted.is_started else (), stacklevel=2)
-
+        fitted = Fit.first(problem_of(model, Request(loss, potentials=potentials).but(**choices)))
+        if fitted.is_adaptive or fitted.request.chooses_power:
+            fitted = solved(fitted, random_seed)
+            warn_of_each(fitted.verdict.about("fit"), stacklevel=2)
     problem, graph = fitted.problem, fitted.graph
     if model is not None and pymc_model(model) is not graph.model:
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
@@ -87,7 +87,7 @@ def gibbs_model(
     parts = [*source.free_RVs, *source.deterministics, *source.potentials]
     copies = dict(zip((x.name for x in parts), graph.detach(parts), strict=True))
     initial = dict(source.rvs_to_initial_values)
-    if fitted.is_started:
+    if fitted.is_located:
         noise = np.zeros((1, len(problem.family.noise.order)))
         centre = fitted.target.complete(fitted.draw(noise))
         values = graph.draws(list(graph.free), centre, np.random.default_rng(0))
@@ -121,7 +121,10 @@ def gibbs_model(
 
 def _under(fit: Fit, loss: LossChoice) -> Target:
     """Return the fit's energy on all its rows, with any loss of a fixed weight put in."""
-    graph, target = fit.graph, replace(fit.target, data=fit.data).on_samples({})
+    graph, target = (
+        fit.graph,
+        replace(fit.target, data=fit.data).at_powers(fit.target.powers).on_samples({}),
+    )
     loss = at_powers(loss, target.powers)
     wanted = losses_by_name(graph, loss, fit.problem.labels) | effect_losses(graph, loss)
     for name, own in target.losses.items():

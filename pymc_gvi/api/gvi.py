@@ -14,17 +14,22 @@ from rich.theme import Theme
 
 from pymc_gvi.api.approximation import GVIApproximation
 from pymc_gvi.api.opvi import GVIOperator, read_fit, write_fit
-from pymc_gvi.api.preparation import DEFAULT_DIVERGENCE, DEFAULT_LOSS, Choices, prepare
+from pymc_gvi.api.preparation import prepare
 from pymc_gvi.errors import GVIError, check_count, quoted
 from pymc_gvi.families import Family
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.verdicts import judge_unfinished
-from pymc_gvi.inference.locate.gaussian_fitter import finish
-from pymc_gvi.inference.objective.choices import DivergenceChoice, Labels, LossChoice
 from pymc_gvi.inference.objective.partitioned import Partitioned
-from pymc_gvi.inference.plan import Plan, solve, until_weighed
-from pymc_gvi.inference.runtime import fit_settings, stoppable
-from pymc_gvi.numerics.solvers.gaussian import Gaussian
+from pymc_gvi.inference.plan import Plan, before_pymc, make_plan, solve
+from pymc_gvi.inference.request import (
+    DEFAULT_DIVERGENCE,
+    DEFAULT_LOSS,
+    DivergenceChoice,
+    Labels,
+    LossChoice,
+)
+from pymc_gvi.inference.run import Run
+from pymc_gvi.inference.runtime import finish, fit_settings, stoppable
 from pymc_gvi.verdict import Finding, warn_of_each
 
 Callback = Callable[[Approximation, np.ndarray, int], None]
@@ -48,7 +53,7 @@ class GVI(Inference):
     family
         ``"auto"``, ``"meanfield"``, ``"fullrank"``, ``"lowrank"``, ``"conditional"``,
         ``"sparse"``, a :class:`~pymc_gvi.families.Family`, or an ``Approximation`` to go on from.
-        One that GVI fitted also supplies the loss, divergence and Potentials that are not given.
+        One that GVI fitted also supplies the choices that are not given.
         ``"auto"`` picks from the graph and the size, and takes a small full-rank fit that proves
         far from Gaussian on into the conditional family.
     gradient
@@ -98,15 +103,19 @@ class GVI(Inference):
         random_seed: RandomState = None,
         sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        options = gradient, potentials, starts, start, backend, solver, model, random_seed
-        self._run = prepare(Choices(loss, divergence, family, *options, sample_weight))
+        choices: dict[str, Any] = {"loss": loss, "divergence": divergence, "family": family}
+        choices |= {"gradient": gradient, "potentials": potentials, "starts": starts}
+        choices |= {"start": start, "backend": backend, "solver": solver}
+        first = prepare(model, sample_weight=sample_weight, **choices)
+        self._plan = make_plan(first)
+        self._run = Run(first, self._plan.stages, random_seed)
         self._callbacks: Sequence[Callback] | None = None
         self._adopt(self._run.fit)
 
     @property
     def plan(self) -> Plan:
         """The family, the solver and the stages that :meth:`fit` will run, with the reasons."""
-        return self._run.plan
+        return self._plan
 
     def fit(
         self,
@@ -191,7 +200,7 @@ class GVI(Inference):
                 return
             if fit.problem.family is not approx.family:
                 # A callback may hold the parameters of the first family, so they follow along.
-                nearest = Gaussian.of(approx.family.pilot, *fit.problem.q.moments(fit.params))
+                nearest = fit.gaussian(approx.family)
                 fit = fit.but(problem=first.problem, point=nearest)
             write_fit(approx, fit)
             for callback in self._callbacks:
@@ -205,9 +214,9 @@ class GVI(Inference):
         self, n: int, score: bool | None, callbacks: Any, progressbar: bool, options: dict[str, Any]
     ) -> None:
         fit, self._callbacks = read_fit(self.approx), None
-        if fit.is_adaptive or fit.problem.family.is_rough:
+        if stages := before_pymc(fit):
             with fit_settings():
-                weighed = finish(solve(until_weighed(self.plan).stages, fit, self._run.rng))
+                weighed = finish(solve(stages, fit, self._run.rng))
             write_fit(self.approx, weighed.but(history=fit.history))
         if options.get("backend") is None and not {"fn_kwargs", "compile_kwargs"} & set(options):
             # The objective is one NumPy function, so there is nothing worth compiling.
@@ -222,9 +231,9 @@ class GVI(Inference):
             "PyMC's optimiser stopped short of the optimum.",
             "Call refine(), or leave out obj_optimizer.",
         )
-        fit = read_fit(self.approx).but(is_started=True, history=tuple(self.hist))
+        fit = read_fit(self.approx).but(is_located=True, history=tuple(self.hist))
         self._adopt(judge_unfinished(fit, self._run.rng, reason))
 
     def _report(self) -> GVIApproximation:
-        warn_of_each(read_fit(self.approx).verdict.doubts, stacklevel=3)
+        warn_of_each(read_fit(self.approx).verdict.findings, stacklevel=3)
         return self.approx

@@ -135,7 +135,7 @@ class GVIOperator(opvi.Operator):
             target = self.approx._fit.target.on_samples(next(batches))
             params = dict(zip(problem.q.shapes, values, strict=True))
             value, gradient = problem.objective(target).evaluate(params, noise)
-            return value * problem.temperature, [x * problem.temperature for x in gradient]
+            return value * target.temperature, [x * target.temperature for x in gradient]
 
         params = [group.shared_params[name] for name in problem.q.shapes]
         return _Evaluate(objective)(group.symbolic_initial, *params)[0]

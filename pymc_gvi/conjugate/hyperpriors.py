@@ -37,7 +37,7 @@ def default_priors(
 
     # Too small a rho2 shrinks real effects away, while too large a one only shrinks less. So take
     # the most that is asked for: by the evidence; for the columns to explain y between them; and
-    # by effects beyond doubt, which the evidence can sacrifice if their columns have tiny units.
+    # by certain effects, which the evidence can sacrifice if their columns have tiny units.
     lengths = norms[:-1][norms[:-1] > 0]
     size = max(
         rho2,

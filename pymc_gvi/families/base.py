@@ -65,8 +65,6 @@ class BoundFamily(ABC):
     is_diagonal: ClassVar[bool] = False
     #: Whether it can overfit fixed noise even when that has exact second moments.
     overfits: ClassVar[bool] = False
-    #: Whether it is fitted only approximately, so that chains should follow wherever they can.
-    is_rough: ClassVar[bool] = False
     size: int
 
     @property
@@ -156,10 +154,6 @@ class BoundFamily(ABC):
         draws = self.draw(params, pt.constant(noise))
         centred = draws - draws.mean(axis=0)
         return draws.mean(axis=0), draws.std(axis=0), pt.dot(centred.T, centred) / len(noise)
-
-
-#: The name under which version 0.1 documented it.
-Form = BoundFamily
 
 
 def triangle(raw: Variable, size: int) -> Variable:

@@ -1,7 +1,7 @@
 """The public interface of a family, and the general methods that complete a user's own."""
 
 from collections import deque
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
@@ -24,8 +24,8 @@ class Family:
     """The shapes that q may take, on the unconstrained scale.
 
     To write a family, subclass this as a frozen dataclass and define :meth:`parameters`,
-    :meth:`draw` and :meth:`logq`. Its fields may be numbers, strings or arrays, and are saved
-    with a fit.
+    :meth:`draw` and :meth:`logq`. Fields that are numbers, strings or arrays are saved with a
+    fit. A family that holds anything else has to be passed again, as ``family=``.
     """
 
     def parameters(self, size: int) -> Params:
@@ -53,13 +53,6 @@ class Family:
         needed = ("parameters", "draw", "logq")
         if missing := [x for x in needed if getattr(type(self), x) is getattr(Family, x)]:
             raise GVIError(f"The family {name} does not define {quoted(missing)}. Define them.")
-        if not is_dataclass(self) or any(
-            np.asarray(getattr(self, x.name)).dtype == object for x in fields(self)
-        ):
-            raise GVIError(
-                f"The family {name} could not be saved with its fit. Make it a dataclass whose "
-                "fields are numbers, strings or arrays."
-            )
         bound = UsersFamily(self, size)
         count = sum(x.size for x in bound.example().values())
         if count > MAX_GENERAL_PARAMETERS and type(self).move is Family.move:

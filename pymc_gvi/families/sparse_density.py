@@ -29,6 +29,13 @@ def differences(before: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
 
 
 @dataclass(frozen=True, eq=False)
+class Member(Gaussian):
+    """The means and sds of a member of the sparse family, with its parameters."""
+
+    params: Params
+
+
+@dataclass(frozen=True, eq=False)
 class BoundSparse(BoundFamily):
     """Gaussian hyperparameters, then the other global coordinates, then the sites given both.
 
@@ -59,7 +66,6 @@ class BoundSparse(BoundFamily):
     weights: np.ndarray
 
     name = "sparse"
-    is_rough = True
     moments = BoundFamily.sampled_moments
 
     @cached_property
@@ -84,6 +90,8 @@ class BoundSparse(BoundFamily):
 
     def from_gaussian(self, q: Gaussian) -> Params:
         """Keep the means and rough spreads. The correlations are found by fitting."""
+        if isinstance(q, Member):
+            return q.params
         g, r, n, sd = len(self.hyper), len(self.dense), len(self.sites), q.sd
         border = np.zeros((r + n, (1 + 2 * g) * r))
         border[:r, :r] = np.diag(sd[self.dense])

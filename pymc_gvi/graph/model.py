@@ -15,7 +15,7 @@ from pymc_gvi.graph.likelihoods import observation_of, with_censoring_limits
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.snapshot import Snapshot
 from pymc_gvi.graph.table import labelled_rows
-from pymc_gvi.inputs import Columns, as_column, as_matrix, as_pandas
+from pymc_gvi.inputs import as_column, as_counts, as_pandas
 from pymc_gvi.numerics.execute.rewrites import substitute
 
 
@@ -75,12 +75,8 @@ class ModelGraph(Snapshot):
                 f"sample_weight counts the rows of an observed variable, and {lacking[0]!r} is "
                 "none, or is one row. Pass a dict with the names of those that have rows."
             )
-        result = {}
-        for name, column in self.by_row("sample_weight", given, named).items():
-            result[name] = counts = as_matrix("sample_weight", column, Columns(1))[0].ravel()
-            if counts.min() < 0 or not counts.any():
-                raise GVIError(f"sample_weight is negative or all zero for {name!r}. Pass counts.")
-        return result
+        columns = self.by_row("sample_weight", given, named)
+        return {name: as_counts(column, name) for name, column in columns.items()}
 
     def observed_name(self, key: Any) -> str:
         """PyMC renames the observed part of a variable that has missing values."""

@@ -192,15 +192,6 @@ class Snapshot:
         observed = {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
         return self._freeze(substitute(variables, observed))
 
-    @property
-    def in_intervals(self) -> set[str]:
-        """The free variables that are bounded on both sides."""
-        return {
-            name
-            for name in self.free
-            if any(is_elementwise(x, ps.Sigmoid) for x in ancestors([self.constrained[name]]))
-        }
-
     def label_at(self, column: int) -> str:
         """Label an unconstrained coordinate as ArviZ would: ``a``, or ``a[north, slope]``."""
         slot = self.layout[self.layout.name_at(column)]

@@ -53,6 +53,11 @@ class RowWeights:
         return bool((self.counts == 1).all())
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every row counts once."""
+        return self.is_even and len(self) == self.size
+
+    @property
     def repeats(self) -> np.ndarray:
         """How many independent draws each listed row is."""
         return np.ones(len(self)) if self.is_survey else self.counts

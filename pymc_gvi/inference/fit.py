@@ -1,19 +1,20 @@
 """The result of fitting, as far as it has got."""
 
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.families.base import Params
+from pymc_gvi.families.base import BoundFamily, Params
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.objective.objective import Objective
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
+from pymc_gvi.inference.request import Request
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding, Verdict
 
@@ -51,14 +52,14 @@ class Fit:
     ----------
     point
         The family's parameters, or a Gaussian that stands for the member nearest to it.
-    is_started
+    is_warm
+        Whether the point comes from an earlier fit, so that the search begins there.
+    is_located
         Whether the search for an optimum is over, so that further fitting goes on from here.
     is_optimal
         Whether the solver met its stopping rule.
     is_sketch
-        Whether q was left at the first Gaussian, since chains were to follow.
-    awaits_doubt
-        Whether its spread is yet to be compared with the sandwich, once there are draws.
+        Whether q is still the rough Gaussian that the search ended at.
     error
         For each coordinate, how many sds the fit may be off through the solver's random draws.
     unsettled
@@ -67,8 +68,8 @@ class Fit:
         The Gaussian that was fitted under the log loss, to tell a collapse by.
     modes
         A Gaussian at each mode that holds mass, the fit's own first, if there are several.
-    has_copies
-        Whether the posterior repeats a mode with its labels switched.
+    notes
+        What the search has to say of the modes.
     references
         The explanations of the data that the robust losses are held against.
     history
@@ -78,15 +79,15 @@ class Fit:
     problem: Problem
     point: Params | Gaussian
     target: Target
-    is_started: bool = False
+    is_warm: bool = False
+    is_located: bool = False
     is_optimal: bool = False
     is_sketch: bool = False
-    awaits_doubt: bool = False
     error: np.ndarray = field(default_factory=lambda: np.zeros(0))
     unsettled: tuple[str, ...] = ()
     log_loss_fit: Gaussian | None = None
     modes: tuple[Gaussian, ...] = ()
-    has_copies: bool = False
+    notes: tuple[Finding, ...] = ()
     references: tuple[Reference, ...] = ()
     history: tuple[float, ...] = ()
     verdict: Verdict = UNFITTED
@@ -97,6 +98,27 @@ class Fit:
         """Return a narrow Gaussian at the model's initial point."""
         mean = problem.graph.start[: problem.family.size]
         return cls(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target)
+
+    def leading_to(self, problem: Problem) -> "Fit":
+        """Begin a fit of another problem, with the same variables, where this one ended."""
+        ours, theirs = self.problem.family, problem.family
+        is_same = type(ours) is type(theirs) and all(
+            np.array_equal(getattr(ours, x.name), getattr(theirs, x.name)) for x in fields(ours)
+        )
+        point = self.params if is_same else self.gaussian(theirs)
+        return Fit(problem, point, problem.target, is_warm=True)
+
+    def gaussian(self, family: BoundFamily | None = None) -> Gaussian:
+        """Return the start that is nearest to q, for its own family or another."""
+        if isinstance(self.point, Gaussian) and family is None:
+            return self.point
+        pattern = (family or self.problem.family).pilot
+        return Gaussian.of(pattern, *self.problem.q.moments(self.params))
+
+    def asking(self, **changes: Any) -> "Fit":
+        """Return the fit with other draws requested of it."""
+        problem = replace(self.problem, request=self.request.but(**changes))
+        return self.but(problem=problem)
 
     def __deepcopy__(self, memo: dict) -> "Fit":
         return self  # It never changes, and copied graphs would lose track of their inputs.
@@ -109,6 +131,10 @@ class Fit:
     @property
     def graph(self) -> ModelGraph:
         return self.problem.graph
+
+    @property
+    def request(self) -> Request:
+        return self.problem.request
 
     @property
     def weights(self) -> Mapping[str, float]:
@@ -177,14 +203,11 @@ class Fit:
 
     def stepped(self, point: Params | Gaussian, value: float) -> "Fit":
         """Return the fit after a step that reached this value of the objective."""
-        return self.but(point=point, history=(*self.history, value * self.problem.temperature))
+        return self.but(point=point, history=(*self.history, value * self.target.temperature))
 
     def reweighted(self, noise: np.ndarray) -> tuple["Fit", float]:
         """Bring the anchor and the automatic weights up to date, and say how far those moved."""
-        draws, target = self.draw(noise), self.target
-        if any(x.rest is None for x in target.groups):
-            target, _ = target.reweighted(draws)  # a group's evidence depends on the rows' weight
-        target, change = target.anchored_at(draws.mean(axis=0), draws.std(axis=0)).reweighted(draws)
+        target, change = self.target.adapted(self.draw(noise))
         return self.but(point=self.params, target=target), change
 
 

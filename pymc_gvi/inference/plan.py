@@ -1,21 +1,23 @@
-"""Decide once which stages a fit will run."""
+"""The steps that a call runs: locate, refine, draw and judge."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from pymc_gvi.inference.draw import calibration, check, correction
-from pymc_gvi.inference.draw.chains import obstacle
-from pymc_gvi.inference.draw.request import Checks, Request
-from pymc_gvi.inference.fit import Draws, Fit, Steps
-from pymc_gvi.inference.judge import likelihood as doubt
-from pymc_gvi.inference.judge import verdicts as judge
-from pymc_gvi.inference.locate import integrate, start
-from pymc_gvi.inference.refine import anneal, descend, extend, polish, train, weigh
-from pymc_gvi.inference.runtime import untimed
+from pymc_gvi.errors import log
+from pymc_gvi.families.sparse_density import BoundSparse
+from pymc_gvi.inference.draw import calibration, correction
+from pymc_gvi.inference.fit import Fit, Steps
+from pymc_gvi.inference.judge import by_chains, likelihood, verdicts
+from pymc_gvi.inference.locate import search
+from pymc_gvi.inference.locate.fitter import FEW_STEPS, MAX_STEPS
+from pymc_gvi.inference.refine import anneal, descend, integrate, polish, train, weigh
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
+
+#: The most parameters for which a second fit, in the conditional family, is cheap enough.
+MAX_EXTENDED = 150
 
 
 @dataclass(frozen=True)
@@ -61,58 +63,75 @@ class Plan:
         return "\n".join(lines)
 
 
-@dataclass(frozen=True, eq=False)
-class Search:
-    """How a fit looks for its optimum.
-
-    Attributes
-    ----------
-    starts
-        How many starts to try, or None for as many as the model's cost allows.
-    guess
-        The start, if it was given.
-    again
-        Search even if the fit is started, and keep its point only if that lies at the optimum.
-    may_extend
-        Whether the family may change, because it was left to us.
-    checks
-        When chains measure q's error: ``"always"``, or ``"never"``. With ``"auto"`` or
-        ``"later"`` they may go on to correct its draws, as under ``correct="auto"`` or ``True``.
-    """
-
-    starts: int | None = None
-    guess: Gaussian | None = None
-    again: bool = False
-    may_extend: bool = False
-    checks: Checks = "always"
+def make_plan(fit: Fit) -> Plan:
+    problem, to_sample = fit.problem, fit.asking(correct="auto")
+    reason = "the objective has a gradient"
+    if fit.request.solver != "auto":
+        reason = "it was asked for"
+    elif problem.is_stochastic:
+        is_network = problem.structure.is_network
+        reason = (
+            "the model has a learnt hidden layer" if is_network else "the score gradient is noisy"
+        )
+    solver = "stochastic" if problem.is_stochastic else "deterministic"
+    sampling = *before_draws(to_sample), *drawing(to_sample)
+    return Plan(problem.family.name, problem.family_reason, solver, reason, fitting(fit), sampling)
 
 
-def make_plan(fit: Fit, search: Search) -> Plan:
-    request, problem = Request(1, 1, correct="auto"), fit.problem
-    whole = *_fitting(fit, replace(search, checks=request.checks)), *drawing(request)
-    return Plan(
-        problem.family.name, problem.family_reason, *_solver(fit), _fitting(fit, search), whole
+def solving(fit: Fit) -> tuple[Stage, ...]:
+    """Return the stages that find q, and judge it as far as that is cheap."""
+    purpose = (
+        "Look for reasons not to trust q, and compare it with the posterior by importance sampling."
+    )
+    if not _is_left_unrefined(fit):
+        return *_locating(fit), _refining(fit), Stage("judge", purpose, verdicts.judge)
+
+    def judge(fit: Fit, rng: np.random.Generator) -> Fit:
+        return verdicts.judge(fit.but(is_optimal=True, is_sketch=True), rng)
+
+    weighing = Stage(
+        "refine", "Settle the automatic weights, which depend on the fit.", weigh.weigh
+    )
+    return *_locating(fit), *[weighing] * fit.is_adaptive, Stage("judge", purpose, judge)
+
+
+def before_pymc(fit: Fit) -> tuple[Stage, ...]:
+    """Return what PyMC's optimisers cannot do: set automatic weights, or shape a sparse q."""
+    return (
+        solving(fit)[:-1] if fit.is_adaptive or isinstance(fit.problem.family, BoundSparse) else ()
     )
 
 
-def drawing(request: Request) -> tuple[Stage, ...]:
-    """Return the stages that take a fit to its draws."""
-    stages = []
-    if request.resample:
-        run = partial(correction.resample, request=request)
-        stages.append(Stage("resample", "Resample q's draws by their importance.", run))
-    elif request.correct:
+def before_draws(fit: Fit) -> tuple[Stage, ...]:
+    """If q's own draws will be handed out, chains have to measure its error first."""
+    if correction.chains_follow(fit):
+        return solving(fit)
+    *stages, judge = solving(fit)
+    purpose = " If that cannot tell, use chains. A Gaussian that was left to us may get a skew."
+    return *stages, Stage("judge", judge.purpose + purpose, _judge_by_chains)
+
+
+def fitting(fit: Fit) -> tuple[Stage, ...]:
+    *stages, judge = before_draws(fit)
+    purpose = f"{judge.purpose} {JUDGE_LIKELIHOOD.purpose}"
+    return *stages, Stage("judge", purpose, partial(run_stages, (judge, JUDGE_LIKELIHOOD)))
+
+
+def drawing(fit: Fit, is_judged: bool = True) -> tuple[Stage, ...]:
+    purpose = "Take q's own draws."
+    if fit.request.resample:
+        purpose = "Resample q's draws by their importance."
+    elif correction.chains_follow(fit):
         purpose = "Unless q is shown to be right, draw by chains, and give each mode its share."
-        stages.append(Stage("correct", purpose, partial(correction.correct, request=request)))
-    stages.append(Stage("draw", "Otherwise take q's own draws.", partial(_draw, request=request)))
-    stages.append(Stage("compare", "Make any comparison that has waited.", doubt.doubt_draws))
-    if request.calibrate is not False:
-        run = partial(calibration.calibrate, by=request.calibrate)
-        stages.append(Stage("calibrate", "Give the draws the sandwich spread.", run))
+    stages = [Stage("draw", purpose, correction.draw), *[JUDGE_LIKELIHOOD] * is_judged]
+    if fit.request.calibrate is not False:
+        stages.append(
+            Stage("calibrate", "Give the draws the sandwich spread.", calibration.calibrate)
+        )
     return tuple(stages)
 
 
-def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
+def run_stages(stages: Sequence[Stage], fit: Fit, rng: np.random.Generator) -> Steps:
     """Pass a fit through stages, and yield it after each of their steps."""
     for stage in stages:
         result = stage._run(fit, rng)
@@ -120,7 +139,7 @@ def run_stages(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) ->
     return fit
 
 
-def solve(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Steps:
+def solve(stages: Sequence[Stage], fit: Fit, rng: np.random.Generator) -> Steps:
     """Run stages that fit q, with nothing taken as settled."""
     unsettled = tuple(fit.weights) if fit.is_adaptive else ()
     return run_stages(
@@ -128,129 +147,78 @@ def solve(stages: tuple[Stage, ...], fit: Fit, rng: np.random.Generator) -> Step
     )
 
 
-def _draw(fit: Fit, rng: np.random.Generator, request: Request) -> Fit:
-    with untimed():
-        return fit if fit.draws else fit.but(draws=Draws(correction.own_draws(fit, rng, request)))
+JUDGE_LIKELIHOOD = Stage(
+    "judge",
+    "See whether the rows scatter more than the likelihood allows, or discounted ones cluster.",
+    likelihood.check_likelihood,
+)
 
 
-def _fitting(fit: Fit, search: Search) -> tuple[Stage, ...]:
-    problem, solver = fit.problem, _solver(fit)[0]
-    is_corrected = search.checks == "later" or (
-        search.checks == "auto" and correction.corrects_unasked(fit)
-    )
-    stages = [*_starting(fit, search, is_corrected), *_solving(fit, search, is_corrected)]
-    is_small_gaussian = problem.family.name == "fullrank" and problem.family.size <= extend.MAX_SIZE
-    may_extend = search.may_extend and solver == "deterministic" and not problem.blocks
-    if may_extend and is_small_gaussian and not is_corrected:
-        purpose = "If a Gaussian falls short, fit again in a family that can bend and be skewed."
-        again = partial(solve, _solving(fit, search, False))
-        stages.append(Stage("extend", purpose, partial(extend.extend, solve=again)))
-    if search.checks != "never" and not is_corrected:
-        stages += _checking(fit, solver)
-    is_robust = problem.redescends or fit.target.automatic
-    if search.checks != "never" and (is_robust or doubt.is_in_time(fit)) and not problem.partitions:
-        purpose = "Compare the spread with the sandwich, and see whether discounted rows cluster."
-        purpose += " That waits for the draws." * is_corrected
-        stages.append(Stage("doubt", purpose, doubt.postpone if is_corrected else doubt.doubt))
-    return tuple(stages)
-
-
-def until_weighed(plan: Plan) -> Plan:
-    """Return the part of a plan that settles the automatic weights."""
-    kept = ("start", "weigh", "train", "descend", "integrate")
-    return replace(plan, stages=tuple(stage for stage in plan.stages if stage.name in kept))
-
-
-def _solver(fit: Fit) -> tuple[str, str]:
+def _locating(fit: Fit) -> list[Stage]:
     problem = fit.problem
-    if problem.solver != "auto":
-        return problem.solver, "it was asked for"
     if problem.structure.is_network:
-        return "stochastic", "the model has a learnt hidden layer"
-    if problem.by_score:
-        return "stochastic", "the score gradient is noisy"
-    return "deterministic", "the objective has a gradient"
-
-
-def _starting(fit: Fit, search: Search, is_corrected: bool) -> list[Stage]:
-    problem = fit.problem
-    if problem.family.is_rough:
-        return []
-    can_search = problem.has_gradient and not problem.structure.is_network
-    if fit.is_started:
-        if not (search.again and can_search):
-            return []
-        purpose = "Look for the optimum again, and keep the earlier fit if it lies there."
-        return [
-            Stage(
-                "start",
-                purpose,
-                partial(start.search_again, starts=search.starts, guess=search.guess),
-            )
-        ]
-    if problem.structure.is_network and search.guess is None:
         purpose = "Begin with narrow, random weights, so that the hidden units differ."
-        return [Stage("start", purpose, train.cold_start)]
-    if not can_search or (problem.by_score and search.guess is not None):
-        return []
-    origin = "the given approximation" if search.guess else "one or more starts"
-    purpose = f"Fit a Gaussian by Newton's method from {origin}, to find the best optimum."
-    if problem.redescends:
-        purpose = "Find the rows that the model explains best, and the loss's optimum nearest them."
-    is_brief = is_corrected and problem.family.overfits
-    run = partial(start.search, starts=search.starts, guess=search.guess, is_brief=is_brief)
-    return [Stage("start", purpose, run)]
+        return [Stage("locate", purpose, train.cold_start)]
+    purpose = "Find the rows that the model explains, and a Gaussian at each mode that holds mass."
+    # A Gaussian creeps along a funnel, and chains need no more than a rough one.
+    is_a_start = correction.chains_follow(fit) and problem.family.overfits and not fit.is_adaptive
+    run = partial(search.locate, steps=FEW_STEPS if is_a_start else MAX_STEPS)
+    return [Stage("locate", purpose, run)] * problem.has_gradient
 
 
-def _checking(fit: Fit, solver: str) -> list[Stage]:
-    if not obstacle(fit):
-        purpose = "Unless importance sampling has shown q to be right, measure its error by chains."
-        return [Stage("check", purpose, check.check)]
-    is_cheap = fit.cost < 30_000 and not anneal.suits(fit.problem)
-    if fit.problem.blocks and solver == "deterministic" and is_cheap and not fit.problem.partitions:
-        purpose = "Fit the same family under KL, and measure the error of that."
-        return [Stage("check", purpose, check.check_family)]
-    return []
+def _is_left_unrefined(fit: Fit) -> bool:
+    """Say whether chains will follow, and L-BFGS would only fit its own few draws."""
+    problem = fit.problem
+    if problem.is_stochastic or isinstance(problem.family, BoundSparse):
+        return False
+    return correction.chains_follow(fit) and (problem.family.overfits or polish.is_starved(fit))
 
 
-def _solving(fit: Fit, search: Search, is_corrected: bool) -> tuple[Stage, ...]:
-    problem, stages = fit.problem, []
+def _refining(fit: Fit) -> Stage:
+    problem = fit.problem
     if problem.structure.is_network:
-        stages.append(Stage("train", "Run Adam on minibatches of the rows.", train.train))
-    elif problem.family.is_rough:
-        purpose = "Fit the hyperparameters, with the rest integrated out by Laplace's method."
-        run = partial(integrate.integrate, again=search.again, starts=search.starts)
-        stages.append(Stage("integrate", purpose, run))
-        if problem.is_automatic:
+        return Stage("refine", "Run Adam on minibatches of the rows.", train.train)
+    if isinstance(problem.family, BoundSparse):
+        return Stage(
+            "refine", "Fit the series by Laplace's method, or else in another family.", _integrate
+        )
+    if problem.is_stochastic:
+        return Stage("refine", "Run Adam on fresh draws at every step.", descend.descend)
+    budget = polish.FIRST_BUDGET if correction.chains_follow(fit) else polish.LAST_BUDGET
+    purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
+    run: Callable[..., Steps] = partial(polish.polish, budget=budget)
+    if anneal.suits(problem):
+        purpose, run = (
+            "Take natural steps on fresh draws, since many groups overfit fixed ones.",
+            anneal.anneal,
+        )
 
-            def afresh(fit: Fit, rng: np.random.Generator) -> Steps:
-                return solve(
-                    (
-                        *_starting(fit, search, is_corrected),
-                        *_solving(fit, search, is_corrected)[:-1],
-                    ),
-                    fit,
-                    rng,
-                )
+    def refine(fit: Fit, rng: np.random.Generator) -> Steps:
+        return (yield from run((yield from weigh.weigh(fit, rng)), rng))
 
-            purpose = "If that failed, begin again in another family."
-            stages.append(Stage("retreat", purpose, partial(extend.retreat, solve=afresh)))
-    elif _solver(fit)[0] == "stochastic":
-        stages.append(Stage("descend", "Run Adam on fresh draws at every step.", descend.descend))
-    else:
-        if fit.is_adaptive:
-            purpose = "Settle the automatic weights, which depend on the fit."
-            stages.append(Stage("weigh", purpose, weigh.weigh))
-        # On few draws for each parameter, L-BFGS would only fit those.
-        if is_corrected and (problem.family.overfits or polish.is_starved(fit)):
-            purpose = "Leave the family at that Gaussian, since chains will follow."
-            stages.append(
-                Stage("keep", purpose, lambda fit, _: fit.but(is_optimal=True, is_sketch=True))
-            )
-        elif anneal.suits(problem):
-            purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
-            stages.append(Stage("anneal", purpose, anneal.anneal))
-        else:
-            purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
-            stages.append(Stage("polish", purpose, partial(polish.polish, is_brief=is_corrected)))
-    return (*stages, Stage("judge", "Look for reasons not to trust the fit.", judge.judge))
+    return Stage("refine", purpose, refine)
+
+
+def _integrate(fit: Fit, rng: np.random.Generator) -> Steps:
+    if not isinstance(fit.point, Gaussian):  # The search was not run, since the fit is going on.
+        fit = yield from integrate.integrate(fit, rng)
+    if fit.is_optimal or not fit.request.is_automatic:
+        return fit
+    problem = fit.problem.in_family("auto", may_be_sparse=False)
+    log.info(f"The sparse family failed, so the fit began again in the {problem.family.name} one.")
+    fit = Fit.first(problem).but(history=fit.history)
+    return (yield from solve(solving(fit), fit, rng))
+
+
+def _judge_by_chains(fit: Fit, rng: np.random.Generator) -> Steps:
+    fit, problem = verdicts.judge(fit, rng), fit.problem
+    is_small_gaussian = problem.family.name == "fullrank" and problem.family.size <= MAX_EXTENDED
+    may_change = fit.request.is_automatic and not (problem.is_stochastic or problem.why_unchecked)
+    if is_small_gaussian and may_change and not (fit.verdict.is_right or fit.verdict.warnings):
+        problem = problem.in_family("conditional")
+        wider = fit.but(problem=problem, point=fit.gaussian(problem.family))
+        wider = yield from solve(solving(wider), wider, rng)
+        if wider.verdict.converged:
+            log.info("A Gaussian fell short, so the fit went on in the conditional family.")
+            fit = wider
+    return (yield from by_chains.check(fit, rng))

@@ -1,11 +1,12 @@
 """Process settings that hold while a fit runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from threading import Lock
 from time import monotonic
+from typing import Any, TypeVar
 
 import numpy as np
 import pytensor
@@ -108,3 +109,28 @@ def fit_settings() -> Iterator[None]:
             _holders -= 1
             if not _holders:
                 _undo.close()
+
+
+Result = TypeVar("Result")
+
+
+def finish(steps: Generator[Any, None, Result], tick: Callable[[], None] = lambda: None) -> Result:
+    """Take all the steps, with a call of ``tick`` after each, and return their result."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+        tick()
+
+
+def relayed(
+    steps: Generator[Any, None, Result], relay: Callable[[Any], Any]
+) -> Generator[Any, None, Result]:
+    """Yield what ``relay`` makes of each step, and return the steps' result."""
+    while True:
+        try:
+            step = next(steps)
+        except StopIteration as end:
+            return end.value
+        yield relay(step)

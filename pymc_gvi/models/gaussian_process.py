@@ -1,11 +1,11 @@
 """A sparse Gaussian process as a PyMC model."""
 
-import warnings
 from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from pymc.gp.cov import BaseCovariance, ExpQuad, Stationary
 from pymc.pytensorf import rvs_in_graph
 from pytensor.graph import ancestors
 from pytensor.tensor import TensorVariable
-from scipy.cluster.vq import kmeans2
+from scipy.cluster.vq import kmeans2, vq
 
 from pymc_gvi.errors import GVIError, check_count, check_number
 from pymc_gvi.inputs import as_matrix
@@ -126,10 +126,11 @@ def _inducing_points(inducing: Any, data: Training) -> np.ndarray:
     distinct = _distinct(data.rows)
     if len(distinct) <= inducing:
         return distinct
-    with warnings.catch_warnings():
-        # An empty cluster keeps its last centre, which serves as well as any.
-        warnings.filterwarnings("ignore", "One of the clusters is empty")
-        centres, _ = kmeans2(data.standardise(distinct), inducing, minit="++", rng=0)
+    rows = data.standardise(distinct)
+    centres, _ = kmeans2(rows, inducing, iter=1, minit="++", rng=0)
+    for _ in range(9):  # SciPy would warn of an empty cluster, whose last centre serves as well.
+        means = pd.DataFrame(rows).groupby(vq(rows, centres)[0]).mean()
+        centres[means.index] = means
     return data.rows.mean(axis=0) + data.rows.std(axis=0) * centres
 
 

@@ -165,16 +165,29 @@ def hierarchical_regression(
     --------
     pymc_gvi.conjugate.full_bayes : The posterior by quadrature.
     """
+    return hierarchical_model(X, y, sigma2_prior, rho2_prior, features, standardize, slice(None))
+
+
+def hierarchical_model(
+    X: Any,
+    y: Any,
+    sigma2_prior: Any,
+    rho2_prior: Any,
+    features: Any,
+    standardize: bool,
+    typical: Any,
+) -> pm.Model:
+    """The scales and the default priors come from the ``typical`` rows."""
     rows, targets, phi = _prepare(X, y, features)
-    design, response = phi(rows), targets
-    scaling = Scaling.of(design, targets) if standardize else None
+    design, response = phi(rows)[typical], targets[typical]
+    scaling = Scaling.of(design, response) if standardize else None
     if scaling:
-        design, response = scaling.standardised(design, targets)
+        design, response = scaling.standardised(design, response)
     if sigma2_prior is None or rho2_prior is None:
         spectrum = Spectrum.of(design, response)
         defaults = default_priors(spectrum, design, response)
         if rho2_prior is None and not standardize:
-            warn_if_crushed(design, targets, likely_penalty(spectrum, defaults), phi.names)
+            warn_if_crushed(design, targets, likely_penalty(spectrum, defaults), phi.names, 4)
         sigma2_prior = defaults["sigma2"] if sigma2_prior is None else sigma2_prior
         rho2_prior = defaults["rho2"] if rho2_prior is None else rho2_prior
     with _new_model(rows, X, phi, features, scaling) as model:

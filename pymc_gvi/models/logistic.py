@@ -1,5 +1,7 @@
 """Logistic regression as a PyMC model."""
 
+from typing import Any
+
 import numpy as np
 import pymc as pm
 from numpy.typing import ArrayLike
@@ -36,8 +38,15 @@ def logistic_regression(
         row's position in ``model.coords["label"]``, the sorted labels.
     """
     check_number("scale", scale)
+    return logistic_model(X, y, scale, standardize_binary, slice(None))
+
+
+def logistic_model(
+    X: Any, y: Any, scale: float, standardize_binary: bool, typical: Any
+) -> pm.Model:
+    """The centres and scales come from the ``typical`` rows."""
     data = Training.of(X, y, "classification")
-    centres, sds = centres_and_sds(data.rows)
+    centres, sds = centres_and_sds(data.rows[typical])
     if not standardize_binary:
         low, high = data.rows.min(axis=0), data.rows.max(axis=0)
         sds = np.where(((data.rows == low) | (data.rows == high)).all(axis=0), high - low, sds)

@@ -54,7 +54,7 @@ class Scaling:
 
 
 def warn_if_crushed(
-    design: np.ndarray, y: np.ndarray, penalty: float, names: Sequence[str]
+    design: np.ndarray, y: np.ndarray, penalty: float, names: Sequence[str], stacklevel: int = 3
 ) -> None:
     """Compare least squares with ridge regression, which is the fit under a shared prior."""
     (rows, size), is_constant = design.shape, _constant(design)
@@ -76,7 +76,7 @@ def warn_if_crushed(
             f"{free[worst] / norms[worst]:.3g} to about {shrunk[worst] / norms[worst]:.3g}, and "
             "the others make up for it. Pass standardize=True, which puts the prior on "
             "standardised features and reports theta in raw units.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 

@@ -8,16 +8,16 @@ from scipy import special
 
 from pymc_gvi.api.bambi_models import reported_names
 from pymc_gvi.api.storage import record
+from pymc_gvi.api.storage.findings import attributes
 from pymc_gvi.api.storage.groups import pointwise_groups, row_groups, stored_names
 from pymc_gvi.compat import ArviZData, as_bambi_reports, to_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.labels import entry_labels, labelled
-from pymc_gvi.inference.draw.request import Request
 from pymc_gvi.inference.fit import Fit
 
 
-def names_to_store(fit: Fit, request: Request) -> list[str]:
-    graph, var_names = fit.graph, request.var_names
+def names_to_store(fit: Fit) -> list[str]:
+    graph, request, var_names = fit.graph, fit.request, fit.request.var_names
     if fit.problem.partitions:
         if request.log_likelihood:
             raise GVIError(
@@ -32,17 +32,17 @@ def names_to_store(fit: Fit, request: Request) -> list[str]:
     return stored_names(graph, var_names, request.draws * request.chains, per_row)
 
 
-def as_arviz(fit: Fit, request: Request, rng: np.random.Generator) -> ArviZData:
-    graph, draws, chains = fit.graph, fit.draws, request.chains
+def as_arviz(fit: Fit, rng: np.random.Generator) -> ArviZData:
+    graph, draws, request, chains = fit.graph, fit.draws, fit.request, fit.request.chains
     assert draws is not None
     is_kept = np.arange(len(draws.thetas)) % (len(draws.thetas) // chains) < request.draws
     kept = slice(None) if is_kept.all() else is_kept
     thetas = (draws.thetas if draws.calibrated is None else draws.calibrated)[kept]
-    arrays = graph.draws(names_to_store(fit, request), thetas, rng)
+    arrays = graph.draws(names_to_store(fit), thetas, rng)
     if request.include_transformed:
         arrays = {slot.value_name: slot.read(thetas) for slot in graph.layout} | arrays
     posterior = labelled(graph.labels, arrays, chains)
-    posterior.attrs = record.attributes(fit, fit.verdict_on_draws)
+    posterior.attrs = attributes(fit, fit.verdict_on_draws)
     posterior.attrs |= {"resampled": 0, "corrected": 0} | draws.attributes
     if fit.problem.doubts:
         posterior.attrs["chance_wrong"] = json.dumps(_chances_wrong(fit, draws.thetas))

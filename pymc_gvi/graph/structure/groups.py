@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.transforms import log
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.shape import Shape, Shape_i
@@ -16,6 +15,7 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.structure.coupling import MANY, Gradient, probe
+from pymc_gvi.graph.structure.effects import prior_form
 from pymc_gvi.graph.structure.roles import MAX_TERMS, Structure
 from pymc_gvi.numerics.execute.rewrites import split_checks, substitute
 
@@ -126,15 +126,15 @@ def _no_groups(name: str, reason: str) -> GVIError:
 
 def _normal_prior(graph: ModelGraph, slot: Slot) -> tuple[Variable, Variable]:
     """Return the prior's mean, and a lower root for each entry or for each correlated row."""
-    (rv,) = graph.express([graph.free[slot.name].owner.clone().default_output()])
-    op, transform = rv.owner.op, graph.model.rvs_to_transforms[graph.free[slot.name]]
-    is_joint = isinstance(op, pm.MvNormal.rv_type)
-    is_log = isinstance(op, pm.LogNormal.rv_type) and transform is log
-    if not is_log and (transform or not (is_joint or isinstance(op, pm.Normal.rv_type))):
+    op, form = graph.free[slot.name].owner.op, prior_form(graph, slot)
+    normals = tuple(x.rv_type for x in (pm.Normal, pm.LogNormal, pm.MvNormal))
+    if form is None or not isinstance(getattr(op, "core_op", op), normals):
         raise _no_groups(slot.name, "its prior is not a Normal, a LogNormal or an MvNormal")
-    mean, spread = split_checks(op.dist_params(rv.owner))[0]
-    root = pt.linalg.cholesky(spread) if is_joint else spread[..., None, None]
-    shape = (*slot.shape, slot.shape[-1]) if is_joint else (*slot.shape, 1, 1)
+    mean, root = split_checks(graph.express(form[:2]))[0]
+    root, width = (
+        (root, slot.shape[-1]) if root.ndim > len(slot.shape) else (root[..., None, None], 1)
+    )
+    shape = (*slot.shape, width) if width > 1 else (*slot.shape, 1, 1)
     return mean + np.zeros(slot.shape), pt.specify_shape(root + np.zeros(shape), shape)
 
 

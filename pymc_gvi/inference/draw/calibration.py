@@ -1,7 +1,6 @@
 """Give draws the sandwich spread, and record that this was done."""
 
 import json
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +12,14 @@ from pymc_gvi.inputs import as_pandas
 from pymc_gvi.verdict import Finding
 
 
-def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
+def clusters_of(fit: Fit) -> sandwich.Clusters | None:
     """Check the argument ``calibrate``, and return the cluster of each row if it has labels."""
-    calibrate = as_pandas(calibrate)
+    calibrate = as_pandas(fit.request.calibrate)
+    if isinstance(calibrate, dict) and not calibrate:
+        raise GVIError(
+            "This fit was calibrated by clusters, whose labels its format did not save. Pass them "
+            "again as calibrate=, or pass calibrate=False."
+        )
     if isinstance(calibrate, str) or not (np.ndim(calibrate) or isinstance(calibrate, bool | dict)):
         raise GVIError(f"calibrate must be True, False or a label for each row, got {calibrate!r}.")
     names = list(fit.graph.observations)
@@ -26,12 +30,11 @@ def clusters_of(fit: Fit, calibrate: Any) -> sandwich.Clusters | None:
 
 
 @untimed()
-def calibrate(fit: Fit, rng: np.random.Generator, by: Any) -> Fit:
-    """Map the fit's draws. ``by`` is the argument ``calibrate``."""
+def calibrate(fit: Fit, rng: np.random.Generator) -> Fit:
     assert fit.draws is not None
     if fit.verdict.is_broken:
         return fit
-    draws, thetas, clusters = fit.draws, fit.draws.thetas, clusters_of(fit, by)
+    draws, thetas, clusters = fit.draws, fit.draws.thetas, clusters_of(fit)
     found = sandwich.estimate(fit, thetas, clusters)
     labels, unit = list(map(fit.graph.label_at, found.columns)), "cluster" if clusters else "row"
     attributes = {

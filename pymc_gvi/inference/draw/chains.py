@@ -28,10 +28,8 @@ Region = Callable[[np.ndarray], np.ndarray]
 
 def obstacle(fit: Fit) -> str | None:
     """Say why chains are not run on this fit unasked, if that is so."""
-    if fit.problem.blocks:
-        return "there is no posterior to compare with under this divergence"
-    if fit.problem.structure.is_network:
-        return "a network's weights have too many modes"
+    if reason := fit.problem.why_unchecked:
+        return reason
     if any(x.is_remote for x in fit.target.data.values()) or 10 * DRAWS * fit.target.cost > BUDGET:
         return "the model or its data are too large for chains"
     return None
@@ -68,14 +66,14 @@ class ShortChains:
         self.length, self._gradient_cost = -(-draws // self.count), overhead + self.count * cost
         # A sample of the rows settles nearly every draw, for a small part of the work.
         self._plateau_tests = [(fit.target, 0.5)]
-        if fit.problem.redescends and (few := fit.target.thinned(100, rng)).is_sampled:
+        if (few := fit.target.thinned(100, rng)).is_sampled:
             self._plateau_tests.insert(0, (few, 0.3))
         self.frame = frame = frame_for(fit)
         start = frame.start(self.count, rng)
         self.chains = Chains(frame.potential, frame.force, *start, rng, self._is_allowed)
         self._centre = np.median(self.chains.state.draws, axis=0)
         self._record: list[dict[str, np.ndarray]] = []
-        self._stride, self._may_compile = 1, fit.problem.backend != "numpy" and bool(frame.force)
+        self._stride, self._may_compile = 1, fit.request.backend != "numpy" and bool(frame.force)
         #: A draw at which a chain has left for a far higher mode, if one has.
         self.escape: np.ndarray | None = None
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.

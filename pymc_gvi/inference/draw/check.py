@@ -1,14 +1,11 @@
-"""Measure q's error with short chains."""
+"""Put into words what short chains show of q, and of themselves."""
 
 import numpy as np
 
-from pymc_gvi.errors import quoted
-from pymc_gvi.inference.draw import importance
 from pymc_gvi.inference.draw.accuracy import Error, errors_against
-from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
-from pymc_gvi.inference.fit import Fit, Steps
+from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains
+from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.rivals import OF_THE_SEARCH, collapses, rivals
-from pymc_gvi.inference.refine.polish import polish
 from pymc_gvi.verdict import Finding
 
 SKETCH = Finding(
@@ -18,41 +15,15 @@ SKETCH = Finding(
 )
 
 
-def check(fit: Fit, rng: np.random.Generator) -> Steps:
-    if fit.verdict.is_right or fit.verdict.is_broken:
-        return fit
-    if reason := obstacle(fit):
-        return fit.judged(checked=f"none: {reason}")
-    short = ShortChains(fit, DRAWS, 1, rng)
-    yield from short.run()
-    return measured(fit, short, rng)
+def measured(fit: Fit, short: ShortChains, errors: list[Error] | None) -> Fit:
+    """Replace what was guessed of q by its errors, if they were measured.
 
-
-def check_family(fit: Fit, rng: np.random.Generator) -> Steps:
-    """Fit the same family under KL, whose error shows whether the family suits the model."""
-    if fit.verdict.warnings:
-        return fit
-    twin = fit.but(problem=fit.problem.with_kl_blocks())
-    for step in polish(twin, rng):
-        twin = step or twin
-        yield None
-    twin, faults = twin.but(problem=twin.problem.without_blocks()), []
-    if not importance.compare(twin, rng).is_right:
-        short = ShortChains(twin, DRAWS, 1, rng)
-        yield from short.run()
-        if large := [x for x in _errors(twin, short, rng) if x.is_large]:
-            faults = [_off(fit, large)]
-    checked = f"{fit.verdict.checked}; the family was checked by its fit under KL"
-    return fit.judged(checked=checked).finding(faults)
-
-
-def measured(fit: Fit, short: ShortChains, rng: np.random.Generator) -> Fit:
-    """Replace what was guessed of q by its errors. It passes only if those are surely small."""
-    errors = [] if fit.is_sketch else _errors(fit, short, rng)
-    if fit.is_sketch:
+    It passes only if those are surely small.
+    """
+    if errors is None:
         faults = [SKETCH]
     elif large := [x for x in errors if x.is_large]:
-        faults = [_off(fit, large)]
+        faults = [poor_family(fit, large)]
     elif short.error > LIMIT:
         faults = [unmixed(fit, short)]
     else:
@@ -79,11 +50,6 @@ def unmixed(fit: Fit, short: ShortChains) -> Finding:
     share = short.diverging if short.has_draws else 0.0
     diverged = f", and {share:.0%} of their transitions diverged" * (share > 0.01)
     remedy = "Try tighter priors, the other parameterisation (centred or not), or pm.sample."
-    structure = fit.problem.structure
-    if fit.problem.redescends and (
-        noises := sorted({*structure.scales} - {*structure.group_scales})
-    ):
-        remedy += f" If the loss has drawn {quoted(noises)} to zero, use an InverseGamma prior."
     return Finding(
         "not_mixed",
         f"The chains that check the fit did not mix: {name!r} is still uncertain by about "
@@ -95,7 +61,7 @@ def unmixed(fit: Fit, short: ShortChains) -> Finding:
     )
 
 
-def _errors(fit: Fit, short: ShortChains, rng: np.random.Generator) -> list[Error]:
+def errors_of(fit: Fit, short: ShortChains, rng: np.random.Generator) -> list[Error]:
     if not short.has_draws:
         return []
     return errors_against(
@@ -113,7 +79,7 @@ def _undecided(error: Error) -> Finding:
     )
 
 
-def _off(fit: Fit, errors: list[Error]) -> Finding:
+def poor_family(fit: Fit, errors: list[Error]) -> Finding:
     """Word one error for each of up to three variables, a mean's or an sd's if there is one."""
     family = fit.problem.family.name
     worst: dict[str, str] = {}

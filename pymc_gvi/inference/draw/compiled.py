@@ -4,7 +4,6 @@ A path only proposes, and NumPy decides in double precision whether to accept. S
 work in single precision, and no fault in it can change what the chains converge to.
 """
 
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -66,9 +65,8 @@ class _Path:
             force = jax.vmap(jax.grad(lambda point: potential(point, *evidence)[0]))
             return travel(jax.lax.fori_loop, self._frame.through(force), *arguments)
 
-        # In single precision, JAX warns of every constant that asks for double.
-        with jax.enable_x64(self._is_double), warnings.catch_warnings(action="ignore"):
-            potential = as_jax(inputs, [energy])
+        with jax.enable_x64(self._is_double):
+            potential = as_jax(inputs, [energy], self._is_double)
             lowered = jax.jit(path).lower(*self._halves(*example)[0])
             self._program = lowered.compile({"xla_backend_optimization_level": 1})
 

@@ -8,15 +8,17 @@ import numpy as np
 from scipy import special
 
 from pymc_gvi.compat import smooth_weights
-from pymc_gvi.inference.draw import importance
+from pymc_gvi.errors import GVIError
+from pymc_gvi.inference.draw import importance, sandwich
 from pymc_gvi.inference.draw.bridge import log_mass
+from pymc_gvi.inference.draw.calibration import clusters_of
 from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
-from pymc_gvi.inference.draw.check import measured, unmixed
+from pymc_gvi.inference.draw.check import errors_of, measured, unmixed
 from pymc_gvi.inference.draw.mixing import end_to_end, nested_rhat
 from pymc_gvi.inference.draw.necks import unreached
-from pymc_gvi.inference.draw.request import Request
 from pymc_gvi.inference.fit import Draws, Fit, Steps
 from pymc_gvi.inference.locate.modes import restarted
+from pymc_gvi.inference.request import Request
 from pymc_gvi.inference.runtime import stops, untimed, why_stopped
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding
@@ -27,27 +29,53 @@ ROUGH_TRANSITIONS = 4
 MOST_MEASURED = 2000
 
 
-def corrects_unasked(fit: Fit) -> bool:
-    """Say whether ``correct="auto"`` runs chains on this fit, if q should need them."""
-    return fit.problem.is_automatic and not obstacle(fit)
+def check_request(fit: Fit) -> None:
+    """Refuse draws that cannot be had."""
+    request = fit.request
+    if request.calibrate is not False:
+        clusters_of(fit)
+    if (request.resample or request.correct is True) and fit.problem.blocks:
+        raise GVIError(
+            f"{'resample' if request.resample else 'correct'}=True targets the Gibbs posterior, "
+            "which is the answer under KL only. Leave it out, or use divergence=KL()."
+        )
 
 
-def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
-    """Give the fit draws from chains, and q's error as they measure it."""
-    is_wanted = corrects_unasked(fit) and (fit.modes or not fit.verdict.is_right)
-    if (
-        fit.verdict.is_broken
-        or not fit.problem.family.size
-        or not (is_wanted or request.correct is True)
-    ):
-        return fit
+def chains_follow(fit: Fit) -> bool:
+    """Say whether chains will make the draws, if q should need them."""
+    request = fit.request
+    may_run = request.correct and request.is_automatic and not request.resample
+    return request.correct is True or bool(may_run and not obstacle(fit))
+
+
+def draw(fit: Fit, rng: np.random.Generator) -> Steps:
+    """Give the fit its draws, and q's error if chains measure that."""
+    if fit.request.resample:
+        return _resampled(fit, rng)
+    is_needed = fit.request.correct is True or fit.modes or not fit.verdict.is_right
+    if is_needed and chains_follow(fit) and fit.problem.family.size and not fit.verdict.is_broken:
+        return (yield from _corrected(fit, rng))
+    return fit.but(draws=Draws(_own_draws(fit, rng)))
+
+
+def _length(request: Request) -> int:
+    """Return the draws that each chain makes. The sandwich needs many, however few are wanted."""
+    return max(
+        request.draws, (request.calibrate is not False) * -(-sandwich.DRAWS // request.chains)
+    )
+
+
+def _corrected(fit: Fit, rng: np.random.Generator) -> Steps:
+    request = fit.request
     runs: list[ShortChains] = []
     try:
-        runs.append(ShortChains(fit, count := request.length * request.chains, request.chains, rng))
+        runs.append(
+            ShortChains(fit, count := _length(request) * request.chains, request.chains, rng)
+        )
         yield from runs[0].warm_up()
         if fit.is_sketch and not fit.modes and (thetas := runs[0].without_steps(count)) is not None:
             draws = Draws(fit.target.complete(thetas, rng), {}, {"corrected": 1})
-            return measured(fit, runs[0], rng).but(draws=draws)
+            return measured(fit, runs[0], None).but(draws=draws)
         fit = yield from explore(fit, runs, count, request.chains, rng)
         shares = special.softmax([log_mass(x)[0] for x in runs]) if runs[1:] else np.ones(1)
     except stops() as stop:
@@ -62,17 +90,18 @@ def correct(fit: Fit, rng: np.random.Generator, request: Request) -> Steps:
         faults += [x for x in fit.verdict.findings if x.kind == "modes"]
         if not fit.verdict.is_right:
             fit = fit.judged(checked=f"none: the chains were {cause}")
-        return _with_draws(fit, runs, shares, faults, request, rng)
+        return _with_draws(fit, runs, shares, faults, rng)
     with untimed():
         # Measuring so large a q would take a good part of the time, and no draw comes from it.
-        if fit.problem.family.size > MOST_MEASURED and not fit.verdict.is_right:
-            fit = fit.but(is_sketch=True)
-        fit = measured(fit, runs[0], rng)
+        is_large = fit.problem.family.size > MOST_MEASURED and not fit.verdict.is_right
+        fit = measured(
+            fit, runs[0], None if fit.is_sketch or is_large else errors_of(fit, runs[0], rng)
+        )
         weighty = [x for x, share in zip(runs, shares, strict=True) if share > 0.01]
         faults = [unmixed(fit, x) for x in weighty if x.error > LIMIT][:1]
         faults = faults or [*unreached(fit, runs[0])]
         faults += [_shared(fit, shares)] if weighty[1:] else []
-        return _with_draws(fit, runs, shares, faults, request, rng)
+        return _with_draws(fit, runs, shares, faults, rng)
 
 
 def _with_draws(
@@ -80,12 +109,11 @@ def _with_draws(
     runs: list[ShortChains],
     shares: np.ndarray,
     faults: list[Finding],
-    request: Request,
     rng: np.random.Generator,
 ) -> Fit:
     if not runs or not all(x.has_draws for x in runs):
-        return fit.but(draws=Draws(own_draws(fit, rng, request), findings=tuple(faults)))
-    arrays = _mixed(runs, shares, request, rng)
+        return fit.but(draws=Draws(_own_draws(fit, rng), findings=tuple(faults)))
+    arrays = _mixed(runs, shares, fit.request, rng)
     attributes = {
         "corrected": 1,
         "short_chains": sum(x.count for x in runs),
@@ -132,8 +160,8 @@ def explore(
 
 
 @untimed()
-def resample(fit: Fit, rng: np.random.Generator, request: Request) -> Fit:
-    count = request.length * request.chains
+def _resampled(fit: Fit, rng: np.random.Generator) -> Fit:
+    count = _length(fit.request) * fit.request.chains
     shape = max(8 * count, DRAWS), len(fit.problem.family.noise.order)
     thetas, log_ratios = importance.log_ratios(fit, rng.standard_normal(shape))
     thetas, log_ratios = thetas[np.isfinite(log_ratios)], log_ratios[np.isfinite(log_ratios)]
@@ -148,7 +176,7 @@ def resample(fit: Fit, rng: np.random.Generator, request: Request) -> Fit:
                 "Use correct=True instead.",
                 size=float(pareto_k),
             )
-            return fit.but(draws=Draws(own_draws(fit, rng, request), findings=(refusal,)))
+            return fit.but(draws=Draws(_own_draws(fit, rng), findings=(refusal,)))
         # Systematic resampling repeats a draw no more often than its weight demands.
         edges = np.cumsum(np.exp(log_weights))
         chosen = rng.permutation(
@@ -157,8 +185,9 @@ def resample(fit: Fit, rng: np.random.Generator, request: Request) -> Fit:
     return fit.but(draws=Draws(fit.target.complete(thetas[chosen], rng), {}, {"resampled": 1}))
 
 
-def own_draws(fit: Fit, rng: np.random.Generator, request: Request) -> np.ndarray:
-    return fit.target.complete(fit.sample(request.length * request.chains, rng), rng)
+@untimed()
+def _own_draws(fit: Fit, rng: np.random.Generator) -> np.ndarray:
+    return fit.target.complete(fit.sample(_length(fit.request) * fit.request.chains, rng), rng)
 
 
 def _owners(modes: tuple[Gaussian, ...], thetas: np.ndarray) -> np.ndarray:
@@ -175,15 +204,15 @@ def _mixed(
     runs: list[ShortChains], shares: np.ndarray, request: Request, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Return the draws and their statistics, one long chain after the other."""
-    each = -(-request.length * request.chains // min(x.count for x in runs))
+    each = -(-_length(request) * request.chains // min(x.count for x in runs))
     modes = np.searchsorted(
-        shares.cumsum()[:-1], (np.arange(request.length) + 0.5) / request.length
+        shares.cumsum()[:-1], (np.arange(_length(request)) + 0.5) / _length(request)
     )
     modes = rng.permuted(np.tile(modes, (request.chains, 1)), axis=1)
     arrays: dict[str, np.ndarray] = {}
     for name in ("draws", *STATS):
         for i, short in enumerate(runs):
-            x = end_to_end(short.kept(name, each), request.chains)[:, : request.length]
+            x = end_to_end(short.kept(name, each), request.chains)[:, : _length(request)]
             if i:
                 x = np.where(
                     (modes == i).reshape(*modes.shape, *[1] * (x.ndim - 2)), x, arrays[name]

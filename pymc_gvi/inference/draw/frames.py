@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gvi.families.sparse_density import BoundSparse
-from pymc_gvi.graph.structure.spreads import Spread, find_spreads
+from pymc_gvi.graph.structure.effects import Effect, find_effects
 from pymc_gvi.inference.draw.noncentring import Noncentring
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
@@ -54,16 +54,16 @@ class ModelFrame(Frame):
 
     map: Noncentring
 
-    def __init__(self, fit: Fit, spreads: list[Spread]) -> None:
+    def __init__(self, fit: Fit, effects: list[Effect]) -> None:
         self._fit, self._size, self.log_volume = fit, fit.problem.family.size, 0.0
         is_smooth = not fit.problem.without_gradient
-        layout, effects = fit.graph.layout, {x.slot for x in spreads}
-        others = [x for x in layout.continuous if x not in effects]
+        layout, slots = fit.graph.layout, {x.slot for x in effects}
+        others = [x for x in layout.continuous if x not in slots]
         plain = [x for x in others if x.name not in fit.problem.structure.scales]
         is_small = self._size <= MAX_DENSE
         bounded = [x for x in others if x.name != x.value_name and is_small and is_smooth]
         self.map = Noncentring(
-            fit.target, layout, spreads, bounded, plain if is_small else None, is_smooth
+            fit.target, layout, effects, bounded, plain if is_small else None, is_smooth
         )
         self.potential, self.force = self.map.potential, self.map.force if is_smooth else None
         self._base: Gaussian | None = None
@@ -130,14 +130,14 @@ class ModelFrame(Frame):
 def frame_for(fit: Fit) -> Frame:
     """Take q's own map for a series or a centred field, unless that is short and made of walks."""
     problem, family = fit.problem, fit.problem.family
-    spreads = [] if problem.without_gradient else list(find_spreads(fit.graph, problem.structure))
+    effects = [] if problem.without_gradient else list(find_effects(fit.graph, problem.structure))
     losses = {name: x for x in fit.target.groups if x.rest for name in x.groups.names}
-    spreads = [
+    effects = [
         x.widened(losses[x.slot.name].slack_of(x.slot)) if x.slot.name in losses else x
-        for x in spreads
+        for x in effects
     ]
     if isinstance(family, BoundSparse):
-        walks = [x.slot.name for x in spreads if x.waves is not None]
+        walks = [x.slot.name for x in effects if x.waves is not None]
         # Beside those, a series whose prior is fixed has no funnel to straighten.
         layout, involves = fit.graph.layout, problem.structure.involves
         fixed = [x.name for x in layout.continuous if walks and not involves[x.name]]
@@ -148,4 +148,4 @@ def frame_for(fit: Fit) -> Frame:
         is_plain = not problem.structure.centred_scales and (family.before < 0).all()
         if not (is_short or (is_field and is_plain)):
             return Frame(fit)
-    return ModelFrame(fit, spreads)
+    return ModelFrame(fit, effects)

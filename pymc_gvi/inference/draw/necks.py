@@ -51,7 +51,7 @@ def _missing_share(fit: Fit, family: BoundSparse, hypers: np.ndarray, i: int) ->
     start[i], depths = edge, DEPTHS * own.std()
     steps = np.outer(-np.diff(depths), np.eye(len(start))[i])
     # Each search begins at the last one's mode.
-    search, values = HyperSearch(family, fit), []
+    search, values = HyperSearch(family, fit.params), []
     for gap in (start - fit.params["mean"][: len(start)], *steps):
         values.append((search := search.moved(fit.target, gap)).value)
     grid = np.linspace(0, depths[-1], 200)

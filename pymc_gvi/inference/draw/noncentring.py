@@ -15,7 +15,7 @@ from pytensor.graph import Variable
 from pytensor.link.c.type import Generic
 
 from pymc_gvi.graph.layout import Layout, Slot
-from pymc_gvi.graph.structure.spreads import Spread
+from pymc_gvi.graph.structure.effects import Effect
 from pymc_gvi.inference.draw.tails import bent, fitted_bend, no_bend, unbent
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.numerics.execute.callback import Callback
@@ -42,19 +42,19 @@ class Noncentring:
         self,
         target: Target,
         layout: Layout,
-        spreads: Sequence[Spread],
+        effects: Sequence[Effect],
         bounded: Sequence[Slot] = (),
         plain: Sequence[Slot] | None = None,
         has_gradient: bool = True,
     ) -> None:
-        self._target, self._layout, self._spreads = target, layout, spreads
+        self._target, self._layout, self._effects = target, layout, effects
         self._has_gradient, self._version = has_gradient, 0
         self._bounded, self._plain = bounded, plain
         #: For each effect: the data's precision, whether the noise sets that, their estimate, and
         #: its slopes in what it follows. Then each bend.
         self.evidence: list[np.ndarray] = []
-        for i, x in enumerate(spreads):
-            followed = () if plain is None else [*plain, *(y.slot for y in spreads[:i])]
+        for i, x in enumerate(effects):
+            followed = () if plain is None else [*plain, *(y.slot for y in effects[:i])]
             self.evidence.append(np.zeros((3 + sum(y.size for y in followed), *x.slot.shape)))
         self.evidence += [no_bend(x.shape) for x in self._bounded]
         self._symbols = [pt.tensor(shape=x.shape, dtype="float64") for x in self.evidence]
@@ -86,21 +86,21 @@ class Noncentring:
 
     def guess(self, thetas: np.ndarray) -> None:
         """Credit the data with all the precision of these draws, so that no first nudge is wild."""
-        parts = self._backward(thetas, *self.evidence)[1:] if self._spreads else []
+        parts = self._backward(thetas, *self.evidence)[1:] if self._effects else []
         for i, (c, s, w) in enumerate(zip(parts[::6], parts[1::6], parts[2::6], strict=True)):
             seen = c + s * w
             self.evidence[i][[0, 2]] = 1 / (seen.var(axis=0) + 1e-30), seen.mean(axis=0)
 
     def learn(self, thetas: np.ndarray, rng: np.random.Generator) -> None:
         """Measure the evidence at these draws, by how the gradient answers to random nudges."""
-        for i, slot in enumerate(self._bounded, len(self._spreads)):
+        for i, slot in enumerate(self._bounded, len(self._effects)):
             self.evidence[i] = fitted_bend(slot.read(thetas))
         # An effect is the data of those that it depends on, so the last comes first.
-        for i, spread in reversed(list(enumerate(self._spreads))):
+        for i, effect in reversed(list(enumerate(self._effects))):
             self._version += 1
             points, *parts = self._backward(thetas, *self.evidence)
             c, s, w, sd, noise, followed = (x.reshape(len(x), -1) for x in parts[6 * i : 6 * i + 6])
-            columns, nudges = spread.slot.columns, np.zeros_like(points)
+            columns, nudges = effect.slot.columns, np.zeros_like(points)
             # A coordinate's sd given the others is the inverse of its gradient's.
             steepness = np.fmax(np.nanmedian(abs(self.force(points[:64])[:, columns]), axis=0), 1)
             nudges[:, columns] = rng.choice([-0.3, 0.3], w.shape) / steepness
@@ -147,21 +147,23 @@ class Noncentring:
         parts: list[Variable] = []
         results = dict(given)
         values = given if back else results
-        for slot, bend in zip(self._bounded, self._symbols[len(self._spreads) :], strict=True):
+        for slot, bend in zip(self._bounded, self._symbols[len(self._effects) :], strict=True):
             x = given[slot.input]
             results[slot.input], log_stretch = (unbent(x, bend), 0) if back else bent(x, bend)
             log_volume += log_stretch
         followed = [values[x.input].ravel() for x in self._plain or ()]
-        for spread, evidence in zip(self._spreads, self._symbols, strict=False):
-            x, waves, estimate = given[spread.slot.input], spread.waves, evidence[2]
+        for effect, evidence in zip(self._effects, self._symbols, strict=False):
+            x, waves, estimate = given[effect.slot.input], effect.waves, evidence[2]
             others = pt.concatenate(followed) if followed else pt.constant(np.zeros(0))
             if followed:
-                estimate += (others @ evidence[3:].reshape((-1, spread.slot.size))).reshape(
-                    spread.slot.shape
+                estimate += (others @ evidence[3:].reshape((-1, effect.slot.size))).reshape(
+                    effect.slot.shape
                 )
             x = x @ waves.T if back and waves is not None else x
-            x, log_stretch, (c, s, w, *rest) = _effect(spread, values, evidence, estimate, x, back)
-            results[spread.slot.input] = x if back or waves is None else x @ waves
+            x, log_stretch, (c, s, w, *rest) = _mapped_effect(
+                effect, values, evidence, estimate, x, back
+            )
+            results[effect.slot.input] = x if back or waves is None else x @ waves
             log_volume, parts = (
                 log_volume + log_stretch,
                 [*parts, c + 0 * w, s + 0 * w, w, *rest, others],
@@ -170,8 +172,8 @@ class Noncentring:
         return self._layout.joined(results), log_volume, parts
 
 
-def _effect(
-    spread: Spread,
+def _mapped_effect(
+    effect: Effect,
     values: dict[Variable, Variable],
     evidence: Variable,
     estimate: Variable,
@@ -179,23 +181,23 @@ def _effect(
     back: bool,
 ) -> tuple[Variable, Variable, list[Variable]]:
     """Map one effect, a term of each group at a time. Also return its c, s, w, sd and noise."""
-    graphs = [spread.mean, spread.root, spread.offset, spread.factor, spread.noise]
+    graphs = [effect.mean, effect.root, effect.offset, effect.factor, effect.noise]
     mean, root, offset, factor, noise = substitute(graphs, values)
     results, parts, log_stretch = [], [], pt.constant(0.0)  # type: ignore[var-annotated]
     precisions = evidence[0] * pt.switch(evidence[1].max() > 0, 1 / noise**2, 1.0)
-    for k in range(spread.terms):
+    for k in range(effect.terms):
         centre, scale, own, precision, place = mean, root, x, precisions, estimate
-        if spread.terms > 1:
-            centre = (mean * np.ones(spread.terms))[..., k]
+        if effect.terms > 1:
+            centre = (mean * np.ones(effect.terms))[..., k]
             centre += sum(root[..., k, j] * part[2] for j, part in enumerate(parts))
             scale = root[..., k, k]
-            own, precision, place = (pt.take(y, k, spread.axis) for y in (own, precision, place))
+            own, precision, place = (pt.take(y, k, effect.axis) for y in (own, precision, place))
         c, s = offset + factor * centre, factor * scale
         pull = precision * s
         sd = 1 / pt.sqrt(1 + pull * s)
         shift = sd * pull * (place - c)
-        if spread.unit is not None:
-            centre, scale = 0, substitute([spread.unit[..., k]], values)[0]
+        if effect.unit is not None:
+            centre, scale = 0, substitute([effect.unit[..., k]], values)[0]
         w = (own - centre) / scale if back else sd * (shift + own)
         results.append(w / sd - shift if back else centre + scale * w)
         parts.append([c, s, w, sd])
@@ -203,11 +205,11 @@ def _effect(
         # Effects that are rounded to their mean would seem to be at a far higher mode.
         is_rounded = (sd * scale < RESOLUTION * abs(results[-1])).any()
         log_stretch += disconnected_grad(pt.switch(is_rounded, -np.inf, 0.0))
-    if spread.terms == 1:
+    if effect.terms == 1:
         return results[0], log_stretch, [*parts[0], noise]
     like = pt.zeros_like(results[0])
-    stacked = [pt.stack([y + like for y in each], spread.axis) for each in zip(*parts, strict=True)]
-    return pt.stack(results, spread.axis), log_stretch, [*stacked, noise]
+    stacked = [pt.stack([y + like for y in each], effect.axis) for each in zip(*parts, strict=True)]
+    return pt.stack(results, effect.axis), log_stretch, [*stacked, noise]
 
 
 def _line(followed: np.ndarray, estimates: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -79,10 +79,12 @@ class Sandwich:
 def obstacle(fit: Fit, clusters: Clusters | None = None) -> str | None:
     """Say why the sandwich cannot hold for this fit, if that is so."""
     problem = fit.problem
-    if problem.blocks or problem.temperature != 1:
+    if reason := problem.why_unchecked:
+        return reason
+    if fit.target.temperature != 1:
         return "another divergence than KL() sets the spread on purpose"
-    if problem.structure.is_network or problem.states.size:
-        return "the posterior of a network or of discrete variables is far from a Gaussian"
+    if fit.target.states.size:
+        return "the posterior of discrete variables is far from a Gaussian"
     if problem.partitions:
         return "the rows of a partitioned model are not in memory"
     if clusters and problem.without_gradient:

@@ -37,34 +37,24 @@ NEIGHBOURS = 4
 MOST_DISCOUNTED = 300
 
 
-def postpone(fit: Fit, rng: np.random.Generator) -> Fit:
-    return fit.but(awaits_doubt=True)
-
-
 @untimed()
-def doubt_draws(fit: Fit, rng: np.random.Generator) -> Fit:
-    return (
-        doubt(fit, rng) if fit.awaits_doubt and not fit.verdict_on_draws.about("fit", "q") else fit
-    )
-
-
-def doubt(fit: Fit, rng: np.random.Generator) -> Fit:
-    if fit.verdict.about("fit") or fit.problem.partitions:
+def check_likelihood(fit: Fit, rng: np.random.Generator) -> Fit:
+    """Nothing is looked for in a fit that has failed, or whose chains have."""
+    has_chains = fit.draws and fit.draws.stats
+    faults = fit.verdict_on_draws.about("fit", "q") if has_chains else fit.verdict.about("fit")
+    if faults or fit.problem.partitions:
         return fit
     own = np.random.default_rng(0)
     return fit.finding([*_spread(fit, own), *_company(fit, own)])
 
 
-def is_in_time(fit: Fit) -> bool:
-    """Say whether some rows have a time coordinate."""
-    return any(times_of(fit.graph, name) is not None for name in fit.graph.observations)
-
-
 def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
     pattern = fit.problem.family.noise
-    is_automatic = all(fit.data[name].loss.weight == "auto" for name in fit.graph.observations)
-    if not (is_automatic or is_in_time(fit)) or sandwich.obstacle(fit):
+    names = fit.graph.observations
+    is_automatic = names and all(fit.data[name].loss.weight == "auto" for name in names)
+    is_in_time = any(times_of(fit.graph, name) is not None for name in names)
+    if not (is_automatic or is_in_time) or sandwich.obstacle(fit):
         return
     if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
         return

@@ -16,9 +16,9 @@ def too_sure(fit: Fit) -> Iterator[Finding]:
     Under q it is about q's variance over that posterior's, wherever q has moved to.
     """
     problem, pattern = fit.problem, fit.problem.family.noise
-    columns = np.concatenate([np.arange(0), *(x.index for x in problem.blocks)])
-    columns = np.arange(problem.family.size) if problem.temperature < 1 else columns
-    if not columns.size or problem.without_gradient or problem.structure.is_network:
+    columns = np.concatenate([np.arange(0), *(x.index for x in fit.objective.blocks)])
+    columns = np.arange(problem.family.size) if fit.target.temperature < 1 else columns
+    if not columns.size or problem.has_one_start:
         return
     count = int(np.clip(1e8 // fit.cost, 64, 2048))
     thetas = fit.draw(pattern.noise(np.random.default_rng(0), max(pattern.min_draws, count)))

@@ -9,12 +9,14 @@ from scipy import stats
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference.draw import check, importance
 from pymc_gvi.inference.draw.accuracy import MAX_ERROR
+from pymc_gvi.inference.draw.chains import obstacle
 from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.judge import by_chains
 from pymc_gvi.inference.judge.sureness import too_sure
-from pymc_gvi.inference.locate.gaussian_fitter import finish
 from pymc_gvi.inference.locate.rivals import other_modes, rivals
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.refine import train
+from pymc_gvi.inference.runtime import finish
 from pymc_gvi.inference.shifts import next_shift
 from pymc_gvi.losses.log import LogLoss
 from pymc_gvi.verdict import Finding, Verdict
@@ -39,7 +41,7 @@ def judge_unfinished(fit: Fit, rng: np.random.Generator, reason: Finding) -> Fit
     pattern = fit.problem.family.noise
     if not next_shift(fit, pattern.noise(rng, max(pattern.min_draws, 256))).max(initial=0) < NEAR:
         return fit.but(verdict=Verdict((reason,)))
-    return finish(check.check(judge(fit.but(is_optimal=True, error=np.zeros(0)), rng), rng))
+    return finish(by_chains.check(judge(fit.but(is_optimal=True, error=np.zeros(0)), rng), rng))
 
 
 def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
@@ -68,7 +70,7 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
         message = f"{block.divergence!r} on {quoted(block.names)} {caution}"
         faults.append(Finding("bounded_divergence", message, variable=block.names[0]))
     spills = () if finite.all() else tuple(_support(fit, thetas, finite))
-    reason = check.obstacle(fit) or "importance sampling could not tell, and no chains were run"
+    reason = obstacle(fit) or "importance sampling could not tell, and no chains were run"
     return Verdict(
         tuple(faults) if found.is_right else (*faults, *_solver(fit), *spills),
         found.pareto_k,

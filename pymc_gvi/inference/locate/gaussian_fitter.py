@@ -1,88 +1,45 @@
 """Take one start to its optimum: a Gaussian under KL, on few draws."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from pymc_gvi.graph.term import SLOW_OP
+from pymc_gvi.inference.locate.fitter import (
+    AT_REST,
+    FEW_STEPS,
+    MAX_STEPS,
+    Descent,
+    Fitter,
+    Optimum,
+    Step,
+)
+from pymc_gvi.inference.locate.starts import first_point, held_scales
 from pymc_gvi.inference.objective.fence import Fence
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.numerics.solvers.centring import Centring
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
-from pymc_gvi.numerics.solvers.newton import Iterate, newton
+from pymc_gvi.numerics.solvers.newton import newton
 
 #: The natural gradient, in standard errors, at which Newton's method stops. A Gaussian creeps
 #: along a hierarchy's valleys and is far from the final fit anyway, so there it stops sooner.
 TOLERANCE, HIERARCHY_TOLERANCE = 0.05, 0.3
-#: The most steps from one start, and the steps after which weights and centring are renewed.
-MAX_STEPS, STEPS_PER_ROUND = 80, 6
-#: The steps that are spent on what is only a start for more.
-FEW_STEPS = 20
+#: The steps after which weights and centring are renewed.
+STEPS_PER_ROUND = 6
 #: A robust loss's power is raised by about this much at a time, in at most this many stages.
 POWER_STEP, MAX_POWER_STAGES = 0.3, 4
-#: A fit that moves by fewer sds than this is at rest. Until then its loss is anchored anew, at most
-#: this many times.
-AT_REST, MAX_ANCHORS = 0.3, 12
 #: The log ratio within which an automatic weight has settled.
 WEIGHT_TOLERANCE = 0.02
+#: The widths that are tried for the first guess.
+FIRST_SDS = (0.5, 0.02, 1e-3, 1e-6)
 #: Elements computed per step, above which a step is too dear to spend on a precaution.
 DEAR_STEP = 2e7
 
 
-@dataclass(frozen=True)
-class Optimum:
-    """Where one start ended, with the weights that it ended under."""
-
-    target: Target
-    q: Gaussian
-    value: float
-    settled: bool
-
-    def distance(self, q: Gaussian) -> np.ndarray:
-        """Return how far each mean lies from that of ``q``, in the wider of their two sds."""
-        return np.abs(q.mean - self.q.mean) / np.maximum(q.sd, self.q.sd)
-
-
-NewtonSteps = Generator[tuple[Target, Iterate], None, Optimum]
-Result = TypeVar("Result")
-
-
-def finish(steps: Generator[Any, None, Result], tick: Callable[[], None] = lambda: None) -> Result:
-    """Take all the steps, with a call of ``tick`` after each, and return their result."""
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
-        tick()
-
-
-class Fitter(Protocol):
-    """What takes a start to an optimum, by Newton's method on a Gaussian or by Laplace's."""
-
-    problem: Problem
-
-    def draws(self, q: Gaussian) -> np.ndarray: ...
-
-    def value(self, target: Target, q: Gaussian) -> float:
-        """Return minus the log evidence, as nearly as ``q`` gives it."""
-
-    def settle(
-        self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS
-    ) -> Generator[Any, None, Optimum]: ...
-
-    def anchored(
-        self, target: Target, q: Gaussian, known: Sequence[Optimum] = ()
-    ) -> Generator[Any, None, Optimum]: ...
-
-    def fence(self, target: Target, q: Gaussian, normal: np.ndarray) -> Fence | None: ...
-
-
-class GaussianFitter:
+class GaussianFitter(Fitter):
     """Newton's method on one set of draws, so that the values of all starts can be compared."""
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
@@ -90,7 +47,11 @@ class GaussianFitter:
         self._tolerance = HIERARCHY_TOLERANCE if problem.structure.effects else TOLERANCE
         is_dear = any(x.cost() >= SLOW_OP > len(x.rows) * 1000 for x in problem.plain.data.values())
         self._noise = pattern.noise(rng, max(pattern.min_draws, 32 * (not is_dear)))
-        self._scales, self._loose = problem.family.pilot_scales, problem.loosened_prior()
+        self._scales, self._rng = problem.family.pilot_scales, rng
+        centred = [x for x in problem.structure.effects if problem.structure.involves[x]]
+        # Under a product, the looser factor would grow without end at the other's expense.
+        is_loosened = centred and not problem.structure.has_products
+        self._loose = problem.prior(tempered=centred) if is_loosened else None
 
     def centring(self, q: Gaussian) -> Centring:
         return Centring(q, self._scales)
@@ -110,8 +71,7 @@ class GaussianFitter:
 
     def settle(
         self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS
-    ) -> NewtonSteps:
-        """Alternate Newton steps with new weights, until both rest or reach a known optimum."""
+    ) -> Descent:
         last, stalls, is_at_rest = None, 0, False
         while steps > 0 and stalls < 2:
             reweighted, change = target.reweighted(self.draws(q))
@@ -123,7 +83,7 @@ class GaussianFitter:
             iterates = newton(energy, centring.q, self._noise, self._tolerance)
             for iterate in islice(iterates, STEPS_PER_ROUND):
                 last, taken = replace(iterate, q=centring.tangent(iterate.q)), taken + 1
-                yield target, last
+                yield Step(target, last.q, last.value)
                 for optimum in known:
                     # By the narrower sds, or a fit that straddles two modes would absorb both.
                     gaps = np.abs(last.q.mean - optimum.q.mean) / np.minimum(
@@ -140,17 +100,23 @@ class GaussianFitter:
         assert last is not None
         return Optimum(target, q, last.value, not target.automatic and last.error < self._tolerance)
 
-    def anchored(self, target: Target, q: Gaussian, known: Sequence[Optimum] = ()) -> NewtonSteps:
-        """Settle, and again each time that the fit has left the anchor of its loss behind."""
-        for _ in range(MAX_ANCHORS):
-            target = target.anchored_at(q.mean, q.sd)
-            optimum = yield from self.settle(target, self._narrowed(target, q), known)
-            if not target.is_anchored or optimum.distance(q).max(initial=0) < AT_REST:
-                return optimum
-            target, q = optimum.target, optimum.q
-        return replace(optimum, settled=False)
+    def first(self, target: Target, warm: Gaussian | None, steps: int) -> Descent:
+        """Begin with the best of a few widths. Too narrow a one dives into funnels."""
+        mean = warm.mean if warm else first_point(self.problem, self._rng)
+        guesses = [warm] if warm else []
+        guesses += [Gaussian.independent(self.problem.family.pilot, mean, x) for x in FIRST_SDS]
+        if min(values := [self.value(target, q) for q in guesses]) == np.inf:
+            failed = Optimum(target, guesses[-1], np.inf, settled=False)
+            return (yield from self.first(target, None, steps)) if warm else failed
+        q = guesses[int(np.argmin(values))]
+        if (scales := held_scales(self.problem)).size:
+            # Effects that start equal would drag their scale into the funnel's neck.
+            held = replace(target, held=(scales, q.mean[scales]))
+            q = (yield from self.settle(held, q, steps=FEW_STEPS)).q
+        q = yield from self.loosened(target, q)
+        return (yield from self.settle(target, q, steps=steps))
 
-    def continued(self, target: Target, q: Gaussian) -> NewtonSteps:
+    def continued(self, target: Target, q: Gaussian) -> Descent:
         """Raise the powers in steps from 1, so that outliers are let go a few at a time."""
         stages = min(int(np.ceil((max(target.powers.values()) - 1) / POWER_STEP)), MAX_POWER_STAGES)
         for stage in range(1, stages):
@@ -162,17 +128,16 @@ class GaussianFitter:
 
     def loosened(
         self, target: Target, q: Gaussian, steps: int = FEW_STEPS
-    ) -> Generator[tuple[Target, Iterate], None, Gaussian]:
+    ) -> Generator[Step, None, Gaussian]:
         """Pool centred effects less for a while, which lifts their scale out of the funnel's neck.
 
         It lies there if the effects start equal, or if outliers have hidden their differences.
         """
-        # Under a product, the looser factor would grow without end at the other's expense.
-        if self._loose is None or self.problem.structure.has_products:
+        if self._loose is None:
             return q
         return (yield from self.settle(replace(target, prior=self._loose), q, steps=steps)).q
 
-    def _narrowed(self, target: Target, q: Gaussian) -> Gaussian:
+    def finite(self, target: Target, q: Gaussian) -> Gaussian:
         """Shrink q until the loss is finite at all of its draws."""
         if not target.is_sampled and self.cost(target) > DEAR_STEP:
             return q

@@ -12,8 +12,8 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import LOG_2PI, Params, log_diagonal
+from pymc_gvi.families.functions import FamilyFunctions
 from pymc_gvi.families.sparse_density import DEGREE, BoundSparse
-from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.laplace import Laplace, Mode
 from pymc_gvi.inference.objective.target import Target
 
@@ -33,9 +33,9 @@ EVEN = np.ones(1)
 class HyperSearch:
     """Newton's method on the hyperparameters, from values one sd to each side of their mean."""
 
-    def __init__(self, family: BoundSparse, fit: Fit) -> None:
-        self._family, self._laplace, self._q = family, Laplace(family), fit.problem.q
-        self._centre = Mode(fit.params["mean"][family.noise.places], np.inf)
+    def __init__(self, family: BoundSparse, params: Params) -> None:
+        self._family, self._laplace = family, Laplace(family)
+        self._centre = Mode(params["mean"][family.noise.places], np.inf)
         self._root = FIRST_SD * np.eye(len(family.hyper))
         #: How the mode moves with the hyperparameters, to start from.
         self._drift = np.zeros((len(family.hyper), family.size))
@@ -59,7 +59,8 @@ class HyperSearch:
             other._root, other._drift = FIRST_SD * np.eye(len(gaps)), np.zeros_like(self._drift)
         return other
 
-    def run(self, fit: Fit, target: Target) -> Generator[Fit, None, Fit]:
+    def run(self, target: Target) -> Generator[float, None, bool]:
+        """Yield the value after each step, and return whether the search came to rest."""
         self._centre = self._laplace.mode(target, self._centre.point, None)
         if self._centre.value == np.inf:
             raise GVIError(
@@ -71,13 +72,13 @@ class HyperSearch:
             if (np.linalg.svdvals(self._root) < LEAST_SD).any():
                 # Where a scale has collapsed, the marginal is too jagged for any step to settle.
                 self._root = FIRST_SD * np.eye(len(self._root))
-                return fit.but(is_optimal=False)
-            yield (fit := fit.stepped(fit.point, self.value))
+                return False
+            yield self.value
             if change < TOLERANCE:
                 break
-        return fit.but(is_optimal=change < TOLERANCE)
+        return change < TOLERANCE
 
-    def params(self, target: Target, noise: np.ndarray) -> Params:
+    def params(self, target: Target, q: FamilyFunctions, noise: np.ndarray) -> Params:
         """Return the member of the family that matches the modes at and around the centre."""
         family, centre, free = self._family, self._centre, self._laplace.free
         factor, g = centre.factor, len(family.hyper)
@@ -119,13 +120,10 @@ class HyperSearch:
         # Under a skewed likelihood the mean is not the mode, and many small gaps add up.
         noise = noise * (np.arange(family.size) >= g)
         for _ in range(2):
-            energies, slopes = target.energy(self._q.draw(params, noise))
+            energies, slopes = target.energy(q.draw(params, noise))
             slope = (slopes.mean(axis=0) @ family.to_steps)[free]
             moved = params | {"mean": params["mean"] - np.r_[np.zeros(g), factor.solve(slope)]}
-            if (
-                not target.energy(self._q.draw(moved, noise), False)[0].mean()
-                < energies.mean() - 0.01
-            ):
+            if not target.energy(q.draw(moved, noise), False)[0].mean() < energies.mean() - 0.01:
                 break
             params = moved
         return params

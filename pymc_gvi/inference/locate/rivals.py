@@ -21,9 +21,10 @@ def rivals(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
 
 def collapses(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     """Find the scales whose draws press on the fence that keeps them from zero."""
-    for fence in fit.target.fences if fit.problem.family.is_rough else ():
-        if (share := np.mean(thetas @ fence.normal > fence.offset - 1)) > PRESSING:
-            name = fit.graph.label_at(int(fence.normal.argmin()))
+    for fence in fit.target.fences:
+        share = np.mean(thetas @ fence.normal > fence.offset - 1)
+        if fence.column is not None and share > PRESSING:
+            name = fit.graph.label_at(fence.column)
             yield Finding(
                 "collapse",
                 f"The data do not keep the scale {name!r} from zero, where a robust loss gains "
@@ -36,11 +37,7 @@ def collapses(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
 
 
 def other_modes(fit: Fit) -> Iterator[Finding]:
-    if fit.has_copies:
-        yield Finding(
-            "label_switching",
-            "The posterior is the same with some labels switched, and the draws keep to one order.",
-        )
+    yield from fit.notes
     if fit.modes:
         own, other = fit.modes[:2]
         gaps = np.abs(other.mean - own.mean) / np.maximum(own.sd, other.sd)

@@ -1,144 +1,174 @@
-"""Find the right optimum cheaply, from several starts, before the final fit."""
+"""The one search: for the optimum, for clusters of outliers, and for other modes."""
 
+import sys
+from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference.locate.gaussian_fitter import (
-    FEW_STEPS,
-    MAX_STEPS,
-    GaussianFitter,
-    NewtonSteps,
-    Optimum,
-    finish,
-)
-from pymc_gvi.inference.locate.modes import find_modes
+from pymc_gvi.inference.fit import Fit, Steps
+from pymc_gvi.inference.locate import modes
+from pymc_gvi.inference.locate.fitter import MAX_STEPS, Descent, Optimum, Step
+from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter
 from pymc_gvi.inference.locate.outliers.concentration import explanations
-from pymc_gvi.inference.locate.outliers.holding import hold
-from pymc_gvi.inference.locate.outliers.rows import Rows
+from pymc_gvi.inference.locate.outliers.explanations import Explanation
+from pymc_gvi.inference.locate.outliers.holding import RIVAL_GAP, hold
+from pymc_gvi.inference.locate.outliers.rows import NEAR, Rows
 from pymc_gvi.inference.locate.outliers.wording import Reference
-from pymc_gvi.inference.locate.starts import first_point, held_scales
+from pymc_gvi.inference.locate.sparse_fitter import SparseFitter, fitter_for
 from pymc_gvi.inference.locate.thinning import on_all_rows
-from pymc_gvi.inference.objective.problem import Problem
-from pymc_gvi.inference.objective.target import Target
+from pymc_gvi.inference.runtime import finish, relayed
+from pymc_gvi.inference.shifts import largest_shifts, shifts
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
 #: Large data are searched on a subsample of this many rows, or this many for each parameter.
 SUBSAMPLE_ROWS, ROWS_PER_PARAMETER = 4000, 100
-#: The widths that are tried for the first guess.
-FIRST_SDS = (0.5, 0.02, 1e-3, 1e-6)
+
+Held = Generator[Step, None, tuple[Optimum, tuple[Reference, ...]]]
 
 
-class OptimumSearch:
-    """Searches for the optimum of the Gibbs posterior that the final fit starts from."""
+def locate(fit: Fit, rng: np.random.Generator, steps: int = MAX_STEPS) -> Steps:
+    """Take a fit to a Gaussian at the best optimum. The first descent takes at most ``steps``."""
+    problem, earlier = fit.problem, fit
+    if fit.is_located or (fit.is_warm and problem.without_gradient):
+        return fit
 
-    def __init__(
-        self, problem: Problem, starts: int | None, rng: np.random.Generator, is_brief: bool = False
-    ) -> None:
-        #: The problem, in which the search replaces each power of "auto".
-        self.problem = problem
+    def shown(step: Step) -> Fit | None:
+        nonlocal fit
+        if all(x == problem.target.losses[name] for name, x in step.target.losses.items()):
+            fit = fit.but(target=fit.target.weighted(step.target.weights))
+        return (fit := fit.stepped(step.q, step.value)) if np.isfinite(step.value) else None
+
+    found = yield from relayed(Search(fit, rng).run(steps), shown)
+    found = found.but(history=fit.history)
+    if not found.is_optimal and earlier.is_warm and not isinstance(earlier.point, Gaussian):
+        noise = problem.family.noise.noise(rng, problem.family.noise.min_draws)
+        if largest_shifts(shifts(found, earlier, noise)).max(initial=0) < 1:
+            return found.but(point=earlier.point)  # It has the family's own shape already.
+    return found
+
+
+class Search:
+    """Proposes starts, and weighs where they lead.
+
+    Optima that keep the same rows are modes of one posterior. Those that keep others are rivals.
+    """
+
+    def __init__(self, fit: Fit, rng: np.random.Generator) -> None:
+        self._fit, self._problem, self._rng = fit, fit.problem, rng
+        self._fitter, graph, starts = fitter_for(fit.problem, rng), fit.graph, fit.request.starts
         # One start cannot show whether a power holds.
-        self._starts = None if starts == 1 and problem.chooses_power else starts
-        self._rng = rng
-        # A Gaussian creeps along a funnel, and chains need no more than a rough one.
-        self._steps = FEW_STEPS if is_brief and not problem.redescends else MAX_STEPS
-        self._given: np.ndarray | None = None
-        self._problem = problem
-        self._fitter = GaussianFitter(self._problem, rng)
-        #: The other modes that hold mass, and whether a mode has copies with switched labels.
-        self.others: list[Gaussian] = []
-        self.has_copies = False
-        #: The fit under the log loss.
-        self.plain: Optimum | None = None
-        #: What the robust losses on rows and on groups are held against.
-        self.references: list[Reference] = []
+        is_open = starts == "auto" or (starts == 1 and fit.request.chooses_power)
+        self._starts = None if is_open else int(starts)
+        is_given = np.isin(np.arange(graph.layout.size), graph.layout.indices(graph.started))
+        #: The user's start, with NaN where there is none.
+        self._given = (
+            np.where(is_given, graph.start[: len(is_given)], np.nan) if graph.started else None
+        )
 
-    def search(self, q: Gaussian | None = None) -> NewtonSteps:
-        """Yield the steps of the main start, ``q`` if given, and return the best optimum."""
-        graph, size = self.problem.graph, self.problem.family.size
-        if graph.started:
-            is_given = np.isin(np.arange(size), graph.layout.indices(graph.started))
-            self._given = np.where(is_given, graph.start[:size], np.nan)
-        elif q is not None and self.problem.redescends and self._starts != 1:
-            self._given, q = q.mean, None
-        found = yield from self._search_rows(q)
-        if not self.problem.target.groups:
-            return found
-        target = replace(found.target, groups=self.problem.target.groups)
-        rows = Rows.of(target := target.anchored_at(found.q.mean, found.q.sd), target)
-        usual = yield from self._fitter.anchored(target, found.q)
-        return usual if q is not None else (yield from self._held(rows, found.q, usual))
+    def run(self, steps: int) -> Generator[Step, None, Fit]:
+        problem, fitter, fit = self._problem, self._fitter, self._fit
+        plain = yield from self._plain(steps)
+        main, references = yield from self._under_loss(plain)
+        found = self._modes(main, references)
+        if found.has_moved and references:
+            # The rows were chosen in a poor mode, and so are chosen again.
+            plain = yield from fitter.settle(plain.target, found.modes[0].q)
+            main, references = yield from self._under_loss(plain)
+            found = replace(self._modes(main, references), left=found.left)
+        nearest = min(found.modes, key=lambda x: x.distance(main.q).max(initial=0))
+        main, nearest = (main, nearest) if references else (found.modes[0],) * 2
+        if main.value == np.inf:
+            self._refuse(main)
+        others = [
+            finish(on_all_rows(fitter, replace(x, target=main.target), self._rng)).q
+            for x in found.modes
+            if x is not nearest
+        ]
+        main = yield from on_all_rows(fitter, main, self._rng)
+        if problem.target.groups:
+            main, of_groups = yield from self._of_groups(main)
+            references += of_groups
+        # A fence that stands in the way of outliers must not cut off a mode.
+        fences = [
+            x for x in main.target.fences if all(q.mean @ x.normal < x.offset for q in others)
+        ]
+        if is_sparse := isinstance(fitter, SparseFitter):
+            fences += fitter.floors(main.q) if references else ()
+        is_settled = main.settled and not problem.without_gradient
+        return fit.but(
+            point=main.q,
+            target=fit.target
+            if problem.without_gradient
+            else replace(main.target, fences=tuple(fences)),
+            is_located=True,
+            is_optimal=is_sparse and main.settled,
+            unsettled=() if is_settled else fit.unsettled,
+            log_loss_fit=None if is_sparse else plain.q,
+            modes=(main.q, *others) if others else (),
+            notes=tuple(found.notes(problem.graph, main.q)),
+            references=references,
+        )
 
-    def _held(self, rows: Rows, plain: Gaussian, usual: Optimum) -> NewtonSteps:
-        if not rows.parts:
-            return usual
-        contest = partial(explanations, self._fitter, plain, self._given, self._starts, self._rng)
-        found, reference = yield from hold(self._fitter, rows, plain, usual, contest)
-        self.references.append(reference)
-        self.problem = self.problem.at_powers(found.target.powers)
-        return found
-
-    def _search_rows(self, q: Gaussian | None) -> NewtonSteps:
-        problem, fitter = self._problem, self._fitter
-        of_rows = replace(problem.target, groups=())
-        if q is not None:
-            target = (
-                of_rows.thinned(problem.stand_in_size, self._rng) if problem.partitions else of_rows
-            )
-            q = yield from fitter.loosened(target, q, steps=MAX_STEPS)
-            found = yield from fitter.anchored(target, q)
-            return (yield from on_all_rows(fitter, found, self._rng))
+    def _plain(self, steps: int) -> Descent:
+        """Fit the log loss, on a sample of large data."""
+        problem, fit = self._problem, self._fit
+        warm = fit.gaussian() if fit.is_warm else None
         size = max(SUBSAMPLE_ROWS, ROWS_PER_PARAMETER * problem.family.size)
-        plain = problem.plain.thinned(size, self._rng)
-        self.plain = first = yield from self._from_scratch(plain)
-        if plain.is_sampled and not first.settled:
-            # A rare category may be missing from the subsample, and leave a direction flat.
-            plain = plain.thinned(2**62, self._rng)
-            self.plain = first = yield from self._from_scratch(plain)
-        if problem.without_gradient:
-            return first
+        thin, whole = (problem.plain.thinned(x, self._rng) for x in (size, sys.maxsize))
+        found = yield from self._fitter.first(thin, warm, steps)
+        if not found.settled and thin.cost < whole.cost:
+            # A rare category may be missing from the sample, and leave a direction flat.
+            found = yield from self._fitter.first(whole, warm, steps)
+        return self._refuse(found) if found.value == np.inf else found
 
-        target = of_rows.each(lambda x: x.on_sample(plain.data[x.name].sample))
-        if any(loss.redescends for loss in target.losses.values()):
-            best = yield from fitter.continued(target, first.q)
-            best = yield from self._held(Rows.of(plain, target), first.q, best)
-        else:
-            is_plain = all(loss == LogLoss() for loss in target.losses.values())
-            main = replace(first, target=target)
-            if not is_plain:
-                main = yield from fitter.anchored(target, first.q)
-            (best, *others), self.has_copies = find_modes(fitter, main, self._starts, self._rng)
-            self.others = [finish(on_all_rows(fitter, x, self._rng)).q for x in others]
-        if best.value == np.inf:
-            self._refuse(best.target, best.q)
-        return (yield from on_all_rows(fitter, best, self._rng))
+    def _under_loss(self, plain: Optimum) -> Held:
+        """Go on from the log-loss fit to the optimum of the losses on the rows."""
+        fitter, samples = self._fitter, plain.target.data
+        target = replace(self._problem.target, groups=())
+        target = target.each(lambda x: x.on_sample(samples[x.name].sample))
+        if self._problem.without_gradient or all(x == LogLoss() for x in target.losses.values()):
+            return plain, ()
+        rows = Rows.of(plain.target, target, is_series=isinstance(fitter, SparseFitter))
+        if not rows.parts:
+            return (yield from fitter.anchored(target, plain.q)), ()
+        if isinstance(fitter, GaussianFitter):
+            usual = yield from fitter.continued(target, plain.q)
+            return (yield from self._held(rows, plain.q, usual))
+        assert isinstance(fitter, SparseFitter)
+        if self._starts == 1 and self._given is not None:
+            usual = yield from fitter.first(target, None, MAX_STEPS)
+            return (yield from hold(fitter, rows, plain.q, usual, partial(_near_best, [])))
+        # From a series that has followed its outliers, a robust loss may take the noise to zero.
+        known = fitter.explanations(rows, plain)
+        usual = yield from fitter.anchored(target, known[0].q)
+        return (yield from hold(fitter, rows, plain.q, usual, partial(_near_best, known)))
 
-    def _from_scratch(self, target: Target) -> NewtonSteps:
-        problem, fitter = self._problem, self._fitter
-        q = self._first_guess(target)
-        if (scales := held_scales(problem)).size:
-            # Effects that start equal would drag their scale into the funnel's neck.
-            held = replace(target, held=(scales, q.mean[scales]))
-            q = (yield from fitter.settle(held, q, steps=FEW_STEPS)).q
-        q = yield from fitter.loosened(target, q)
-        return (yield from fitter.settle(target, q, steps=self._steps))
+    def _of_groups(self, found: Optimum) -> Held:
+        target = replace(found.target, groups=self._problem.target.groups)
+        target = target.anchored_at(found.q.mean, found.q.sd)
+        usual = yield from self._fitter.anchored(target, found.q)
+        rows = Rows.of(target, target)
+        return (yield from self._held(rows, found.q, usual)) if rows.parts else (usual, ())
 
-    def _first_guess(self, target: Target) -> Gaussian:
-        """Choose the best of a few widths about the start. Too narrow a one dives into funnels."""
-        family, mean = self._problem.family, first_point(self._problem, self._rng)
-        guesses = [Gaussian.independent(family.pilot, mean, sd) for sd in FIRST_SDS]
-        values = [self._fitter.value(target, q) for q in guesses]
-        if min(values) == np.inf:
-            self._refuse(target, guesses[-1])
-        return guesses[int(np.argmin(values))]
+    def _held(self, rows: Rows, plain: Gaussian, usual: Optimum) -> Held:
+        contest = partial(explanations, self._fitter, plain, self._given, self._starts, self._rng)
+        return hold(self._fitter, rows, plain, usual, contest)
 
-    def _refuse(self, target: Target, q: Gaussian) -> None:
-        full = self._problem.graph.with_start_state(self._fitter.draws(q))
-        names = quoted(self._problem.culprits(target, full))
-        if all(isinstance(x, LogLoss) for x in target.losses.values()):
+    def _modes(self, main: Optimum, references: tuple[Reference, ...]) -> modes.Modes:
+        """A bounded loss is flat far out, so the log loss of the rows that it kept stands in."""
+        for explanation in (x.explanation for x in references):
+            main = replace(main, target=explanation.rows.counting(explanation.distances < NEAR))
+        return modes.find_modes(self._fitter, main, self._starts, self._rng)
+
+    def _refuse(self, found: Optimum) -> NoReturn:
+        full = self._problem.graph.with_start_state(self._fitter.draws(found.q))
+        names = quoted(self._problem.culprits(found.target, full))
+        if all(isinstance(x, LogLoss) for x in found.target.losses.values()):
             raise GVIError(
                 f"The log density of {names} is not finite right beside the start, which lies on "
                 "the edge of its support. Pass a start= inside it, or add a transform."
@@ -149,3 +179,9 @@ class OptimumSearch:
             "steep pole, as a Gamma, Weibull or Beta has with a shape under 1 - 1 / beta. Use a "
             "beta nearer to 1, or model the log of the data."
         )
+
+
+def _near_best(known: list[Explanation], own: Explanation) -> tuple[list[Explanation], None]:
+    # One that trails by far is no rival, and weighing the fit against it would take a second.
+    near = [x for x in known if x.evidence > known[0].evidence - RIVAL_GAP]
+    return [x for x in near if own.is_contested_by(x.q.mean)], None

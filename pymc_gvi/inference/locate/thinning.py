@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter, NewtonSteps, Optimum
+from pymc_gvi.inference.locate.fitter import Descent, Fitter, Optimum
 from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
 
@@ -18,7 +18,7 @@ MAX_CURVATURE_ERROR = 0.1
 PROBES = 4
 
 
-def on_all_rows(fitter: GaussianFitter, found: Optimum, rng: np.random.Generator) -> NewtonSteps:
+def on_all_rows(fitter: Fitter, found: Optimum, rng: np.random.Generator) -> Descent:
     """Carry an optimum that was found on a sample over to all the rows."""
     if not found.target.is_sampled:
         return found

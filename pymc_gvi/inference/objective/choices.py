@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import numpy as np
 from pytensor.graph import Variable
@@ -13,11 +12,8 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.graph.structure.roles import Structure, is_hard_constraint
+from pymc_gvi.inference.request import DivergenceChoice, LossChoice, Request
 from pymc_gvi.losses import LogLoss, Loss
-
-LossChoice = Loss | Mapping[str, Loss]
-DivergenceChoice = Divergence | Mapping[str | tuple[str, ...], Divergence]
-Labels = Mapping[str, Literal["prior", "data"]]
 
 
 @dataclass(frozen=True)
@@ -33,28 +29,9 @@ class Block:
         return self.prior.joint.names
 
 
-def check_kinds(loss: Any, divergence: Any) -> None:
-    """Refuse a choice that is not a loss, or not a divergence."""
-    for argument, choice, kind, example in (
-        ("loss", loss, Loss, "BetaLoss(1.25)"),
-        ("divergence", divergence, Divergence, "Renyi(0.5)"),
-    ):
-        for item in choice.values() if isinstance(choice, Mapping) else [choice]:
-            if isinstance(item, kind):
-                continue
-            if isinstance(item, Loss | Divergence):
-                other = "loss" if isinstance(item, Loss) else "divergence"
-                raise GVIError(f"{item!r} is a {other}, not a {argument}. Pass it as {other}=.")
-            raise GVIError(
-                f"{argument} must be an object such as gvi.{example}, or a dict of them by "
-                f"variable, got {item!r}."
-            )
-
-
-def label_potentials(
-    graph: ModelGraph, labels: Labels | None, loss: LossChoice, divergence: DivergenceChoice
-) -> dict[str, str]:
+def label_potentials(graph: ModelGraph, request: Request) -> dict[str, str]:
     """Say of every Potential whether it is prior or data."""
+    labels = request.potentials
     if labels is not None and not isinstance(labels, Mapping):
         raise GVIError(f"potentials must be a dict of 'prior' or 'data' by name, got {labels!r}.")
     given, names = dict(labels or {}), list(graph.potentials)
@@ -72,10 +49,7 @@ def label_potentials(
                 "inside it. Build the constraint into the variable with a transform (ordered, "
                 "interval) or pm.Truncated, soften it, or use pm.sample."
             )
-    is_bayes = all(x == LogLoss() for x in _values(loss)) and all(
-        x == KL() or isinstance(x, Doubt) for x in _values(divergence)
-    )
-    if (missing := [name for name in names if name not in given]) and not is_bayes:
+    if (missing := [name for name in names if name not in given]) and not request.is_bayes:
         raise GVIError(
             f"Nothing in the model says whether the Potential {quoted(missing)} is prior or data, "
             "and this loss or divergence treats the two differently. Pass potentials="
@@ -256,7 +230,3 @@ def _check_defined(blocks: Sequence[Block]) -> None:
                 f"and {quoted(block.names)} have {block.prior.size}. Name fewer variables in a "
                 "dict, or use Renyi or GammaDivergence, which hold in any dimension."
             )
-
-
-def _values(choice: Any) -> list:
-    return list(choice.values()) if isinstance(choice, Mapping) else [choice]

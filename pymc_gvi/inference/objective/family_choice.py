@@ -1,7 +1,6 @@
 """Bind the user's choice of family to a model, or choose one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,12 +8,8 @@ from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.families import Conditional, Family, FullRank, LowRank, MeanField, Sparse
 from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.conditional import MAX_GLOBAL
-from pymc_gvi.families.conditional_density import BoundConditional
-from pymc_gvi.families.family import UsersFamily
 from pymc_gvi.families.functions import FamilyFunctions
-from pymc_gvi.families.lowrank import BoundLowRank
 from pymc_gvi.families.sparse import bind_sparse, has_series
-from pymc_gvi.graph.layout import Layout
 from pymc_gvi.inference.objective.choices import Block
 
 FAMILIES: dict[str, Family] = {
@@ -30,9 +25,18 @@ MAX_DENSE_BLOCK = 2000
 MAX_DENSE_GP = 50
 
 
-def bind_family(family: str | Family, context: Context) -> tuple[BoundFamily, str]:
+def bind_family(family: str | Family | BoundFamily, context: Context) -> tuple[BoundFamily, str]:
     """Return the family for this model, and the reason for it."""
     reason = "it was asked for"
+    if isinstance(family, BoundFamily):  # A fit of format 1 or 2 kept no more of its request.
+        if family.size == context.layout.size:
+            return family, reason
+        if family.name not in FAMILIES:
+            raise GVIError(
+                f"The Approximation has {family.size} parameters, and this model has "
+                f"{context.layout.size}. Pass the model that was fitted, or a new family."
+            )
+        family = family.name
     if isinstance(family, str) and family == "auto":
         is_series = not context.structure.is_network and has_series(context)
         if is_series and not isinstance(found := bind_sparse(context), str):
@@ -68,35 +72,6 @@ def check_blocks(q: FamilyFunctions, blocks: Sequence[Block]) -> None:
                 f"family is not Gaussian in {quoted(block.names)}. Use KL() with this family, or "
                 "a Gaussian family such as 'fullrank'."
             )
-
-
-def options_of(family: BoundFamily, layout: Layout, is_automatic: bool) -> str | Family:
-    """Return the choice that gives this family again."""
-    if family.is_rough and is_automatic:
-        return "auto"  # since another loss or divergence may rule it out
-    if isinstance(family, BoundConditional):
-        local = set(family.noise.order[family.drivers :][family.local == 1])
-        return Conditional([slot.name for slot in layout if slot.start in local])
-    if isinstance(family, BoundLowRank):
-        return LowRank(max(family.rank, 1))
-    if isinstance(family, UsersFamily):
-        return family.family
-    return family.name if family.name in FAMILIES else _AlreadyBound(family)
-
-
-@dataclass(frozen=True)
-class _AlreadyBound(Family):
-    """Stands for a family with a ``bind`` of its own, whose options a fit does not keep."""
-
-    family: BoundFamily
-
-    def bind(self, context: Context) -> BoundFamily:
-        if context.layout.size != self.family.size:
-            raise GVIError(
-                f"The Approximation has {self.family.size} parameters, and this model has "
-                f"{context.layout.size}. Pass the model that was fitted, or a new family."
-            )
-        return self.family
 
 
 def _automatic_family(context: Context) -> tuple[Family, str]:

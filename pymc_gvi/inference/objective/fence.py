@@ -27,6 +27,8 @@ class Fence:
     normal: np.ndarray
     offset: float
     height: float = np.inf
+    #: The scale that it keeps from zero, if it is such a floor.
+    column: int | None = None
 
     calls = 3
 
@@ -47,7 +49,7 @@ class Fence:
     def below(cls, q: Gaussian, column: int) -> "Fence":
         """Stop one coordinate from falling far below ``q``."""
         normal = (np.arange(len(q.mean)) == column) / -q.sd[column]
-        return cls(normal, float(normal @ q.mean + PLACES.max()))
+        return cls(normal, float(normal @ q.mean + PLACES.max()), column=column)
 
     def cost(self) -> int:
         return len(self.normal)

@@ -26,6 +26,7 @@ from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.studies import Evidence, check_size, measure
 from pymc_gvi.losses import Loss
+from pymc_gvi.losses.log import LogLoss
 
 #: A group whose squared distance from the population, in sds, is past this plus twice its number
 #: of effects is shrunk less and less, down to this share of the usual pull.
@@ -160,7 +161,7 @@ def group_losses(
         check_size(graph, groups)
         prior = prior_term(graph, groups.names, "numpy")
         result.append(GroupLoss(keys, loss, graph, groups, prior, loss.first_weight))
-    return tuple(result)
+    return tuple(x for x in result if x.loss != LogLoss())
 
 
 def _standardised(cov: Variable, gaps: Variable, k: int) -> tuple[Variable, Variable]:

@@ -225,6 +225,13 @@ class Target:
         changes = [abs(np.log(found.get(x.name, np.inf) / x.weight)) for x in automatic]
         return self.weighted(found), float(max(changes))
 
+    def adapted(self, draws: np.ndarray) -> tuple["Target", float]:
+        """Bring the anchor up to date, and then do as :meth:`reweighted` does."""
+        target = self
+        if any(x.rest is None for x in self.groups):
+            target, _ = self.reweighted(draws)  # a group's evidence depends on the rows' weight
+        return target.anchored_at(draws.mean(axis=0), draws.std(axis=0)).reweighted(draws)
+
     def _joint(self, thetas: np.ndarray, gradient: Gradient) -> Totals:
         with np.errstate(invalid="ignore", over="ignore"):
             values, slopes = self.prior.total(thetas, gradient)

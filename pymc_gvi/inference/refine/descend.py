@@ -44,7 +44,7 @@ def run_adam(
     fixed: np.ndarray,
 ) -> Steps:
     """Yield the fit after each epoch, and bring the automatic weights up to date in between."""
-    fit, change = fit.reweighted(fixed)[0].but(is_started=True), 0.0
+    fit, change = fit.reweighted(fixed)[0].but(is_located=True), 0.0
     # Both functions read the latest fit, for its weights.
     epochs = adam(
         lambda params: estimate(fit, params),

@@ -28,11 +28,11 @@ CHECK_EVERY = 10
 MIN_UNSEEN_GAIN = 0.005
 
 
-def polish(fit: Fit, rng: np.random.Generator, is_brief: bool = False) -> Steps:
-    """If it ``is_brief``, since chains will mend what is left, draws are added only while cheap."""
+def polish(fit: Fit, rng: np.random.Generator, budget: float = LAST_BUDGET) -> Steps:
+    """Draws are added until a step would compute ``budget`` elements."""
     family, cost, draws = fit.problem.family, fit.cost, first_draws(fit)
-    most = min(MAX_DRAWS, int((FIRST_BUDGET if is_brief else LAST_BUDGET) / cost))
-    most = most if is_brief else max(most, 2 * draws)
+    is_final = budget == LAST_BUDGET
+    most = max(min(MAX_DRAWS, int(budget / cost)), 2 * draws * is_final)
     noise, before = family.noise.noise(rng, draws), None
 
     while True:
@@ -40,7 +40,7 @@ def polish(fit: Fit, rng: np.random.Generator, is_brief: bool = False) -> Steps:
         # Overfitting shows first in the far draws, so a cheap model is watched on many.
         watched = int(np.clip(FIRST_BUDGET / cost, len(noise), MAX_DRAWS)) // 2 * 2
         unseen = family.noise.noise(rng, max(watched, len(noise))) if family.overfits else None
-        steps = MAX_STEPS if before is None and not is_brief else MAX_LATER_STEPS
+        steps = MAX_STEPS if before is None and is_final else MAX_LATER_STEPS
         fit, distance, overfitted = yield from minimise(fit, noise, steps, unseen)
         if not np.isfinite(distance):
             return fit  # A far draw lies outside the support. The verdict measures how many do.

@@ -51,7 +51,7 @@ def _recipe(problem: Problem) -> Recipe:
 
 def cold_start(fit: Fit, rng: np.random.Generator) -> Fit:
     """Move to a narrow q near the start, far enough to break the symmetry of hidden units."""
-    if fit.is_started:
+    if fit.is_located or fit.is_warm:
         return fit
     family = fit.problem.family
     mean = fit.graph.start[: family.size] + rng.normal(0, 0.1, family.size)

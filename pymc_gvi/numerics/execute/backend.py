@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from copy import copy
 from functools import cache, cached_property, partial
 from importlib import import_module
 from threading import Lock
@@ -9,15 +10,18 @@ from typing import Any
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph import FunctionGraph, Variable, vectorize_graph
+from pytensor.graph import Apply, FunctionGraph, Op, Variable, vectorize_graph
+from pytensor.link.utils import fgraph_to_python
 from pytensor.scan.op import Scan
+from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gvi.compat import DEFAULT_COMPILER
 from pymc_gvi.errors import GVIError, import_extra, log, quoted
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import rewrite
+from pymc_gvi.numerics.execute.rewrites import is_elementwise, rewrite
 
 Function = Callable[..., list[np.ndarray]]
 
@@ -34,18 +38,40 @@ def check_backend(backend: str) -> None:
         _jax_dispatch()
 
 
-def _jax_dispatch() -> Callable:
+def _jax_dispatch() -> Any:
     config = import_extra("jax", "jax").config
     # Importing PyTensor's dispatch turns double precision on for the whole process.
     before, dispatch = config.jax_enable_x64, import_module("pytensor.link.jax.dispatch")
     config.update("jax_enable_x64", before)
-    return dispatch.jax_funcify
+    return dispatch
 
 
-def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable:
-    """Return graphs as a function that JAX can trace."""
-    convert, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
-    return convert(FunctionGraph(list(inputs), outputs, clone=True))
+def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable], is_double: bool) -> Callable:
+    """Return graphs as a function that JAX can trace, in double or in single precision."""
+    dispatch, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
+
+    def convert(op: Op, node: Apply, **options: Any) -> Callable:
+        node = node if is_double else _in_single_precision(node)
+        return dispatch.jax_funcify(node.op, node=node, **options)
+
+    graph = FunctionGraph(list(inputs), outputs, clone=True)
+    return fgraph_to_python(graph, convert, type_conversion_fn=dispatch.jax_typify)
+
+
+def _in_single_precision(node: Apply) -> Apply:
+    """Narrow the types that a node asks for, since JAX would warn of each as it did so."""
+    op = copy(node.op)
+    for name in {"dtype", "acc_dtype"} & {name for name, x in vars(op).items() if x}:
+        setattr(op, name, getattr(op, name).replace("64", "32"))
+    outputs = [
+        x.type.clone(dtype=x.dtype.replace("64", "32"))()
+        if isinstance(x.type, TensorType)
+        else x.type()
+        for x in node.outputs
+    ]
+    if is_elementwise(node.outputs[0], ps.Cast):
+        op = Elemwise(ps.Cast(ps.get_scalar_type(outputs[0].dtype)))
+    return Apply(op, node.inputs, outputs)
 
 
 def build(

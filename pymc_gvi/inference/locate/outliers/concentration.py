@@ -6,7 +6,7 @@ Rousseeuw and Van Driessen, 2006), and then takes back every row that is near.
 
 import numpy as np
 
-from pymc_gvi.inference.locate.gaussian_fitter import FEW_STEPS, GaussianFitter, finish
+from pymc_gvi.inference.locate.fitter import FEW_STEPS, Fitter
 from pymc_gvi.inference.locate.outliers import strays
 from pymc_gvi.inference.locate.outliers.explanations import (
     ROUGH_GAP,
@@ -16,6 +16,7 @@ from pymc_gvi.inference.locate.outliers.explanations import (
 )
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Rows
 from pymc_gvi.inference.objective.problem import Problem
+from pymc_gvi.inference.runtime import finish
 from pymc_gvi.numerics.solvers.batch import inverse_curvatures, minimise_each
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
@@ -36,7 +37,7 @@ STRETCHES = 6
 
 
 def explanations(
-    fitter: GaussianFitter,
+    fitter: Fitter,
     plain: Gaussian,
     given: np.ndarray | None,
     starts: int | None,

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_gvi.inference.locate.gaussian_fitter import FEW_STEPS, Fitter, finish
+from pymc_gvi.inference.locate.fitter import FEW_STEPS, Fitter
 from pymc_gvi.inference.locate.outliers import strays
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Rows
+from pymc_gvi.inference.runtime import finish
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
 #: A row within this distance, which for a Normal is in sds, pulls on a fit under a mild loss.
@@ -44,13 +45,9 @@ class Explanation:
     def is_contested_by(self, point: np.ndarray) -> bool:
         return disagree(*self.rows.distances(np.stack([point, self.q.mean])))
 
-    def gaps(self, mean: np.ndarray) -> np.ndarray:
-        """Return how far each coordinate lies from this fit's, in its sds."""
-        return np.abs(mean - self.q.mean) / self.q.sd
-
     def taken_in(self, mean: np.ndarray) -> np.ndarray:
         """Say which of the outliers have drawn another fit, with this mean, away to themselves."""
-        is_apart = self.gaps(mean).max(initial=0) > APART
+        is_apart = (np.abs(mean - self.q.mean) > APART * self.q.sd).any()
         return is_apart & _taken_in(self.distances, self.rows.distances(mean[None])[0])
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gvi.inference.locate.gaussian_fitter import Fitter, Optimum, finish
+from pymc_gvi.inference.locate.fitter import Fitter, Optimum
 from pymc_gvi.inference.locate.outliers import wording
 from pymc_gvi.inference.locate.outliers.explanations import Explanation, explain
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
 from pymc_gvi.inference.locate.outliers.wording import Reference
+from pymc_gvi.inference.runtime import finish
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
 #: The powers that are tried, in turn, for a fit that does not hold.
@@ -28,7 +29,7 @@ Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]
 
 def hold(
     fitter: Fitter, rows: Rows, plain: Gaussian, usual: Optimum, contest: Contest
-) -> Generator[Any, None, tuple[Optimum, Reference]]:
+) -> Generator[Any, None, tuple[Optimum, tuple[Reference, ...]]]:
     """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there."""
     own = Explanation.of(rows, usual.q, fitter.draws(usual.q))
     others, chosen = contest(own)
@@ -58,12 +59,7 @@ def hold(
         open_target = replace(found.target, fences=usual.target.fences)
         gap = fitter.value(open_target, found.q) - fitter.value(open_target, usual.q)
         findings += [wording.lower_optimum(graph, best, usual.q, gap)] if gap > 0 else []
-    return _decided(found, rows), Reference(best, holds_at, tuple(findings))
-
-
-def _decided(found: Optimum, rows: Rows) -> Optimum:
-    """Put the power that was used in the place of each ``"auto"``."""
-    return replace(found, target=found.target.at_powers(found.target.powers))
+    return found, (Reference(best, holds_at, tuple(findings)),)
 
 
 def _harsher(

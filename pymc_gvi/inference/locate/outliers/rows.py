@@ -131,6 +131,10 @@ class Part:
 
     def counting(self, masks: np.ndarray) -> Scored:
         """Return the log loss of the rows in a mask, as if there were no others."""
+        if masks.shape == self.shape:
+            return self.plain.on_sample(
+                RowWeights(self.term.rows, self.rows[masks > 0], 1.0 * masks[masks > 0])
+            )
         counts = masks.reshape(-1, *self.shape).astype(float)
         return self.plain.on_sample(RowWeights(self.term.rows, self.rows, counts))
 

@@ -53,7 +53,7 @@ class Reference:
             yield rival(graph, now, explanation, UNREACHED)
             return
         loss = next(part.loss for part, x in explanation.rows.split(is_taken) if x.any())
-        label, size, change = _largest_gap(graph, explanation, mean)
+        label, size, change = largest_gap(graph, explanation.q, mean)
         remedy = f"Use a higher {loss.power_field}, or leave them out."
         if self.holds_at == np.inf:
             remedy = f"No {loss.power_field} holds. Leave them out, or add a term for them."
@@ -72,7 +72,7 @@ class Reference:
 
 
 def rival(graph: ModelGraph, best: Explanation, other: Explanation, why: str = TIED) -> Finding:
-    label, size, change = _largest_gap(graph, best, other.q.mean)
+    label, size, change = largest_gap(graph, best.q, other.q.mean)
     here, there = best.distances >= NEAR, other.distances >= NEAR
     return Finding(
         "rival",
@@ -88,7 +88,7 @@ def rival(graph: ModelGraph, best: Explanation, other: Explanation, why: str = T
 
 
 def lower_optimum(graph: ModelGraph, best: Explanation, lower: Gaussian, gap: float) -> Finding:
-    label, _, change = _largest_gap(graph, best, lower.mean)
+    label, _, change = largest_gap(graph, best.q, lower.mean)
     return Finding(
         "lower_optimum",
         f"The objective is lower by {gap:.3g} at an optimum that goes through "
@@ -97,19 +97,6 @@ def lower_optimum(graph: ModelGraph, best: Explanation, lower: Gaussian, gap: fl
         variable=label,
         size=gap,
     )
-
-
-def _largest_gap(graph: ModelGraph, one: Explanation, mean: np.ndarray) -> tuple[str, float, str]:
-    """Return the coordinate that has moved most, its move in sds, and its two values in words."""
-    gaps = one.gaps(mean)
-    column = int(gaps.argmax())
-    slot = graph.layout[graph.layout.name_at(column)]
-    thetas = np.stack([one.q.mean, mean])
-    values = graph.evaluate([graph.constrained[slot.name]], thetas)[0].reshape(2, -1)
-    if values.shape[1] != slot.size:
-        return slot.name, gaps[column], "on the unconstrained scale"
-    before, after = values[:, column - slot.start]
-    return graph.label_at(column), gaps[column], f"from {before:.3g} to {after:.3g}"
 
 
 def _named(graph: ModelGraph, rows: Rows, is_chosen: np.ndarray) -> str:
@@ -133,3 +120,16 @@ def _named(graph: ModelGraph, rows: Rows, is_chosen: np.ndarray) -> str:
         sampled = f" in a sample of {len(part.rows)}" * (part.plain.sample is not None)
         phrases.append(f"{phrase}{sampled} ({', '.join(labels)}{more})")
     return " and ".join(phrases) or f"no {unit}s"
+
+
+def largest_gap(graph: ModelGraph, q: Gaussian, mean: np.ndarray) -> tuple[str, float, str]:
+    """Return the coordinate that has moved most, its move in sds, and its two values in words."""
+    gaps = np.abs(mean - q.mean) / q.sd
+    column = int(gaps.argmax())
+    slot = graph.layout[graph.layout.name_at(column)]
+    thetas = np.stack([q.mean, mean])
+    values = graph.evaluate([graph.constrained[slot.name]], thetas)[0].reshape(2, -1)
+    if values.shape[1] != slot.size:
+        return slot.name, gaps[column], "on the unconstrained scale"
+    before, after = values[:, column - slot.start]
+    return graph.label_at(column), gaps[column], f"from {before:.3g} to {after:.3g}"

@@ -12,7 +12,7 @@ from pymc.distributions.transforms import log, logodds
 from pytensor.graph import Variable, ancestors
 from scipy import fft
 
-from pymc_gvi.graph.distributions import is_a, location_and_scale, parameters
+from pymc_gvi.graph.distributions import as_distribution, is_a, location_and_scale, parameters
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.structure.roles import MAX_TERMS, Structure, is_dot, parameter_graphs
@@ -23,7 +23,7 @@ MAX_WALK = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class Effect:
     """An effect is ``mean + root w`` under its prior, where w is roughly a standard Normal.
 
     The data see ``offset + factor * effect`` through some ``noise``. All these are
@@ -50,8 +50,8 @@ class Spread:
     axis: int = -1
     unit: Variable | None = None
 
-    def widened(self, slack: Variable) -> "Spread":
-        """Return the spread of an effect whose entries have so many times their prior sd."""
+    def widened(self, slack: Variable) -> "Effect":
+        """Return the effect with the prior sd of each entry multiplied by ``slack``."""
         if self.terms == 1:
             return replace(self, root=self.root * slack)
         slack = pt.moveaxis(slack, self.axis, -1)
@@ -59,10 +59,11 @@ class Spread:
         return replace(self, root=self.root * slack[..., None, :], unit=unit)
 
 
-def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
+def find_effects(graph: ModelGraph, structure: Structure) -> Iterator[Effect]:
     """Yield the effects that have a known form. Each depends on none that comes after it."""
     slots = [x for x in graph.layout.continuous if x.name in structure.effects and x.size]
-    forms = {x: form for x in slots if (form := _form(graph, x))}
+    slots = [x for x in slots if not hasattr(graph.free[x.name].type, "dims")]
+    forms = {x: form for x in slots if (form := prior_form(graph, x))}
     variables = list(ancestors(parameter_graphs(graph))) if forms else []
     for i, (slot, (mean, root, waves)) in enumerate(forms.items()):
         terms = slot.shape[-1] if root.ndim > len(slot.shape) else 1
@@ -74,7 +75,7 @@ def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
         ):
             terms, axis = slot.shape[found[1]], found[1]
             unit = pt.constant(np.ones(terms))
-            yield Spread(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, unit)
+            yield Effect(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, unit)
             continue
         if terms == 1 and graph.model.rvs_to_transforms[graph.free[slot.name]] is None:
             seen = _as_seen(graph, slot, variables, later)
@@ -84,15 +85,17 @@ def find_spreads(graph: ModelGraph, structure: Structure) -> Iterator[Spread]:
                 seen[1] = _by_shape(graph, structure, slot)
         mean, root = split_checks(graph.express([mean, root]))[0]
         if depends_on([root, seen[1]], [x.input for x in graph.layout.continuous]):
-            yield Spread(slot, mean, root, seen[0], seen[1], noise, terms, waves)
+            yield Effect(slot, mean, root, seen[0], seen[1], noise, terms, waves)
 
 
-def _form(graph: ModelGraph, slot: Slot) -> tuple[Variable, Variable, np.ndarray | None] | None:
+def prior_form(
+    graph: ModelGraph, slot: Slot
+) -> tuple[Variable, Variable, np.ndarray | None] | None:
     """Return the prior's centre and spread on the unconstrained scale, and a walk's waves."""
     rv = graph.free[slot.name]
     transform, zero = graph.model.rvs_to_transforms[rv], pt.constant(0.0)
     if hasattr(rv.type, "dims"):
-        return None
+        rv = as_distribution(graph.express([rv.owner.clone().default_output()])[0])
     if transform is None and (found := location_and_scale(rv)):
         return *found, None
     if transform is log and is_a(rv, pm.LogNormal):
@@ -160,7 +163,7 @@ def _cholesky(
 
 
 def _by_shape(graph: ModelGraph, structure: Structure, slot: Slot) -> Variable:
-    """Serve an effect that meets its scale only after an index."""
+    """Return the scale of an effect that is indexed first, as in ``z[group] * scale``."""
     columns, log_factor = structure.scaled_by[slot.columns], pt.constant(0.0)
     if columns.min() >= 0:
         scale = graph.layout[graph.layout.name_at(columns[0])]
