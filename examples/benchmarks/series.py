@@ -13,7 +13,8 @@ import time
 import numpy as np
 import pymc as pm
 
-from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.preparation import prepare
+from pymc_gvi.inference.run import solved
 
 
 def walk(size, rng):
@@ -46,7 +47,7 @@ if __name__ == "__main__":
         with pm.Model() as model:
             kinds[options.kind](size, np.random.default_rng(0))
         started = time.process_time()
-        fit = prepare(Choices(model=model, random_seed=0), checks="never").advance()
+        fit = solved(prepare(model), 0)
         seconds = time.process_time() - started
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         scale = np.exp(

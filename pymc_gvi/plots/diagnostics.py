@@ -100,7 +100,7 @@ def convergence(fits: Any, *, ax: "Axes | None" = None) -> Axes:
         if hasattr(fit, "hist"):
             histories[key] = np.asarray(fit.hist)
         elif "variational" in from_arviz(fit):
-            histories[key] = record.read(fit).history
+            histories[key] = record.read(fit).vectors["history"]
         if not len(histories.get(key, ())):
             raise GVIError(
                 f"{key!r} has no history of an objective. Fit it first, or leave it out if its "

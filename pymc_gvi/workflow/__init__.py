@@ -10,7 +10,8 @@ from pymc_gvi.workflow.rows import influence, observation_weights
 from pymc_gvi.workflow.scores import loo
 from pymc_gvi.workflow.sweeping import Sweep, sweep
 from pymc_gvi.workflow.tuning import Tuning, tune
-from pymc_gvi.workflow.watching import anomalies, update
+from pymc_gvi.workflow.updating import update
+from pymc_gvi.workflow.watching import anomalies
 
 __all__ = [
     "Evidence",

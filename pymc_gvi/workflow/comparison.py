@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
-from pymc_gvi.api.bambi_models import in_pymc_terms
+from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.labels import entry_labels
@@ -24,9 +24,10 @@ from pymc_gvi.workflow.draws import (
     select,
     varying_sd,
 )
+from pymc_gvi.workflow.fitted import CODE, Fitted
 from pymc_gvi.workflow.folds import is_structured
 from pymc_gvi.workflow.parallel import shared_seed
-from pymc_gvi.workflow.scores import score, total_se, trimmed_total, unreliable
+from pymc_gvi.workflow.scores import Tally, score, unreliable
 
 #: A gap between two scores is clear if it is this many standard errors: a test at 5%.
 CLEAR = 1.645
@@ -45,6 +46,7 @@ def compare(
     evidence: bool = False,
     client: Any = None,
     random_seed: RandomState = None,
+    **choices: Any,
 ) -> pd.DataFrame:
     """Set the estimates and the predictive scores of several fits side by side.
 
@@ -64,6 +66,8 @@ def compare(
         sampling.
     evidence
         Add Bayes factors, by :func:`evidence`.
+    **choices
+        As in :func:`restore`, for the fits that need them. For several, a dict by name of fit.
 
     Returns
     -------
@@ -107,34 +111,35 @@ def compare(
     sections = {"mean": means, "sd": sds, "distance": pd.DataFrame(distances).T}
 
     models = _model_of_each(fits, model)
-    if models or any("log_likelihood" in from_arviz(x) for x in fits.values()):
+    fitted = {key: _fitted(key, x, models.get(key), choices) for key, x in fits.items()}
+    if models or any("log_likelihood" in x.groups for x in fitted.values()):
         scores, seed = {}, shared_seed(random_seed)
-        for key, given in fits.items():
-            idata, own = in_pymc_terms(given, models[key]) if key in models else (given, None)
-            if reason := importance.obstacle(idata, own):
+        for key, own in fitted.items():
+            if reason := importance.obstacle(own):
                 warnings.warn(f"The fit {key!r} has no score. {reason}", stacklevel=2)
                 continue
-            own_folds = (
-                folds if importance.saved_fit(idata) or is_structured(folds, future) else None
-            )
-            found = score(idata, own, observed, trim, own_folds, future, client, seed)
-            scores[key] = found
+            own_folds = folds if own.saved or is_structured(folds, future) else None
+            scores[key] = found = score(own, observed, trim, own_folds, future, client, seed)
             if found.warning:
                 reason = unreliable(found.pareto_k, found.good_k)
                 warnings.warn(f"The score of {key!r} is unreliable. {reason}", stacklevel=2)
-        sections["score"] = _score_table(fits, scores, observed, trim)
+        sections["score"] = _score_table(fitted, scores, observed, trim)
     if evidence:
-        if others := _on_other_data(fits, dict.fromkeys(fits), None):
+        if others := _on_other_data(fitted, dict.fromkeys(fits), None):
             raise GVIError(f"{quoted(others)} saw other data, and a Bayes factor needs the same.")
-        sections["evidence"] = _evidence_table(fits, models, reference, shared_seed(random_seed))
+        sections["evidence"] = _evidence_table(fitted, reference, shared_seed(random_seed))
     table = pd.concat(sections, names=["section", "name"]).astype(float)
     return table.set_axis(pd.Index(list(fits), tupleize_cols=False), axis=1)
 
 
-def _evidence_table(fits: Fits, models: Mapping, reference: Any, seed: int) -> pd.DataFrame:
-    found = {
-        key: marginal.evidence(x, models.get(key), random_seed=seed) for key, x in fits.items()
-    }
+def _fitted(key: Any, idata: ArviZData, model: Any, choices: Mapping[str, Any]) -> Fitted:
+    lacking = record.read(idata).lacking if "variational" in from_arviz(idata) else ()
+    own = {name: x.get(key, x) if isinstance(x, Mapping) else x for name, x in choices.items()}
+    return Fitted(idata, model, **{n: x for n, x in own.items() if n in lacking or n not in CODE})
+
+
+def _evidence_table(fits: Mapping[Any, Fitted], reference: Any, seed: int) -> pd.DataFrame:
+    found = {key: marginal.evidence_of(x, seed) for key, x in fits.items()}
     base = found[reference]
     rows = [
         [x.log, x.se, x.log - base.log, np.hypot(x.se, base.se) * (x is not base)]
@@ -172,7 +177,7 @@ def _distance(draws: pd.DataFrame, reference: pd.DataFrame) -> dict[str, float]:
 
 
 def _score_table(
-    fits: Fits, scores: dict[Any, Scores], observed: Names, trim: float
+    fits: Mapping[Any, Fitted], scores: dict[Any, Scores], observed: Names, trim: float
 ) -> pd.DataFrame:
     fields = ["robust_elpd", "robust_se", "elpd", "se", "p", "proper_elpd", "proper_se"]
     rows = [
@@ -199,41 +204,45 @@ def _score_table(
             stacklevel=3,
         )
     elif scored:
-        clusters = next(iter(scored.values())).clusters
+        tally = next(iter(scored.values())).tally
         held = {place: x.row_elpd.to_numpy().ravel() for place, x in scored.items()}
         proper = {place: x.proper_elpd_i for place, x in scored.items()}
         # With no data to spread outliers over, the plain log score is the proper one.
         proper = proper if np.isfinite(list(proper.values())).all() else held
-        saved = [importance.saved_fit(idata) for idata in fits.values()]
-        plain = [i for i in scored if (record := saved[i]) is None or record.is_log_loss]
-        table.loc["rank"] = _ranks(proper, plain, clusters)
-        trimmed = {place: trimmed_total(x, trim)[1] for place, x in held.items()}
+        plain = [i for i, x in enumerate(fits.values()) if i in scored and x.is_log_loss]
+        table.loc["rank"] = _ranks(proper, plain, tally)
+        trimmed = {place: tally.trimmed(x, trim)[1] for place, x in held.items()}
         for row, parts in (("robust_dse", trimmed), ("proper_dse", proper), ("dse", held)):
             best = parts[table.loc["rank"].idxmin()]
-            table.loc[row, list(parts)] = [total_se(x - best, clusters) for x in parts.values()]
+            table.loc[row, list(parts)] = [tally.se(x - best) for x in parts.values()]
     return table
 
 
-def _ranks(rows: dict[int, np.ndarray], plain: list[int], clusters: np.ndarray | None) -> pd.Series:
+def _ranks(rows: dict[int, np.ndarray], plain: list[int], tally: Tally) -> pd.Series:
     """Rank by total, but keep the best ``plain`` fit ahead of any that lead it by chance."""
-    totals = {place: (x.sum(), 0.0) for place, x in rows.items()}
+    totals = {place: (tally.total(x), 0.0) for place, x in rows.items()}
     if plain:
         best = rows[max(plain, key=totals.__getitem__)]
         for place, x in rows.items():
-            if place not in plain and 0 <= (lead := (x - best).sum()) < CLEAR * total_se(
-                x - best, clusters
+            if place not in plain and 0 <= (lead := tally.total(x - best)) < CLEAR * tally.se(
+                x - best
             ):
-                totals[place] = best.sum(), -1 / (1 + lead)
+                totals[place] = tally.total(best), -1 / (1 + lead)
     return pd.Series({i: sum(other > x for other in totals.values()) for i, x in totals.items()})
 
 
-def _on_other_data(fits: Fits, scores: dict[Any, Any], observed: Names) -> list[Any]:
+def _on_other_data(
+    fits: Mapping[Any, Fitted], scores: dict[Any, Any], observed: Names
+) -> list[Any]:
     """Name the scored fits whose rows differ from those of the first, as far as can be told."""
     data = {}
     for key in scores:
-        stored = from_arviz(fits[key]).get("observed_data", xr.Dataset())
+        stored = fits[key].groups.get("observed_data", xr.Dataset())
         names = sorted(select(observed, stored, "observed")) if stored else []
-        parts = [stored[name].to_numpy().ravel() for name in names]
+        parts = []
+        for name in names:
+            rows = fits[key].weights(name, len(values := np.atleast_1d(stored[name])))
+            parts += [values[rows.index].ravel(), rows.counts]
         data[key] = np.concatenate(parts) if parts else None
     known = next((x for x in data.values() if x is not None), np.zeros(0))
     sizes = [getattr(x, "n_data_points", 0) for x in scores.values()]

@@ -1,9 +1,9 @@
 """How far each top-level prior and the data disagree, and how much each of them matters."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,22 +12,22 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import Ordered
 from scipy import stats
 
-from pymc_gvi.api.bambi_models import in_pymc_terms
-from pymc_gvi.api.storage.restoring import restore_fit
+from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences.block import Factor
+from pymc_gvi.families.sparse_density import BoundSparse
 from pymc_gvi.graph.labels import entry_labels, labelled
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.graph.snapshot import MAY_BE_FLAT
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter, finish
-from pymc_gvi.inference.locate.sparse_fitter import SparseFitter
-from pymc_gvi.inference.runtime import fit_settings
+from pymc_gvi.inference.locate.sparse_fitter import fitter_for
+from pymc_gvi.inference.runtime import finish, fit_settings
 from pymc_gvi.numerics.execute.rewrites import split_checks
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.numerics.solvers.newton import newton
-from pymc_gvi.workflow.draws import own_thetas, posterior_of, varying_sd
+from pymc_gvi.workflow.draws import varying_sd
+from pymc_gvi.workflow.fitted import Fitted
 
 #: A prior and the data conflict if they lie this many sds of their difference apart.
 CONFLICT = 2.5
@@ -43,7 +43,7 @@ DRAWS, RARE = 4000, 2e-3
 COLUMNS = ["prior", "data", "posterior", "conflict", "prior_sensitivity", "loss_sensitivity"]
 
 
-def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFrame:
+def prior_conflict(idata: ArviZData, model: pm.Model | None = None, **choices: Any) -> pd.DataFrame:
     """Measure how far each top-level prior and the data disagree, and how much each matters.
 
     Parameters
@@ -52,6 +52,8 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFr
         What :func:`sample` returned.
     model
         The model that was fitted. By default, the model in context.
+    **choices
+        As in :func:`restore`.
 
     Returns
     -------
@@ -70,13 +72,13 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None) -> pd.DataFr
         ``chance_wrong``
             Only under :class:`Doubt`: the posterior probability that the prior is wrong.
     """
-    idata, model = in_pymc_terms(idata, model)
-    fit = restore_fit(idata, model)
-    return conflict_table(fit, own_thetas(fit, idata), posterior_of(idata).attrs)
+    record.read(idata)
+    return conflict_table(fitted := Fitted(idata, model, **choices), fitted.many_thetas())
 
 
 @fit_settings()
-def conflict_table(fit: Fit, thetas: np.ndarray, attributes: Mapping) -> pd.DataFrame:
+def conflict_table(fitted: Fitted, thetas: np.ndarray) -> pd.DataFrame:
+    fit, attributes = fitted.fit, fitted.posterior.attrs
     graph, target = fit.graph, fit.target
     top_level = [x for x in graph.layout.continuous if x.name not in fit.problem.structure.effects]
     slots = [slot for slot in top_level if 0 < slot.size <= MAX_ENTRIES]
@@ -92,7 +94,7 @@ def conflict_table(fit: Fit, thetas: np.ndarray, attributes: Mapping) -> pd.Data
     losses = sum(x.total(thetas[some], False)[0] for x in target.data.values()) / target.temperature
     energies = np.stack([-prior, losses])
     energies -= energies.mean(axis=1, keepdims=True)
-    energies *= np.nan if fit.problem.blocks else 1
+    energies *= 1 if fitted.is_kl else np.nan
     table = pd.concat([_rows(fit, x, draws[some], alone, has_say, energies) for x in slots])
     if "chance_wrong" in attributes:
         chances = json.loads(attributes["chance_wrong"])
@@ -120,11 +122,8 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
     target = replace(target, prior=problem.prior(instead=vague), temperature=1.0)
     pattern, sharpness = problem.family.pilot, 1.0
     q = Gaussian.independent(pattern, mean, draws.std(axis=0) / 3)
-    if problem.family.is_rough:
-        sparse = SparseFitter(fit, rng)
-        q = finish(sparse.settle(target, sparse.start)).q
-    elif problem.structure.effects:
-        q = finish(GaussianFitter(problem, rng).settle(target, q)).q
+    if problem.structure.effects or isinstance(problem.family, BoundSparse):
+        q = finish(fitter_for(problem, rng).settle(target, q)).q
     else:
         # The peak of a likelihood, unlike its mean, is the same on any scale.
         sharpness, noise = 10.0, pattern.noise(rng, pattern.min_draws)

@@ -5,17 +5,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 import xarray as xr
 
-from pymc_gvi.api.drawing import drawn
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.labels import entry_labels
-from pymc_gvi.graph.table import with_row_labels
-from pymc_gvi.inference.draw.request import Request
-from pymc_gvi.inference.draw.sandwich import DRAWS
-from pymc_gvi.inference.fit import Fit
 
 Names: TypeAlias = str | Sequence[str] | None
 Fits: TypeAlias = Mapping[Any, ArviZData]
@@ -62,27 +56,6 @@ def stacked(draws: xr.DataArray) -> np.ndarray:
 def template(draws: xr.DataArray) -> xr.DataArray:
     """Return one draw of a variable, for its dimensions and coords."""
     return draws.isel(chain=0, draw=0, drop=True)
-
-
-def own_thetas(fit: Fit, idata: ArviZData) -> np.ndarray:
-    """Return full unconstrained draws of the fitted posterior, before any calibration."""
-    posterior = posterior_of(idata)
-    is_corrected = bool(posterior.attrs.get("corrected"))
-    count = posterior.sizes["chain"] * posterior.sizes["draw"]
-    if is_corrected and "calibrated" not in posterior.attrs and count >= DRAWS / 2:
-        return fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
-    count = DRAWS if is_corrected else int(np.clip(2e7 // fit.cost, DRAWS, 10 * DRAWS))
-    draws = drawn(fit, Request(count, 1, correct=is_corrected), np.random.default_rng(0)).draws
-    assert draws is not None
-    return draws.thetas
-
-
-def labelled_as_weights(rows: xr.Dataset, idata: ArviZData, model: pm.Model | None) -> xr.Dataset:
-    """Use the labels of :func:`observation_weights`, which ArviZ's own groups may lack."""
-    weights = from_arviz(idata).get("observation_weights")
-    if weights is None:
-        return with_row_labels(rows, model)
-    return rows.assign_coords({x: weights[x] for x in rows.dims if x in weights.coords})
 
 
 def draw_tables(fits: Fits, var_names: Names) -> dict[Any, pd.DataFrame]:

@@ -3,24 +3,45 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.times import as_dates
 
 DEFAULT_FOLDS = 10
 #: The most groups that are left out one at a time, since each needs a fit.
 MAX_FOLDS = 500
+#: The most draws of a frequency table that are dealt into folds one by one.
+MOST_DEALT = 10**7
+
+
+class Pieces(NamedTuple):
+    """The pieces of a variable's rows, each with its fold and its share of its row's weight.
+
+    A row is one piece, unless it stands for several draws. Those of fold -1 are never held out.
+    """
+
+    rows: np.ndarray
+    folds: np.ndarray
+    shares: np.ndarray
+
+    @classmethod
+    def whole(cls, weights: RowWeights, folds: np.ndarray) -> "Pieces":
+        return cls(weights.index, folds[weights.index], np.ones(len(weights)))
+
+    def by_row(self, is_chosen: np.ndarray, size: int) -> np.ndarray:
+        return np.bincount(self.rows, self.shares * is_chosen, size)
 
 
 @dataclass(frozen=True)
 class Folds:
-    """The fold of each row, by observed variable. Rows of fold -1 are never held out.
+    """The pieces of each observed variable.
 
     Attributes
     ----------
@@ -30,13 +51,13 @@ class Folds:
         Whether the rows of a fold belong together, so that they count as one for an error.
     """
 
-    of_row: dict[str, np.ndarray]
+    pieces: dict[str, Pieces]
     is_future: bool = False
     is_grouped: bool = False
 
     @property
     def count(self) -> int:
-        return 1 + max(int(x.max()) for x in self.of_row.values())
+        return 1 + max(int(x.folds.max()) for x in self.pieces.values())
 
     @property
     def method(self) -> str:
@@ -46,12 +67,9 @@ class Folds:
             return f"leave-one-group-out over {self.count} groups"
         return f"{self.count}-fold cross-validation"
 
-    def kept(self, fold: int) -> dict[str, np.ndarray]:
-        keeps = np.less if self.is_future else np.not_equal
-        return {name: np.flatnonzero(keeps(x, fold)) for name, x in self.of_row.items()}
-
-    def held(self, fold: int) -> dict[str, np.ndarray]:
-        return {name: np.flatnonzero(x == fold) for name, x in self.of_row.items() if fold in x}
+    def kept(self, fold: int, name: str, weights: RowWeights) -> RowWeights:
+        pieces, keeps = self.pieces[name], np.less if self.is_future else np.not_equal
+        return weights.times(pieces.by_row(keeps(pieces.folds, fold), weights.size))
 
 
 def is_structured(folds: Any, future: bool) -> bool:
@@ -60,25 +78,21 @@ def is_structured(folds: Any, future: bool) -> bool:
 
 
 def split(
-    graph: ModelGraph,
-    labels: Mapping[str, pd.Index | int],
-    folds: Any,
-    future: bool,
-    rng: np.random.Generator,
+    graph: ModelGraph, names: list[str], folds: Any, future: bool, rng: np.random.Generator
 ) -> Folds:
-    """Split each variable's rows, given by their labels or their number, as ``loo`` is asked to."""
-    rows = {name: x if isinstance(x, int) else len(x) for name, x in labels.items()}
-    if single := [name for name, count in rows.items() if count < 2]:
+    """Split these variables' rows as ``loo`` is asked to."""
+    weights = {name: graph.observations[name].weights for name in names}
+    if single := [name for name, x in weights.items() if x.size < 2]:
         raise GVIError(
             f"{single[0]!r} is one row, so no part can be held out. Leave it out of observed."
         )
-    most = max(rows.values())
+    most = max(int(np.ceil(x.repeats).sum()) for x in weights.values())
     if is_structured(folds, False):
-        codes = graph.codes("folds", folds, list(labels))
+        codes = graph.codes("folds", folds, names)
         if future:
             _check_ordered(folds)
-            return _forward(codes, DEFAULT_FOLDS)
-        found = Folds(codes, is_grouped=True)
+            return _forward(weights, codes, DEFAULT_FOLDS)
+        found = Folds({n: Pieces.whole(x, codes[n]) for n, x in weights.items()}, is_grouped=True)
         if not 2 <= found.count <= MAX_FOLDS:
             raise GVIError(
                 f"folds has {found.count} different labels, and each needs a fit without it. Pass "
@@ -95,21 +109,28 @@ def split(
             )
     count = folds or min(DEFAULT_FOLDS, most)
     if not future:
-        return Folds({name: rng.permutation(n) % count for name, n in rows.items()})
-    dates = {name: as_dates(x) for name, x in labels.items() if not isinstance(x, int)}
-    if all(dates.get(name) is not None for name in rows):
-        return _forward(
-            graph.codes(
-                "The time coordinate", {n: np.asarray(x) for n, x in dates.items()}, list(rows)
-            ),
-            count,
-        )
-    if len(set(rows.values())) > 1:
+        return Folds({name: _at_random(x, count, rng) for name, x in weights.items()})
+    labels = {name: graph.row_labels(name) for name in names}
+    dates = {name: None if isinstance(x, int) else as_dates(x) for name, x in labels.items()}
+    if all(x is not None for x in dates.values()):
+        return _forward(weights, graph.codes("The time coordinate", dates, names), count)
+    if len(set((sizes := {name: x.size for name, x in weights.items()}).values())) > 1:
         raise GVIError(
-            f"The observed variables differ in their rows, {dict(rows)}. Pass the time of each "
-            "row, as folds={name: times}."
+            f"The observed variables differ in their rows, {sizes}. Pass the time of each row, as "
+            "folds={name: times}."
         )
-    return _forward({name: np.arange(n) for name, n in rows.items()}, count)
+    steps = np.max([x.filled(np.ceil(x.repeats)) for x in weights.values()], axis=0)
+    return _forward(weights, dict.fromkeys(names, steps.cumsum().astype(int) - 1), count)
+
+
+def _at_random(weights: RowWeights, count: int, rng: np.random.Generator) -> Pieces:
+    """Deal the draws out evenly. Of a line that stands for very many, fewer serve as well."""
+    draws = np.minimum(np.ceil(weights.repeats), MOST_DEALT // len(weights) + 1).astype(int)
+    folds = rng.permutation(draws.sum()) % count
+    found, sizes = np.unique(
+        np.arange(len(draws)).repeat(draws) * count + folds, return_counts=True
+    )
+    return Pieces(weights.index[found // count], found % count, sizes / draws[found // count])
 
 
 def _check_ordered(times: Any) -> None:
@@ -123,11 +144,12 @@ def _check_ordered(times: Any) -> None:
             )
 
 
-def _forward(times: dict[str, np.ndarray], blocks: int) -> Folds:
+def _forward(weights: Mapping[str, RowWeights], times: dict[str, np.ndarray], blocks: int) -> Folds:
     """Keep the first half of the times for fitting, and cut the rest into blocks."""
     count = 1 + max(int(x.max()) for x in times.values())
     if count < 2:
         raise GVIError("folds has one time only, so there is no future. Pass each row's time.")
     first, later = count // 2, count - count // 2
     blocks = min(blocks, later)
-    return Folds({n: np.maximum((x - first) * blocks // later, -1) for n, x in times.items()}, True)
+    folds = {name: np.maximum((x - first) * blocks // later, -1) for name, x in times.items()}
+    return Folds({name: Pieces.whole(x, folds[name]) for name, x in weights.items()}, True)

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
-import pymc as pm
 import pytensor.tensor as pt
-import xarray as xr
 from pymc.distributions import transforms
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
@@ -14,13 +11,11 @@ from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorType
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.steps import Series, as_series
-from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import by_value, split_checks, substitute, with_dims_of
-from pymc_gvi.workflow.draws import stacked, template
+from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forecast import steps_of
-from pymc_gvi.workflow.new_data import NewData, dims_of
+from pymc_gvi.workflow.new_data import NewData, as_text, dims_of
 
 #: Transforms that tie the entries of a variable to each other.
 TYING_TRANSFORMS = (
@@ -34,9 +29,9 @@ TYING_TRANSFORMS = (
 class Forward:
     """Rebuilds a model's variables around new data, with posterior draws as the inputs."""
 
-    def __init__(self, model: pm.Model, posterior: xr.Dataset, new: NewData) -> None:
-        self._model, self._posterior, self.new = model, posterior, new
-        self._graph = ModelGraph(model)
+    def __init__(self, fitted: Fitted, new: NewData) -> None:
+        self._graph, self._draws, self.new = fitted.graph, fitted.draws_of, new
+        model, posterior = self._model, self._posterior = fitted.graph.model, fitted.posterior
         #: The draws of each input. The first only counts them.
         self.given = {pt.dscalar(): np.zeros(posterior.sizes["chain"] * posterior.sizes["draw"])}
         self.constants = {name: pt.constant(x) for name, x in new.values.items()}
@@ -64,25 +59,6 @@ class Forward:
         self.given[variable] = value[None]
         self._known[container] = with_dims_of(container, variable)
         return variable
-
-    def log_likelihood(self) -> dict[str, np.ndarray]:
-        """Return the log density of every fitted row at each draw.
-
-        PyMC's own function refuses a model that has initvals, and scores one minibatch only.
-        """
-        graph, rng, values = self._graph, np.random.default_rng(0), []
-        for slot in graph.layout:
-            rv = self._model[slot.name]
-            transform = self._model.rvs_to_transforms[rv]
-            values.append(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
-        draws = simulate(self.build(values), self.given, rng)
-        given = {slot.input: x for slot, x in zip(graph.layout, draws, strict=True)}
-        logps = {}
-        for name, x in graph.observations.items():
-            graphs = split_checks(substitute([x.logp], {x.value: pt.constant(x.data)}))[0]
-            (logp,) = simulate(graphs, given, rng)
-            logps[name] = logp if logp.ndim > 1 else logp[:, None]
-        return logps
 
     def _rebuilt(self, variables: Sequence[Variable]) -> list[Variable]:
         model = self._model
@@ -184,7 +160,7 @@ class Forward:
             )
         for x in model.free_RVs:
             is_unnamed = dims_of(model, x.name) == (None,) and not self._is_unfitted(x)
-            if x in used and is_unnamed and self._draws(x).shape[1] == old:
+            if x in used and is_unnamed and self._draws(x.name).shape[1] == old:
                 raise GVIError(
                     f"{x.name!r} has one entry for each fitted row, so its draws may not apply to "
                     "new rows. Give it dims: those of the rows, to draw new entries from the "
@@ -192,32 +168,9 @@ class Forward:
                 )
         return max(lengths.values())
 
-    def _draws(self, rv: Variable) -> np.ndarray:
-        if rv.name not in self._posterior:
-            raise GVIError(
-                f"The posterior has no draws of {rv.name!r}. Pass the model that was fitted, and a "
-                "fit that stored all its free variables."
-            )
-        model, draws = self._model, self._posterior[rv.name]
-        if set(dims := dims_of(model, rv.name)) == set(template(draws).dims):
-            draws = draws.transpose("chain", "draw", *dims)
-        one = template(draws)
-        expected = self._graph.observe(self._graph.express([rv]))[0].shape
-        is_same = one.shape == expected and all(
-            as_text(model.coords[dim]) == as_text(one[dim].to_index())
-            for dim in dims
-            if dim in one.coords and model.coords.get(dim) is not None
-        )
-        if not is_same:
-            raise GVIError(
-                f"The draws of {rv.name!r} have other labels or another shape than in the model. "
-                "Pass the model that was fitted, and new groups as coords=."
-            )
-        return stacked(draws)
-
     def _free(self, rv: Variable) -> Variable:
         """Return the draws of a free variable, with new entries drawn from the population."""
-        draws, dims = self._draws(rv), dims_of(self._model, rv.name)
+        draws, dims = self._draws(rv.name), dims_of(self._model, rv.name)
         is_new, moved = np.zeros(draws.shape[1:], dtype=bool), []
         series = as_series(rv)
         time = dims[series.axis] if series and dims[series.axis] in self.new.named else None
@@ -268,7 +221,3 @@ class Forward:
                 "Predict for the fitted ones only, or give them independent priors. To forecast a "
                 "random walk or a pm.AR, pass the new times as coords=."
             )
-
-
-def as_text(labels: Sequence) -> list[str]:
-    return [str(label) for label in pd.Index(list(labels), tupleize_cols=False)]

@@ -1,166 +1,180 @@
 """Leave one row out by importance sampling, with the ratios of the loss that was used."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import arviz as az
 import numpy as np
-import pymc as pm
 import xarray as xr
 from pymc.util import RandomState
 from scipy import special
 
 from pymc_gvi.api.drawing import draw
-from pymc_gvi.api.storage import record
-from pymc_gvi.api.storage.groups import pointwise_groups
-from pymc_gvi.api.storage.restoring import restore_fit
-from pymc_gvi.compat import ArviZData, as_generator, from_arviz, smooth_weights
-from pymc_gvi.conjugate.draws import EXACT
-from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.compat import as_generator, smooth_weights
+from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.labels import labelled
-from pymc_gvi.inference.draw.request import Request
-from pymc_gvi.workflow.draws import posterior_of, stacked
-from pymc_gvi.workflow.forward import Forward
-from pymc_gvi.workflow.new_data import NewData
-from pymc_gvi.workflow.same_model import changed_data, spare_variables
+from pymc_gvi.graph.weights import RowWeights
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.workflow.draws import Names, select, stacked, template
+from pymc_gvi.workflow.fitted import Fitted
 
 MIN_DRAWS = 100
 #: Independent draws show at least this share of effective ones, whatever the noise in it.
 INDEPENDENT = 0.85
+#: The log likelihoods that are held at a time.
+BLOCK = 2**19
+
+
+class LeftOut(NamedTuple):
+    """Some entries, each with its log likelihood and its weight without it at every draw."""
+
+    logps: np.ndarray
+    log_weights: np.ndarray
+    pareto_k: np.ndarray
+
+    @property
+    def scores(self) -> np.ndarray:
+        """Each entry's log predictive density without it and with it, and its Pareto k."""
+        held = special.logsumexp(self.logps + self.log_weights, axis=1)
+        seen = special.logsumexp(self.logps, axis=1, b=1 / self.logps.shape[1])
+        return np.array([held, seen, self.pareto_k])
 
 
 @dataclass(frozen=True)
 class Pointwise:
-    """Draws, each row's log likelihood, and losses that, times a factor, take it out."""
+    """One observed variable at ``count`` draws.
 
-    posterior: xr.Dataset
-    log_likelihood: xr.Dataset
-    losses: xr.Dataset
-    factors: dict[str, float]
+    Attributes
+    ----------
+    read
+        Returns the log likelihoods and the weighted losses of some rows.
+    like
+        An array with the shape and the labels of the log likelihood at one draw.
+    r_eff
+        The share of the draws that count as independent, which sets the tail that is fitted.
+    """
 
-    @property
-    def count(self) -> int:
-        return self.posterior.sizes["chain"] * self.posterior.sizes["draw"]
+    read: Callable[[np.ndarray], Sequence[np.ndarray]]
+    rows: RowWeights
+    like: xr.DataArray
+    count: int
+    r_eff: float = 1.0
+
+    @classmethod
+    def of(cls, fit: Fit, name: str, thetas: np.ndarray) -> "Pointwise":
+        scored = fit.data[name]
+
+        def read(index: np.ndarray) -> Sequence[np.ndarray]:
+            logps, losses = scored.pointwise(["logp", "loss"], thetas, index)
+            return logps, losses * scored.weight / fit.target.temperature
+
+        like = labelled(fit.graph.labels, {name: np.zeros(scored.term.shape or 1)})[name]
+        return cls(read, scored.rows, like, len(thetas))
 
     @property
     def good_k(self) -> float:
         """The Pareto k up to which this many draws suffice (Vehtari et al., 2024)."""
         return min(1 - 1 / np.log10(self.count), 0.7)
 
-    @cached_property
-    def r_eff(self) -> float:
-        """The share of the draws that count as independent, which sets the tail that is fitted."""
-        if self.posterior.attrs.get("corrected") == 0 or self.posterior.sizes["draw"] < MIN_DRAWS:
-            return 1.0
-        sizes = az.ess(self.posterior.astype(float), method="mean").data_vars.values()
-        share = float(np.nanmean(np.concatenate([np.ravel(x) for x in sizes]))) / self.count
-        return share if share < INDEPENDENT else 1.0
+    def measured(self, measure: Callable[[LeftOut], np.ndarray]) -> list[xr.DataArray]:
+        """Return some numbers for each entry, in blocks. A row that does not count gets NaN."""
+        rows, shape = self.rows, self.like.shape[1:]
+        blocks = min(self.like.size * self.count // BLOCK + 1, len(rows))
+        found = np.hstack(
+            [measure(self._left_out(x)) for x in np.array_split(np.arange(len(rows)), blocks)]
+        )
+        return [self.like.copy(data=rows.filled(x.reshape(-1, *shape), np.nan)) for x in found]
 
-    def log_weights(self, name: str) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Yield blocks of rows, their smoothed log weights by draw, and each one's Pareto k."""
-        losses = stacked(self.losses[name]).reshape(self.count, -1).T
-        size = 2**19 // self.count + 1
-        for block in (slice(i, i + size) for i in range(0, len(losses), size)):
-            yield block, *self._smoothed(name, losses[block] * self.factors[name])
-
-    def _smoothed(self, name: str, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _left_out(self, places: np.ndarray) -> LeftOut:
+        logps, losses = self.read(self.rows.index[places])
+        ratios = losses * self.rows.one_draw[places].reshape(-1, *[1] * (losses.ndim - 2))
+        logps, ratios = (x.reshape(self.count, -1).T for x in (logps, ratios))
         if not np.isfinite(ratios).all():
             raise GVIError(
-                f"The log likelihood or loss of {name!r} is not finite at some draws. Give the "
-                "variables transforms or priors that keep them in range."
+                f"The log likelihood or loss of {self.like.name!r} is not finite at some draws. "
+                "Give the variables transforms or priors that keep them in range."
             )
         log_weights, pareto_k = special.log_softmax(ratios, axis=1), np.zeros(len(ratios))
         # A row that the loss ignores has level ratios, with no tail to fit.
         has_tail = ratios.max(axis=1) - np.quantile(ratios, 0.8, axis=1) > 0.02
         if has_tail.any():
             log_weights[has_tail], pareto_k[has_tail] = smooth_weights(ratios[has_tail], self.r_eff)
-        return log_weights, pareto_k
+        return LeftOut(logps, log_weights, pareto_k)
 
 
-def saved_fit(idata: ArviZData) -> record.Record | None:
-    """Return the record of a fit by GVI, or None for a fit by any other method."""
-    is_ours = posterior_of(idata).attrs.get("inference_library") == "pymc_gvi"
-    return record.read(idata) if is_ours or "variational" in from_arviz(idata) else None
-
-
-def has_ratios(idata: ArviZData) -> bool:
-    """Say whether the fit is a posterior that factorises over the rows, as it does under KL."""
-    saved = saved_fit(idata)
-    return saved is None or saved.settings["is_kl"]
-
-
-def obstacle(idata: ArviZData, model: pm.Model | None) -> str | None:
+def obstacle(fitted: Fitted) -> str | None:
     """Say why no row can be left out of this fit, if that is so."""
-    groups, saved = from_arviz(idata), saved_fit(idata)
-    if has_ratios(idata) and _is_stored(groups, saved):
+    if fitted.is_kl and _is_stored(fitted):
         return None
-    if model is None and not has_ratios(idata):
+    if fitted.model is not None:
+        return fitted.why_not_its_rows()
+    if not fitted.is_kl:
         return (
             "Importance ratios hold under KL only, and this fit used another divergence. Pass "
             "model=, so that it can be fitted again without the rows."
         )
-    if model is None and "calibrated" in groups["posterior"].attrs:
+    if fitted.is_calibrated:
         return "Rows cannot be left out of calibrated draws. Pass model=, to score the fit itself."
-    if model is None:
-        how = "pm.compute_log_likelihood" if saved is None else "gvi.sample(log_likelihood=True)"
-        return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
-    if spare := spare_variables(idata, model) if saved is None else []:
-        return (
-            f"This fit has {quoted(spare)}, which the model lacks. Pass the model that was fitted, "
-            "or drop from the posterior what was added to it afterwards."
-        )
-    if posterior_of(idata).attrs.get("inference_library") == EXACT:
-        return None  # These keep no rows to check.
-    observed = groups.get("observed_data", ())
-    if lacking := [rv.name for rv in model.observed_RVs if rv.name not in observed]:
-        return (
-            f"The observed_data of this fit lack {quoted(lacking)}. Pass the model that was "
-            "fitted, or call pm.compute_log_likelihood if the sampler stores no data. Draws from a "
-            "gibbs_model cannot be scored: score the fit by GVI instead."
-        )
-    if changed := changed_data(idata, model):
-        return (
-            f"The model's {quoted(changed)} is not what this fit saw. Pass the model that was "
-            "fitted, with its data: after pm.set_data, set them back."
-        )
-    return None
+    how = "gvi.sample(log_likelihood=True)" if fitted.saved else "pm.compute_log_likelihood"
+    return f"This fit does not hold the loss of each row. Pass model=, or use {how}."
 
 
-def pointwise(idata: ArviZData, model: pm.Model | None, random_seed: RandomState) -> Pointwise:
-    """Read the ratios from a fit under KL, computing from the model what was not stored."""
-    groups, saved, posterior = from_arviz(idata), saved_fit(idata), posterior_of(idata)
-    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
-    if chains * draws < MIN_DRAWS:
+def pointwise(
+    fitted: Fitted, observed: Names, random_seed: RandomState
+) -> tuple[xr.Dataset, list[Pointwise]]:
+    """Return the draws of a fit under KL, and its rows. What was not stored is computed."""
+    posterior = fitted.posterior
+    if (count := posterior.sizes["chain"] * posterior.sizes["draw"]) < MIN_DRAWS:
         raise GVIError(
-            f"The fit has {chains * draws} draws, too few for importance sampling. Draw at least "
+            f"The fit has {count} draws, too few for importance sampling. Draw at least "
             f"{MIN_DRAWS}, and preferably some thousands."
         )
-    if not _is_stored(groups, saved):
-        if saved is None:
-            found = Forward(model, posterior, NewData(model, {}, {})).log_likelihood()
-            groups["log_likelihood"] = labelled(model, found, chains)
-        elif posterior.attrs.get("corrected") and "calibrated" not in posterior.attrs:
-            fit = restore_fit(idata, model)
-            thetas = fit.graph.unconstrained({x: stacked(posterior[x]) for x in fit.graph.free})
-            groups |= pointwise_groups(fit.graph, fit.target, thetas, chains)
-        else:
-            derived = [x.name for x in pm.modelcontext(model).deterministics]
-            names = [name for name in derived if name in posterior]
-            flags = (bool(posterior.attrs.get(x)) for x in ("resampled", "corrected"))
-            request = Request(draws, chains, names, True, *flags)
-            rng = as_generator(random_seed)
-            groups = from_arviz(draw(restore_fit(idata, model), request, rng))
-    logps = groups["log_likelihood"]
-    has_loss = saved is not None and not saved.is_log_loss
-    weights = saved.settings["weights"] if saved else dict.fromkeys(logps, 1.0)
-    temperature = saved.settings["kl_weight"] if saved else 1.0
-    factors = {str(x): weights[x] / temperature * (1 if has_loss else -1) for x in logps}
-    return Pointwise(groups["posterior"], logps, groups["loss"] if has_loss else logps, factors)
+    if _is_stored(fitted):
+        found = [
+            _stored(fitted, x, count)
+            for x in select(observed, fitted.groups["log_likelihood"], "observed")
+        ]
+    else:
+        fit, source, sizes = fitted.fit, fitted, posterior.sizes
+        # Calibrated draws are not from the posterior that the ratios belong to, and q's are cheap.
+        if fitted.is_calibrated or posterior.attrs.get("corrected") == 0:
+            again = draw(
+                fit.asking(log_likelihood=False, draws=sizes["draw"], chains=sizes["chain"]),
+                as_generator(random_seed),
+            )
+            source = Fitted(again, fitted.bambi or fitted.model)
+        posterior, thetas = source.posterior, source.stored_thetas(fit.graph)
+        found = [
+            Pointwise.of(fit, x, thetas)
+            for x in select(observed, fit.graph.observations, "observed")
+        ]
+    r_eff = _effective_share(posterior)
+    return posterior, [replace(x, r_eff=r_eff) for x in found]
 
 
-def _is_stored(groups: dict[str, xr.Dataset], saved: record.Record | None) -> bool:
-    has_loss = saved is None or saved.is_log_loss or "loss" in groups
-    # Calibrated draws are not from the posterior that the ratios belong to.
-    is_posterior = "calibrated" not in groups["posterior"].attrs
-    return has_loss and is_posterior and bool(groups.get("log_likelihood"))
+def _is_stored(fitted: Fitted) -> bool:
+    has_loss = fitted.is_log_loss or "loss" in fitted.groups
+    has_weights = fitted.saved is None or fitted.saved.settings["row_weight"] is not None
+    has_logps = bool(fitted.groups.get("log_likelihood"))
+    return has_loss and has_weights and has_logps and not fitted.is_calibrated
+
+
+def _stored(fitted: Fitted, name: str, count: int) -> Pointwise:
+    draws, saved = fitted.groups["log_likelihood"][name], fitted.saved
+    like = template(draws) if draws.ndim > 2 else template(draws).expand_dims(f"{name}_dim_0")
+    logps = stacked(draws).reshape(count, *like.shape)
+    losses = logps if fitted.is_log_loss else stacked(fitted.groups["loss"][name])
+    factor = saved.settings["weights"][name] / saved.settings["kl_weight"] if saved else 1.0
+    factor *= -1 if fitted.is_log_loss else 1
+    rows = fitted.weights(name, len(like))
+    return Pointwise(lambda x: (logps[:, x], factor * losses[:, x]), rows, like, count)
+
+
+def _effective_share(posterior: xr.Dataset) -> float:
+    if posterior.attrs.get("corrected") == 0 or posterior.sizes["draw"] < MIN_DRAWS:
+        return 1.0
+    sizes = az.ess(posterior.astype(float), method="mean").data_vars.values()
+    count = posterior.sizes["chain"] * posterior.sizes["draw"]
+    share = float(np.nanmean(np.concatenate([np.ravel(x) for x in sizes]))) / count
+    return share if share < INDEPENDENT else 1.0

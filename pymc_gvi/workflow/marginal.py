@@ -1,16 +1,13 @@
 """The marginal likelihood of a model."""
 
-import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pymc as pm
 from pymc.util import RandomState
 from scipy import special, stats
 
-from pymc_gvi.api.bambi_models import in_pymc_terms
-from pymc_gvi.api.preparation import Choices, prepare
-from pymc_gvi.api.storage.restoring import restore_fit
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.divergences.block import Factor
 from pymc_gvi.errors import GVIError, quoted
@@ -21,11 +18,9 @@ from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
 from pymc_gvi.inference.draw.check import unmixed
 from pymc_gvi.inference.draw.correction import explore
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.locate.gaussian_fitter import finish
-from pymc_gvi.inference.runtime import fit_settings
-from pymc_gvi.losses import LogLoss
+from pymc_gvi.inference.runtime import finish, fit_settings
 from pymc_gvi.verdict import warn_of_each
-from pymc_gvi.workflow.importance import saved_fit
+from pymc_gvi.workflow.fitted import Fitted
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Evidence:
 
 
 def evidence(
-    idata: ArviZData, model: pm.Model | None = None, *, random_seed: RandomState = 0
+    idata: ArviZData, model: pm.Model | None = None, *, random_seed: RandomState = 0, **choices: Any
 ) -> Evidence:
     """Estimate the log marginal likelihood, by bridge sampling in each mode.
 
@@ -52,29 +47,29 @@ def evidence(
         The model that was fitted, which needs proper priors. By default, the model in context.
     random_seed
         For the chains that are run.
+    **choices
+        As in :func:`restore`.
 
     Warns
     -----
     ConvergenceWarning
         If those did not mix.
     """
-    idata, model = in_pymc_terms(idata, model)
+    return evidence_of(Fitted(idata, model, **choices), random_seed)
+
+
+def evidence_of(fitted: Fitted, random_seed: RandomState) -> Evidence:
     rng = as_generator(random_seed)
-    if saved := saved_fit(idata):
-        if not saved.holds_no_code:
-            raise GVIError(_only_bayes(idata))
-        run, fit = None, restore_fit(idata, model)
-    else:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of Bambi's centring
-            run = prepare(Choices(model=model, random_seed=rng), "later")
-        fit = run.fit
-    problem = fit.problem
-    is_bayes = all(x == LogLoss() for x in problem.target.losses.values())
-    if not is_bayes or problem.blocks or problem.temperature != 1:
-        raise GVIError(_only_bayes(idata))
+    if not (fitted.is_log_loss and fitted.is_kl and fitted.fit.request.is_bayes):
+        attrs = fitted.posterior.attrs
+        raise GVIError(
+            f"This fit has the loss {attrs['loss']} and the divergence {attrs['divergence']}, and "
+            "only LogLoss() with KL() or Doubt() has a marginal likelihood. Compare such fits by "
+            "gvi.loo."
+        )
     with fit_settings():
-        (prior_mass, variance), runs = _log_prior_mass(fit, rng), list[ShortChains]()
-        fit = run.advance() if run else fit
+        (prior_mass, variance), runs = _log_prior_mass(fitted.fit, rng), list[ShortChains]()
+        fit = fitted.finished(rng)
         if any(x.kind == "label_switching" for x in fit.verdict.findings):
             raise GVIError(
                 "The posterior repeats itself with labels switched, and the evidence needs every "
@@ -82,22 +77,14 @@ def evidence(
             )
         if reason := obstacle(fit):
             raise GVIError(f"The evidence is not estimated, since {reason}. Use gvi.loo.")
-        if not problem.family.size:
+        if not fit.problem.family.size:
             return Evidence(-float(fit.target.energy(np.zeros((1, 0)), False)[0][0]), 0.0)
         fit = finish(explore(fit, runs, DRAWS, 1, rng))
         masses, errors = np.transpose([log_mass(x) for x in runs])
-    warn_of_each([unmixed(fit, x) for x in runs if x.error > LIMIT][:1], stacklevel=2)
+    warn_of_each([unmixed(fit, x) for x in runs if x.error > LIMIT][:1], stacklevel=3)
     total = float(special.logsumexp(masses) - prior_mass)
     return Evidence(
         total, float(np.sqrt(variance + ((special.softmax(masses) * errors) ** 2).sum()))
-    )
-
-
-def _only_bayes(idata: ArviZData) -> str:
-    attrs = idata["posterior"].attrs
-    return (
-        f"This fit has the loss {attrs['loss']} and the divergence {attrs['divergence']}, and only "
-        "LogLoss() with KL() or Doubt() has a marginal likelihood. Compare such fits by gvi.loo."
     )
 
 

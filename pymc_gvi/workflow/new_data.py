@@ -178,3 +178,7 @@ def _like(dim: str, labels: Sequence, fitted: Sequence) -> list:
     if kind == "period":
         return list(dates.to_period(fitted[0].freq))
     return list(dates.date if kind == "date" else dates.tz_localize(zone))
+
+
+def as_text(labels: Sequence) -> list[str]:
+    return [str(label) for label in pd.Index(list(labels), tupleize_cols=False)]

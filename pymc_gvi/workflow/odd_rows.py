@@ -3,32 +3,28 @@
 import numpy as np
 import pymc as pm
 
-from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.distributions import is_a, is_discrete, location_and_scale
-from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
-from pymc_gvi.workflow.draws import posterior_of, stacked
-from pymc_gvi.workflow.same_model import check_same_rows
+from pymc_gvi.workflow.fitted import Fitted
 
 #: Under these, a gap can be neither added nor a factor, so a discounted value itself is taken.
 BOUNDED = (pm.Bernoulli, pm.Binomial, pm.BetaBinomial, pm.Categorical, pm.Beta, pm.Censored)
 
 
 def with_outliers(
-    arrays: dict[str, np.ndarray], idata: ArviZData, model: pm.Model, rng: np.random.Generator
+    arrays: dict[str, np.ndarray], fitted: Fitted, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Move that share of the draws, each by as much as one discounted row lay from its fit.
 
     Under a likelihood with a location the gap is added, and under any other it is a factor.
     """
-    weights = from_arviz(idata).get("observation_weights")
+    weights = fitted.groups.get("observation_weights")
     if weights is None:
         raise GVIError("include_outliers needs the rows' weights, which only gvi.sample stores.")
-    check_same_rows(idata, model)
-    graph, posterior, arrays = ModelGraph(model), posterior_of(idata), dict(arrays)
-    every = posterior.sizes["chain"] * posterior.sizes["draw"] // 200 + 1
-    thetas = graph.unconstrained({x: stacked(posterior[x])[::every] for x in graph.free})
+    fitted.check_rows()
+    graph, arrays = fitted.graph, dict(arrays)
+    thetas = (thetas := fitted.stored_thetas(graph))[:: len(thetas) // 200 + 1]
     for name in (x for x in graph.observations if x in arrays):
         observation, is_low = graph.observations[name], weights[name].to_numpy() < LOW_WEIGHT
         if not is_low.any():
@@ -40,8 +36,10 @@ def with_outliers(
             observation.replicated(thetas).mean(axis=0)[is_low],
         )
         draws = arrays[name] = arrays[name].copy()
-        is_odd = rng.random(draws.shape) < is_low.mean()
-        rows = rng.integers(len(data), size=is_odd.sum())
+        counted = fitted.weights(name, len(is_low))
+        counts = (np.ones(is_low.shape).T * counted.filled(counted.counts)).T
+        is_odd = rng.random(draws.shape) < np.average(is_low, weights=counts)
+        rows = rng.choice(len(data), is_odd.sum(), p=counts[is_low] / counts[is_low].sum())
         if location_and_scale(observation.rv):
             draws[is_odd] += (data - expected)[rows]
         elif any(is_a(observation.rv, x) for x in BOUNDED):

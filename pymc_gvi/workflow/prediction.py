@@ -15,7 +15,6 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
-from pymc_gvi.api.bambi_models import in_pymc_terms, is_bambi
 from pymc_gvi.api.storage.groups import MAX_ELEMENTS
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
@@ -25,11 +24,11 @@ from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import by_value
-from pymc_gvi.workflow.draws import Names, posterior_of, select, stacked
+from pymc_gvi.workflow.draws import Names, select, stacked
+from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData
 from pymc_gvi.workflow.odd_rows import with_outliers
-from pymc_gvi.workflow.same_model import check_same_scaling, spare_variables
 from pymc_gvi.workflow.ties import check_ties
 
 
@@ -82,12 +81,15 @@ def predict(
         If the posterior has variables that the model lacks, or the model combines rows of data
         that were replaced.
     """
-    return predicted(idata, model, data, coords, var_names, random_seed, {}, include_outliers)
+    if isinstance(model, Mapping | pd.DataFrame):
+        raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
+    return predicted(
+        Fitted(idata, model), data, coords, var_names, random_seed, {}, include_outliers
+    )
 
 
 def predicted(
-    idata: ArviZData,
-    model: pm.Model | None,
+    fitted: Fitted,
     data: Any,
     coords: Mapping[str, Sequence] | None,
     var_names: Names,
@@ -96,20 +98,16 @@ def predicted(
     include_outliers: bool = False,
 ) -> ArviZData:
     """Do the work of :func:`predict`, with these numbers of ``rows`` where no input sets them."""
-    if isinstance(model, Mapping | pd.DataFrame):
-        raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
-    if is_bambi(model) and (data is not None or coords):
+    if fitted.bambi and (data is not None or coords):
         raise GVIError("Bambi makes the design for new rows. Call model.predict(idata, data=...).")
-    as_given = posterior_of(idata)
-    idata, model = in_pymc_terms(idata, model)
-    posterior, model = posterior_of(idata), pm.modelcontext(model)
+    as_given, posterior, model = fitted.reported, fitted.posterior, fitted.graph.model
     data = as_pandas(data)
     if not isinstance(data, Mapping | pd.DataFrame | None):
         raise GVIError(
             f"data must be a dict by pm.Data name, such as {{'X': new_rows}}, got "
             f"{type(data).__name__}."
         )
-    check_same_scaling(idata, model)
+    fitted.check_scaling()
     new = NewData(model, {} if data is None else dict(data.items()), coords or {})
     new.rows = rows
     if var_names is None and not model.observed_RVs:
@@ -118,12 +116,12 @@ def predicted(
     known = [x.name for x in (*model.basic_RVs, *model.deterministics)]
     names = select(default if var_names is None else var_names, known)
 
-    forward = Forward(model, posterior, new)
+    forward = Forward(fitted, new)
     try:
         graphs = forward.build([model[name] for name in names])
         _check_indices(graphs, forward)
         _check_size(names, graphs, forward)
-        check_ties(model, posterior, new, names)
+        check_ties(fitted, new, names)
         rng = as_generator(random_seed)
         arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
     except GVIError:
@@ -142,9 +140,9 @@ def predicted(
 
     if as_given.attrs.get("modeling_interface") == "bambi":  # which has its own intercepts
         arrays |= {x: stacked(as_given[x]) for x in arrays if x in as_given and x not in default}
-    arrays = with_outliers(arrays, idata, model, rng) if include_outliers else arrays
-    _warn_of_odd_ends(idata, forward.continued)
-    if spare := spare_variables(idata, model):
+    arrays = with_outliers(arrays, fitted, rng) if include_outliers else arrays
+    _warn_of_odd_ends(fitted, forward.continued)
+    if spare := fitted.spare_variables:
         warnings.warn(
             f"The fit has {quoted(spare)}, which the model lacks, so they have no part in these "
             "predictions. Pass the model that was fitted, unless they were added afterwards.",
@@ -162,9 +160,9 @@ def predicted(
     return compat.to_arviz(groups)
 
 
-def _warn_of_odd_ends(idata: ArviZData, continued: Mapping[str, int]) -> None:
+def _warn_of_odd_ends(fitted: Fitted, continued: Mapping[str, int]) -> None:
     """Warn of a forecast that starts from steps which the fit took for outliers."""
-    weights: Mapping = compat.from_arviz(idata).get("observation_weights", {})
+    weights: Mapping = fitted.groups.get("observation_weights", {})
     for name, order in continued.items():
         if name in weights and (weights[name][..., -order:] < LOW_WEIGHT).any():
             warnings.warn(

@@ -10,15 +10,17 @@ import numpy as np
 SHARES = np.r_[0, np.geomspace(1e-4, 1, 60)]
 
 
-def even_log_density(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the log density, for rows of this shape, of values that are even over their range."""
-    values = np.reshape(data, (int(np.prod(shape)), -1)).astype(float)
+def even_log_density(data: np.ndarray, is_counted: np.ndarray) -> float:
+    """Return the log density of an entry that is even over the range of those that count."""
+    values = np.reshape(data, (is_counted.size, -1))[is_counted.ravel()].astype(float)
     widths = np.ptp(values, axis=0) + (values % 1 == 0).all()
-    return np.full(shape, -np.log(widths[widths > 0]).sum())
+    return float(-np.log(widths[widths > 0]).sum())
 
 
-def proper_scores(held_out: np.ndarray, even: np.ndarray, most: float) -> np.ndarray:
+def proper_scores(
+    held_out: np.ndarray, even: np.ndarray, counts: np.ndarray, most: float
+) -> np.ndarray:
     """Return each row's score, under the share of outliers up to ``most`` that scores best."""
     with np.errstate(divide="ignore"):
         options = (np.logaddexp(np.log1p(-x) + held_out, np.log(x) + even) for x in most * SHARES)
-        return max(options, key=np.sum)
+        return max(options, key=counts.dot)

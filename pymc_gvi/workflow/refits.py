@@ -1,6 +1,5 @@
-"""Fit again from an earlier fit, on the graphs that it already built."""
+"""Fit again with one row more or less, on the graphs that a fit has built."""
 
-from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -10,55 +9,15 @@ import numpy as np
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.weights import RowWeights
-from pymc_gvi.inference.draw.request import Checks
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.locate.start import continuing
-from pymc_gvi.inference.objective.choices import DivergenceChoice, LossChoice
 from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
-from pymc_gvi.inference.plan import Search
-from pymc_gvi.inference.run import Run
 from pymc_gvi.numerics.solvers.lbfgs import lbfgs
 
 #: One row moves a posterior by a small part of an sd, so its refit is solved far more finely.
 FINE_TOLERANCE = 1e-4
 #: It is also done once ten steps move no mean by this share of its sd plus its shift so far.
 AT_REST = 2e-3
-
-
-def refit(
-    fit: Fit,
-    *,
-    loss: LossChoice | None = None,
-    divergence: DivergenceChoice | None = None,
-    rows: Mapping[str, np.ndarray] | None = None,
-    starts: int | None = 1,
-    searches_again: bool = False,
-    checks: Checks = "never",
-    seed: int,
-    progressbar: bool = False,
-) -> Fit:
-    """Return a new fit that starts at this one. It does not warn.
-
-    ``rows`` keeps only those rows, on the first axis, of the observed variables that it names.
-    With ``searches_again``, it leaves ``fit`` if ``starts`` lead to an optimum elsewhere.
-    """
-    problem = fit.problem.changed(
-        fit.problem.loss if loss is None else loss,
-        fit.problem.divergence if divergence is None else divergence,
-    )
-    if rows is not None:
-        problem = problem.on_rows(
-            {
-                n: fit.data[n].rows.times(np.isin(np.arange(fit.data[n].rows.size), x))
-                for n, x in rows.items()
-            }
-        )
-    start, guess = continuing(fit, problem)
-    if loss is None and not searches_again:
-        start = start.but(target=replace(start.target, fences=fit.target.fences))
-    search = Search(starts, None if searches_again else guess, searches_again, checks=checks)
-    return Run(start, search, np.random.default_rng(seed).spawn(1)[0]).advance(None, progressbar)
 
 
 class RowRefits:

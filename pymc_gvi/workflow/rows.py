@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 from pytensor.graph import ancestors
-from pytensor.tensor.random.type import RandomType
 
-from pymc_gvi.api.bambi_models import as_reported, in_pymc_terms, is_bambi, reported_names
-from pymc_gvi.api.storage.restoring import restore_fit
+from pymc_gvi.api.bambi_models import as_reported, reported_names
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.graph.labels import labelled
@@ -26,17 +23,10 @@ from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.rewrites import split_checks
 from pymc_gvi.workflow import importance
-from pymc_gvi.workflow.draws import (
-    Names,
-    labelled_as_weights,
-    posterior_of,
-    select,
-    stacked,
-    template,
-    varying_sd,
-)
+from pymc_gvi.workflow.draws import Names, select, stacked, varying_sd
+from pymc_gvi.workflow.fitted import Fitted
+from pymc_gvi.workflow.importance import LeftOut, Pointwise
 from pymc_gvi.workflow.refits import RowRefits
-from pymc_gvi.workflow.same_model import check_same_rows
 from pymc_gvi.workflow.scores import unreliable
 
 
@@ -52,7 +42,8 @@ def observation_weights(idata: ArviZData) -> xr.Dataset:
     -------
     Dataset
         A variable for each observed variable, with the model's coords: near 1 for a row that
-        counts in full, and near 0 for one that is ignored. Under the log loss all are 1.
+        counts in full, and near 0 for one that is ignored. Under the log loss all are 1. A row
+        whose ``sample_weight`` is 0 was not in the fit, and has NaN.
     """
     weights = from_arviz(idata).get("observation_weights")
     if weights is None:
@@ -72,6 +63,7 @@ def influence(
     observed: Names = None,
     var_names: Names = None,
     random_seed: RandomState = None,
+    **choices: Any,
 ) -> xr.Dataset:
     """Measure how far each row, or one added point, moves the posterior.
 
@@ -95,7 +87,9 @@ def influence(
     var_names
         The posterior variables to watch, all by default.
     random_seed
-        For new draws, if the losses were not stored.
+        For new draws if the losses were not stored.
+    **choices
+        As in :func:`restore`.
 
     Returns
     -------
@@ -107,42 +101,41 @@ def influence(
     Under the beta loss a far outlier keeps a small, constant pull on a free scale. The curve
     returns to zero for a location, and under the gamma loss for the scale too.
     """
-    bambi = model if is_bambi(model) else None
-    idata, model = in_pymc_terms(idata, model)
-    names = select(var_names, posterior_of(idata).data_vars)
+    fitted = Fitted(idata, model, **choices)
+    names = select(var_names, fitted.posterior.data_vars)
     if values is None and row is not None:
         raise GVIError("row places an added point, so it needs values=. Leave it out for all rows.")
-    if values is None and (reason := importance.obstacle(idata, model)):
+    if values is None and (reason := importance.obstacle(fitted)):
         raise GVIError(reason)
-    if values is None and importance.has_ratios(idata):
-        found = importance.pointwise(idata, model, random_seed)
-        found = replace(found, posterior=as_reported(bambi, found.posterior))
-        result = _reweighted(found, observed, names)
-        return labelled_as_weights(result, idata, model)
-    if model is None or importance.saved_fit(idata) is None:
+    if values is None and fitted.is_kl:
+        posterior, variables = importance.pointwise(fitted, observed, random_seed)
+        draws = _entries(as_reported(fitted.bambi, posterior), names)
+        return fitted.with_row_labels(_reweighted(draws, variables))
+    if fitted.model is None or fitted.saved is None:
         raise GVIError(
             "An influence curve fits the model again, so it needs a fit by gvi.sample and its "
             "model=. For the ordinary posterior, use gvi.sample with the default loss."
         )
-
-    fit = restore_fit(idata, model)
-    check_same_rows(idata, model)
+    fit = fitted.fit
+    fitted.check_rows()
     terms = {x: fit.data[x].term for x in select(observed, fit.graph.observations, "observed")}
     with fit_settings():
         refits = RowRefits(fit)
-        shift = _shift_from(fit, names, refits.thetas, bambi)
+        shift = _shift_from(fit, names, refits.thetas, fitted.bambi)
         if values is None:
             shifts = {
-                name: np.array([shift(refits.without(name, i)) for i in range(term.rows)])
-                for name, term in terms.items()
+                name: rows.filled(
+                    np.array([shift(refits.without(name, i)) for i in rows.index]), np.nan
+                )
+                for name, rows in ((x, fit.data[x].rows) for x in terms)
             }
-            result = labelled_as_weights(labelled(model, shifts), idata, model)
+            result = fitted.with_row_labels(labelled(fit.graph.labels, shifts))
         else:
             points = _points(terms, values)
-            rows = {name: _position(observation_weights(idata)[name], row) for name in terms}
+            positions = {name: _position(observation_weights(idata)[name], row) for name in terms}
             curves = {
                 name: ("value", [shift(refits.adding(name, position, x)) for x in points])
-                for name, position in rows.items()
+                for name, position in positions.items()
             }
             result = xr.Dataset(curves, {"value": points})
     if not refits.converged:
@@ -155,16 +148,19 @@ def influence(
     return result
 
 
-def _reweighted(rows: importance.Pointwise, observed: Names, names: list[str]) -> xr.Dataset:
-    draws = np.hstack([stacked(rows.posterior[x]).reshape(rows.count, -1) for x in names])
-    standard = np.nan_to_num((draws - draws.mean(axis=0)) / varying_sd(draws))
-    shifts = {}
-    for name in select(observed, rows.log_likelihood, "observed"):
-        blocks = rows.log_weights(name)
-        largest, pareto_k = np.hstack([[abs(np.exp(x) @ standard).max(1), k] for _, x, k in blocks])
-        like = template(rows.log_likelihood[name])
-        shifts[name] = like.copy(data=largest.reshape(like.shape))
-        if not (pareto_k <= rows.good_k).all():
+def _entries(posterior: xr.Dataset, names: list[str]) -> np.ndarray:
+    return np.hstack([x.reshape(len(x), -1) for x in (stacked(posterior[name]) for name in names)])
+
+
+def _reweighted(draws: np.ndarray, variables: list[Pointwise]) -> xr.Dataset:
+    standard, shifts = np.nan_to_num((draws - draws.mean(axis=0)) / varying_sd(draws)), {}
+
+    def measure(left: LeftOut) -> np.ndarray:
+        return np.array([abs(np.exp(left.log_weights) @ standard).max(axis=1), left.pareto_k])
+
+    for rows in variables:
+        shifts[name := rows.like.name], pareto_k = rows.measured(measure)
+        if not ((pareto_k := pareto_k[rows.rows.index]) <= rows.good_k).all():
             advice = "Their influence is larger than shown. A robust loss bounds it."
             warnings.warn(f"In {name!r}: {unreliable(pareto_k, rows.good_k, advice)}", stacklevel=3)
     return xr.Dataset(shifts)
@@ -174,14 +170,22 @@ def _shift_from(
     fit: Fit, names: list[str], thetas: np.ndarray, bambi: Any
 ) -> Callable[[np.ndarray], float]:
     """Return a function that measures how far other draws lie from ``thetas``."""
+    graph = fit.graph
+    # An imputed response is drawn afresh each time, and its noise would drown any shift.
+    imputed = [graph.model[name] for name in graph.imputed]
+    if not (names := [x for x in names if set(imputed).isdisjoint(ancestors([graph.model[x]]))]):
+        raise GVIError("var_names has only imputed responses. Name a free variable.")
+    stored = list(dict.fromkeys([*graph.free, *reported_names(bambi), *names] if bambi else names))
+    inputs = [slot.input for slot in graph.layout]
+    program = Program(
+        inputs, split_checks(graph.express([graph.model[x] for x in stored]))[0], inputs
+    )
 
-    def reported(thetas: np.ndarray) -> np.ndarray:
-        stored = dict.fromkeys([*fit.graph.free, *reported_names(bambi), *names])
-        arrays = fit.graph.draws(list(stored), thetas, np.random.default_rng(0))
-        posterior = as_reported(bambi, labelled(fit.graph.labels, arrays, 1))
-        return np.hstack([stacked(posterior[x]).reshape(len(thetas), -1) for x in names])
+    def watched(thetas: np.ndarray) -> np.ndarray:
+        full = fit.target.complete(thetas, np.random.default_rng(0))
+        arrays = dict(zip(stored, program(*graph.layout.read(full).values()), strict=True))
+        return _entries(as_reported(bambi, labelled(graph.labels, arrays, 1)), names)
 
-    watched = reported if bambi else _watcher(fit, names)
     before = watched(thetas)
     mean, sd = before.mean(axis=0), varying_sd(before)
     return lambda other: float(np.nan_to_num(np.abs(watched(other).mean(axis=0) - mean) / sd).max())
@@ -219,22 +223,3 @@ def _points(terms: dict[str, Term], values: ArrayLike) -> np.ndarray:
                 "with observed=."
             )
     return points
-
-
-def _watcher(fit: Fit, names: list[str]) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from unconstrained draws to every entry of the named variables."""
-    graph = fit.graph
-    # An imputed response is drawn afresh each time, and its noise would drown any shift.
-    graphs = split_checks(graph.express([graph.model[name] for name in names]))[0]
-    graphs = [x for x in graphs if not any(isinstance(y.type, RandomType) for y in ancestors([x]))]
-    if not graphs:
-        raise GVIError("var_names has only imputed responses. Name a free variable.")
-    inputs = [slot.input for slot in graph.layout]
-    program = Program(inputs, graphs, inputs)
-
-    def watched(thetas: np.ndarray) -> np.ndarray:
-        full = fit.target.complete(thetas, np.random.default_rng(0))
-        parts = program(*graph.layout.read(full).values())
-        return np.hstack([x.reshape(len(thetas), -1) for x in parts])
-
-    return watched

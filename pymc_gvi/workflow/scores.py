@@ -1,8 +1,9 @@
 """Predictive scores on rows that are left out."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,26 +11,15 @@ import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
-from scipy import special
 
-from pymc_gvi.api.bambi_models import in_pymc_terms
-from pymc_gvi.api.preparation import Choices, prepare
-from pymc_gvi.api.storage.restoring import restore_fit
-from pymc_gvi.compat import ArviZData, Scores, from_arviz, to_arviz, to_scores
+from pymc_gvi.compat import ArviZData, Scores, to_scores
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.graph.labels import entry_labels
-from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.draw.importance import MAX_PARETO_K
-from pymc_gvi.inference.fit import Fit
 from pymc_gvi.workflow import importance, kfold
-from pymc_gvi.workflow.draws import (
-    Names,
-    labelled_as_weights,
-    posterior_of,
-    select,
-    stacked,
-    template,
-)
+from pymc_gvi.workflow.draws import Names, select
+from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.folds import is_structured, split
 from pymc_gvi.workflow.parallel import check_client, shared_seed
 from pymc_gvi.workflow.proper import even_log_density, proper_scores
@@ -47,6 +37,7 @@ def loo(
     future: bool = False,
     client: Any = None,
     random_seed: RandomState = None,
+    **choices: Any,
 ) -> Scores:
     """Estimate how well a fit predicts rows that it has not seen.
 
@@ -76,6 +67,8 @@ def loo(
         A ``dask.distributed.Client`` to fit the folds on.
     random_seed
         For the folds, and for new draws if the losses were not stored.
+    **choices
+        As in :func:`restore`.
 
     Returns
     -------
@@ -85,134 +78,81 @@ def loo(
         and ``row_elpd`` has the rows. ``robust_elpd`` is the rows' trimmed mean times their
         number, ``robust_se`` its standard error, and ``method`` says how it was found.
         ``proper_elpd`` is the log score of the fit mixed with a share of outliers, spread evenly
-        over the range of the data. Unlike the trimmed mean, it does not favour narrow fits.
+        over the range of the data. Unlike the trimmed mean, it does not favour narrow fits. With
+        ``sample_weight``, ``elpd_i`` has each row's score times its weight, if that is not 0.
 
     Warns
     -----
     UserWarning
         If importance sampling is unreliable for some rows.
     """
-    idata, model = in_pymc_terms(idata, model)
-    scores = score(idata, model, observed, trim, folds, future, client, shared_seed(random_seed))
+    fitted = Fitted(idata, model, **choices)
+    scores = score(fitted, observed, trim, folds, future, client, shared_seed(random_seed))
     if scores.warning:
         warnings.warn(unreliable(scores.pareto_k, scores.good_k), stacklevel=2)
     return scores
 
 
 def score(
-    idata: ArviZData,
-    model: pm.Model | None,
-    observed: Names,
-    trim: float,
-    folds: Any,
-    future: bool,
-    client: Any,
-    seed: int,
+    fitted: Fitted, observed: Names, trim: float, folds: Any, future: bool, client: Any, seed: int
 ) -> Scores:
     """Do the work of :func:`loo`, and leave the warning to the caller."""
     check_number("trim", trim, below=0.5)
     check_client(client)
     is_whole = is_structured(folds, future)
     if is_whole or folds is not None:
-        if model is None or (importance.saved_fit(idata) is None and not is_whole):
+        if fitted.model is None or not (fitted.saved or is_whole):
             raise GVIError("To score by folds, pass a fit by gvi.sample and its model=.")
-    elif reason := importance.obstacle(idata, model):
+        fitted.check_rows()
+    elif reason := importance.obstacle(fitted):
         raise GVIError(reason)
-
-    pooled = partial(_pooled, idata, model)
-    clusters = None
-    if folds is None and not future and importance.has_ratios(idata):
-        rows = importance.pointwise(idata, model, seed)
-        names = select(observed, rows.log_likelihood, "observed")
-        held, seen, pareto_k = map(pooled, zip(*(_reweighted(rows, x) for x in names), strict=True))
-        like = [template(rows.log_likelihood[name]) for name in names]
-        even = pooled(_even(idata, model, like)).to_numpy().ravel()
-        method, count, good_k = "importance sampling", rows.count, rows.good_k
-        diagnostics = {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= good_k)).any())}
+    if folds is None and not future and fitted.is_kl:
+        variables = importance.pointwise(fitted, observed, seed)[1]
+        tables = [_table(fitted, x.rows, *x.measured(attrgetter("scores"))) for x in variables]
+        method, count, good_k = "importance sampling", variables[0].count, variables[0].good_k
     else:
-        fit, is_corrected = _refittable(idata, model, seed)
+        fit = fitted.finished(seed)
         names = select(observed, fit.graph.observations, "observed")
         # The future of a variable that is not scored has to be hidden too.
-        hidden = fit.graph.observations if future else names
-        sizes = {name: fit.graph.row_labels(name) for name in hidden}
-        parts = split(fit.graph, sizes, folds, future, np.random.default_rng(seed))
-        densities = kfold.cross_validate(fit, parts, is_corrected, client, seed)
-        held, seen = (pooled([x[name] for name in names]) for x in densities)
-        if parts.is_grouped:
-            by_row = [(densities[1][x].T * 0 + parts.of_row[x]).T for x in names]
-            clusters = pooled(by_row).to_numpy().ravel().astype(int)
-        even = (
-            pooled(_even(idata, model, [densities[1][name] for name in names])).to_numpy().ravel()
-        )
-        if future:
-            even = even[held.notnull().to_numpy().ravel()]
-            held = held.dropna(held.dims[0])
-            seen = seen.where(pooled([densities[0][x] for x in names]).notnull())
+        hidden = list(fit.graph.observations) if future else names
+        parts = split(fit.graph, hidden, folds, future, np.random.default_rng(seed))
+        found, tables = kfold.cross_validate(fit, parts, client, seed), []
+        for name in names:
+            tables.append(table := _table(fitted, rows := fit.data[name].rows, *found[name]))
+            if parts.is_grouped:
+                table["cluster"] = next(iter(table.dims)), rows.filled(parts.pieces[name].folds, 0)
         method, count, good_k = parts.method, kfold.DRAWS, MAX_PARETO_K
-        diagnostics = {"warning": False}
-
-    values = held.to_numpy().ravel()
-    robust, contributions = trimmed_total(values, trim)
-    fields = {
-        "elpd": float(values.sum()),
-        "se": total_se(values, clusters),
-        "p": float(seen.sum() - values.sum()),
-        "n_samples": count,
-        "n_data_points": values.size,
-        "scale": "log",
-        "good_k": good_k,
-        "elpd_i": held,
-    }
-    extras: dict[str, Any] = {"robust_elpd": robust, "robust_se": total_se(contributions, clusters)}
-    proper = proper_scores(values, even, trim) if np.isfinite(even).all() else values * np.nan
-    extras |= {"proper_elpd": float(proper.sum()), "proper_elpd_i": proper}
-    extras["proper_se"] = total_se(proper, clusters)
-    extras |= {"method": method, "clusters": clusters, "row_elpd": held}
-    if clusters is not None:  # ArviZ takes its standard errors over the entries of elpd_i
-        totals = xr.DataArray(np.bincount(clusters, values), dims="group")
-        fields |= {"elpd_i": totals, "n_data_points": totals.size}
-    return to_scores(fields | diagnostics, extras)
+    return _summed(pooled(tables), trim, {"n_samples": count, "good_k": good_k}, method)
 
 
-def trimmed_total(values: np.ndarray, trim: float) -> tuple[float, np.ndarray]:
-    """Return the count times the mean without the lowest values, and each one's part in it."""
-    kept = np.sort(values)[int(trim * len(values)) :]
-    # A trimmed mean varies as the mean of the winsorised values does, over the share kept.
-    return float(len(values) * kept.mean()), np.maximum(values, kept[0]) * len(values) / len(kept)
+@dataclass(frozen=True)
+class Tally:
+    """How the scores of rows add up: each ``counts`` times, and for an error by ``clusters``."""
 
+    counts: np.ndarray
+    clusters: np.ndarray | None = None
 
-def _even(idata: ArviZData, model: pm.Model | None, like: list[xr.DataArray]) -> list[xr.DataArray]:
-    """Return each row's log density as an outlier, or NaN if the data are not at hand."""
-    data = {name: x.to_numpy() for name, x in from_arviz(idata).get("observed_data", {}).items()}
-    if model is not None and not data:
-        data = {name: x.data for name, x in ModelGraph(model).observations.items()}
-    return [
-        x.copy(data=even_log_density(data[x.name], x.shape))
-        if x.name in data and data[x.name].size % x.size == 0
-        else x * np.nan
-        for x in like
-    ]
+    def total(self, values: np.ndarray) -> float:
+        return float(self.counts @ values)
 
+    def se(self, values: np.ndarray) -> float:
+        if self.clusters is not None:
+            totals = np.bincount(self.clusters, self.counts * values)
+            return Tally(np.ones(len(totals))).se(totals)
+        size = self.counts.sum()
+        return float(
+            np.sqrt(size * self.total((values - self.total(values) / size) ** 2) / (size - 1))
+        )
 
-def _refittable(idata: ArviZData, model: pm.Model | None, seed: int) -> tuple[Fit, bool]:
-    """Return a fit of the same posterior, and whether chains are to correct its draws."""
-    if importance.saved_fit(idata):
-        return restore_fit(idata, model), bool(posterior_of(idata).attrs.get("corrected"))
-    if reason := importance.obstacle(to_arviz(_without_stored(idata)), model):
-        raise GVIError(reason)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of Bambi's centring
-        run = prepare(Choices(model=model, random_seed=seed), "auto")
-    fit = run.advance()
-    return fit, not fit.verdict.is_right
-
-
-def _without_stored(idata: ArviZData) -> dict[str, xr.Dataset]:
-    return {name: x for name, x in from_arviz(idata).items() if name != "log_likelihood"}
-
-
-def total_se(values: np.ndarray, clusters: np.ndarray | None = None) -> float:
-    values = values if clusters is None else np.bincount(clusters, values)
-    return float(np.sqrt(len(values) * values.var(ddof=1)))
+    def trimmed(self, values: np.ndarray, trim: float) -> tuple[float, np.ndarray]:
+        """Return the count times the mean without the lowest values, and each one's part in it."""
+        order, size = np.argsort(values), self.counts.sum()
+        kept = np.clip(self.counts[order].cumsum() - int(trim * size), 0, self.counts[order])
+        lowest, kept = values[order][kept > 0], kept[kept > 0]
+        # A trimmed mean varies as the mean of the winsorised values does, over the share kept.
+        return float(size * kept @ lowest / kept.sum()), np.maximum(
+            values, lowest[0]
+        ) * size / kept.sum()
 
 
 def unreliable(pareto_k: Any, good_k: float, advice: str = SCORE_ADVICE) -> str:
@@ -223,26 +163,69 @@ def unreliable(pareto_k: Any, good_k: float, advice: str = SCORE_ADVICE) -> str:
     )
 
 
-def _reweighted(rows: importance.Pointwise, name: str) -> list[xr.DataArray]:
-    """Return each row's log predictive density without it and with it, and its Pareto k."""
-    logps = stacked(rows.log_likelihood[name]).reshape(rows.count, -1).T
+def scored_rows(
+    data: np.ndarray | None,
+    rows: RowWeights,
+    held: xr.DataArray,
+    seen: xr.DataArray,
+    *pareto_k: xr.DataArray,
+) -> xr.Dataset:
+    """Gather the entries of one variable, each with its log density as an outlier."""
+    even = np.nan
+    if data is not None and data.size % held.size == 0:
+        even = even_log_density(data, seen.notnull().to_numpy())
+    columns = {
+        "held": held,
+        "seen": seen,
+        "even": even,
+        "count": (held.dims[0], rows.filled(rows.counts)),
+    }
+    return xr.Dataset(
+        columns | dict(zip(["pareto_k"], pareto_k, strict=False)), attrs={"name": held.name}
+    )
+
+
+def _table(fitted: Fitted, rows: RowWeights, *found: xr.DataArray) -> xr.Dataset:
+    name = str(found[0].name)
+    data: Any = fitted.groups.get("observed_data", xr.Dataset()).get(name)
+    if data is None and fitted.model is not None and name in fitted.graph.observations:
+        data = fitted.graph.observations[name].data
+    return fitted.with_row_labels(
+        scored_rows(None if data is None else np.asarray(data), rows, *found)
+    )
+
+
+def pooled(tables: list[xr.Dataset]) -> xr.Dataset:
+    """Join the rows that were scored, in an order of the variables that no fit affects."""
     parts = []
-    for block, log_weights, pareto_k in rows.log_weights(name):
-        held = special.logsumexp(logps[block] + log_weights, axis=1)
-        parts.append([held, special.logsumexp(logps[block], axis=1, b=1 / rows.count), pareto_k])
-    held, seen, pareto_k = np.hstack(parts)
-    like = template(rows.log_likelihood[name])
-    return [like.copy(data=x.reshape(like.shape)) for x in (held, seen, pareto_k)]
+    for table in sorted(tables, key=lambda x: x.attrs["name"]):
+        dims = table["held"].dims
+        table = xr.broadcast(table.dropna(dims[0], subset=["held"], how="all"))[0].transpose(*dims)
+        labels = entry_labels(table["held"].rename(table.attrs["name"])) if tables[1:] else None
+        flat = {name: ("observation", x.to_numpy().ravel()) for name, x in table.items()}
+        parts.append(table if labels is None else xr.Dataset(flat, {"observation": labels}))
+    return xr.concat(parts, "observation") if tables[1:] else parts[0]
 
 
-def _pooled(
-    idata: ArviZData, model: pm.Model | None, variables: Sequence[xr.DataArray]
-) -> xr.DataArray:
-    """Join several observed variables, in an order that does not depend on the fit."""
-    variables = [labelled_as_weights(x.to_dataset(), idata, model)[x.name] for x in variables]
-    if len(variables) == 1:
-        return variables[0]
-    variables = sorted(variables, key=lambda x: str(x.name))
-    labels = [label for x in variables for label in entry_labels(x)]
-    values = np.concatenate([x.to_numpy().ravel() for x in variables])
-    return xr.DataArray(values, {"observation": labels}, "observation")
+def _summed(table: xr.Dataset, trim: float, fields: dict[str, Any], method: str) -> Scores:
+    values, seen, even, counts = (
+        table[x].to_numpy().ravel() for x in ("held", "seen", "even", "count")
+    )
+    tally = Tally(counts, table["cluster"].to_numpy().ravel() if "cluster" in table else None)
+    held = table["held"].rename(table.attrs.get("name"))
+    fields |= {"elpd": tally.total(values), "se": tally.se(values), "p": tally.total(seen - values)}
+    fields |= {"n_data_points": round(counts.sum()), "scale": "log", "warning": False}
+    fields["elpd_i"] = held.copy(data=held * table["count"])
+    if tally.clusters is not None:  # ArviZ takes its standard errors over the entries of elpd_i
+        totals = xr.DataArray(np.bincount(tally.clusters, counts * values), dims="group")
+        fields |= {"elpd_i": totals, "n_data_points": totals.size}
+    if (pareto_k := table.get("pareto_k")) is not None:
+        fields |= {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= fields["good_k"])).any())}
+    robust, contributions = tally.trimmed(values, trim)
+    proper = (
+        proper_scores(values, even, counts, trim) if np.isfinite(even).all() else values * np.nan
+    )
+    extras: dict[str, Any] = {"robust_elpd": robust, "robust_se": tally.se(contributions)}
+    extras |= {"proper_elpd": tally.total(proper), "proper_se": tally.se(proper)}
+    extras |= {"proper_elpd_i": proper, "method": method, "tally": tally, "row_elpd": held}
+    return to_scores(fields, extras)

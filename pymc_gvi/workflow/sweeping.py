@@ -10,20 +10,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
-from pymc_gvi.api.drawing import check_request, draw
-from pymc_gvi.api.preparation import Choices, prepare
-from pymc_gvi.api.storage.record import findings_of
+from pymc_gvi.api.drawing import check_draws, draw
+from pymc_gvi.api.preparation import prepare
+from pymc_gvi.api.storage.choices import is_ours
+from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences import KL, Renyi
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference.draw.request import Checks, Request
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.choices import check_kinds
+from pymc_gvi.inference.plan import before_draws, solving
+from pymc_gvi.inference.request import Request, check_kinds, parts_of
+from pymc_gvi.inference.run import Run, refit
 from pymc_gvi.inputs import Columns, as_matrix
 from pymc_gvi.losses import BetaLoss, GammaLoss, LogLoss
 from pymc_gvi.workflow.draws import Names
 from pymc_gvi.workflow.parallel import check_client, run_each, shared_seed, warn_of
-from pymc_gvi.workflow.refits import refit
 
 #: For each setting: the argument that holds it, its field there, and that argument's default.
 SETTINGS: dict[str, tuple[str, str, Any]] = {
@@ -98,11 +99,11 @@ def sweep(
     check_client(client)
     grid, seed = as_grid("values", values), shared_seed(random_seed)
     usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
-    request = Request(draws, chains, var_names, log_likelihood, resample, correct, calibrate)
-    path = Path(parameter, grid, usual[(len(usual) - 1) // 2], choices, seed, request.checks)
-    check_request(path.run.fit, request)
-    read = partial(_draw, request, seed)
-    found, _ = path.fit(read, client, progressbar)
+    choices |= {"draws": draws, "chains": chains, "var_names": var_names, "correct": correct}
+    choices |= {"log_likelihood": log_likelihood, "resample": resample, "calibrate": calibrate}
+    path = Path(parameter, grid, usual[(len(usual) - 1) // 2], **choices)
+    check_draws(path.start)
+    found = path.fit(partial(_draw, seed), seed, True, client, progressbar)
     said = {
         f"{parameter}={value:g}": [x for x in findings_of(found[value]) if x.scope != "note"]
         for value in grid
@@ -118,8 +119,8 @@ def sweep(
     return result
 
 
-def _draw(request: Request, seed: int, fit: Fit) -> ArviZData:
-    return draw(fit, request, np.random.default_rng(seed))
+def _draw(seed: int, fit: Fit) -> ArviZData:
+    return draw(fit, np.random.default_rng(seed), is_judged=True)
 
 
 def as_grid(name: str, values: ArrayLike) -> list[float]:
@@ -133,66 +134,46 @@ class Path:
     """The fits along a grid: one at ``first``, whose graphs and result the others reuse."""
 
     def __init__(
-        self,
-        parameter: str,
-        grid: list[float],
-        first: float,
-        choices: dict[str, Any],
-        seed: int,
-        checks: Checks,
+        self, parameter: str, grid: list[float], first: float, /, model: Any = None, **choices: Any
     ) -> None:
-        given = Choices.of(choices)
         if parameter not in SETTINGS:
             raise GVIError(f"parameter must be one of {quoted(SETTINGS)}, got {parameter!r}.")
         argument, field, default = SETTINGS[parameter]
         choice = choices.get(argument, default)
         check_kinds(choices.get("loss", {}), choices.get("divergence", {}))
-        parts = choice.values() if isinstance(choice, Mapping) else [choice]
-        if not any(hasattr(part, field) for part in parts):
+        if not any(hasattr(part, field) for part in parts_of(choice)):
             raise GVIError(
                 f"The {argument} {choice!r} has no {parameter} to vary. Leave it out, or pass one "
                 f"such as {default!r}."
             )
         #: The loss or divergence at each value.
         self.choices = {value: _with(choice, field, value) for value in grid}
-        self._argument, self._first, self._seed = argument, first, seed
-        self.run = prepare(
-            replace(given, **{argument: self.choices[first]}, random_seed=seed), checks
-        )
+        self._argument, self._first = argument, first
+        self.start = prepare(model, **choices | {argument: self.choices[first]})
 
     def fit(
-        self, read: Callable[[Fit], Any], client: Any, progressbar: bool
-    ) -> tuple[dict[float, Any], dict[float, tuple[str, ...]]]:
-        """Return what ``read`` finds in each fit, and the reasons not to trust each."""
-        search = self.run.search
-        has_one_start = self.run.fit.is_started or search.guess is not None
-        self.run.fit.problem.describe()
-        fit = self.run.advance(progressbar=progressbar)
-        others = {x: choice for x, choice in self.choices.items() if x != self._first}
-        outcomes = {self._first: (read(fit), fit.verdict.warnings)}
-        again = partial(
-            refit,
-            fit,
-            starts=search.starts,
-            searches_again=not has_one_start,
-            checks=search.checks,
-            seed=self._seed,
-            progressbar=progressbar and client is None,
+        self,
+        read: Callable[[Fit], Any],
+        seed: int,
+        is_checked: bool,
+        client: Any,
+        progressbar: bool,
+    ) -> dict[float, Any]:
+        """Return what ``read`` finds in each fit."""
+        self.start.problem.describe()
+        stages = before_draws(self.start) if is_checked else solving(self.start)
+        fit = Run(self.start, stages, seed).advance(progressbar=progressbar)
+        others = [x for x in self.choices if x != self._first]
+        requests = [fit.request.but(**{self._argument: self.choices[x]}) for x in others]
+        shows = progressbar and client is None
+
+        def again(request: Request) -> Any:
+            return read(refit(fit, fit.problem.changed(request), seed, is_checked, shows))
+
+        found = {self._first: read(fit)} | dict(
+            zip(others, run_each(again, requests, client), strict=True)
         )
-        task = partial(_refit_and_read, again, self._argument, others, read)
-        outcomes |= zip(others, run_each(task, list(others), client), strict=True)
-        return {x: outcomes[x][0] for x in self.choices}, {x: outcomes[x][1] for x in self.choices}
-
-
-def _refit_and_read(
-    again: Callable[..., Fit],
-    argument: str,
-    choices: dict[float, Any],
-    read: Callable[[Fit], Any],
-    value: float,
-) -> tuple[Any, tuple[str, ...]]:
-    fit = again(**{argument: choices[value]})
-    return read(fit), fit.verdict.warnings
+        return {x: found[x] for x in self.choices}
 
 
 def _with(choice: Any, field: str, value: float) -> Any:
@@ -201,7 +182,6 @@ def _with(choice: Any, field: str, value: float) -> Any:
     if not hasattr(choice, field):
         return choice
     # At 1, the package's own powers reach a limit that has a class of its own.
-    is_ours = type(choice).__module__.startswith("pymc_gvi.")
-    if value != 1 or field == "weight" or not is_ours:
+    if value != 1 or field == "weight" or not is_ours(type(choice)):
         return replace(choice, **{field: value})
     return KL() if field == "alpha" else LogLoss(1 if choice.weight == "auto" else choice.weight)

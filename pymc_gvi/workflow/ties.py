@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-import pymc as pm
-import xarray as xr
 from pytensor.graph import Op, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorType
@@ -21,15 +19,17 @@ from pymc_gvi import compat
 from pymc_gvi.errors import GVIError
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.rewrites import by_value
-from pymc_gvi.workflow.forward import Forward, as_text
-from pymc_gvi.workflow.new_data import NewData, dims_of
+from pymc_gvi.workflow.fitted import Fitted
+from pymc_gvi.workflow.forward import Forward
+from pymc_gvi.workflow.new_data import NewData, as_text, dims_of
 
 #: The Ops that treat each row of a table of data by itself.
 _BY_ROW: tuple[type[Op], ...] = (Elemwise, DimShuffle, Dot, SpecifyShape, *compat.GATHER_OPS)
 
 
-def check_ties(model: pm.Model, posterior: xr.Dataset, new: NewData, names: list[str]) -> None:
+def check_ties(fit: Fitted, new: NewData, names: list[str]) -> None:
     """Refuse new labels under which a sum over steps would start again, and warn of such data."""
+    model, posterior = fit.graph.model, fit.posterior
     outputs = [model[name] for name in names]
     used = by_value(outputs)
     free = [
@@ -42,7 +42,7 @@ def check_ties(model: pm.Model, posterior: xr.Dataset, new: NewData, names: list
     data = [x for x in data if not np.array_equal(new.values[x], new.old_value(x))]
     if not free and not data:
         return
-    fitted = Forward(model, posterior, NewData(model, {}, {}))
+    fitted = Forward(fit, NewData(model, {}, {}))
     indices = [fitted.hold_as_input(name) for name in new.values]
     graphs = fitted.build(outputs)
     for rv, axis, dim in free:

@@ -3,23 +3,26 @@
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
-from scipy import special
 
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.graph.distributions import is_discrete
+from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.choices import LossChoice
+from pymc_gvi.inference.request import LossChoice
+from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.workflow.draws import Names, select
+from pymc_gvi.workflow.importance import Pointwise
 from pymc_gvi.workflow.parallel import check_client, shared_seed, warn_of
-from pymc_gvi.workflow.proper import even_log_density, proper_scores
-from pymc_gvi.workflow.scores import total_se
+from pymc_gvi.workflow.proper import proper_scores
+from pymc_gvi.workflow.scores import Tally, pooled, scored_rows
 from pymc_gvi.workflow.sweeping import Path, as_grid
 
 BETAS = (1, 1.05, 1.1, 1.15, 1.2, 1.25, 1.3, 1.4, 1.5, 1.6, 1.8, 2)
@@ -109,27 +112,25 @@ def tune(
         )
     pilot, seed = float(pilot), shared_seed(random_seed)
     grid = sorted({*as_grid("betas", betas), pilot})
-    fits = Path("beta", grid, pilot, choices, seed, checks="never")
-    fits.run.fit.data  # noqa: B018  (refuses a partitioned model before any fitting)
-    layout = fits.run.fit.graph.layout
-    columns = layout.indices(select(var_names, (slot.name for slot in layout.continuous)))
-    read = partial(_evidence, columns=columns, seed=seed)
-    found, problems = fits.fit(read, client, progressbar)
-
-    unit = found[pilot][1]
-    means = pd.DataFrame([found[beta][0] / unit for beta in grid], pd.Index(grid, name="beta"))
+    fits = Path("beta", grid, pilot, **choices)
+    fits.start.data  # noqa: B018  (refuses a partitioned model before any fitting)
+    graph = fits.start.graph
+    columns = graph.layout.indices(select(var_names, (x.name for x in graph.layout.continuous)))
+    found = fits.fit(partial(_measured, columns, seed), seed, False, client, progressbar)
+    problems, unit = {beta: found[beta].warnings for beta in grid}, found[pilot].sds
+    means = pd.DataFrame([found[beta].means / unit for beta in grid], pd.Index(grid, name="beta"))
     table = pd.DataFrame(
         {
             "squared_bias": 0.0,
-            "variance": [np.mean(found[beta][2] / unit**2) for beta in grid],
+            "variance": [np.mean((found[beta].errors / unit) ** 2) for beta in grid],
             "error": 0.0,
             "converged": [not problems[beta] for beta in grid],
         },
         means.index,
     )
     is_eligible, path = table["converged"] | (not table["converged"][pilot]), [pilot]
-    scores = pd.DataFrame([found[beta][3] for beta in grid], means.index)
-    observations = fits.run.fit.graph.observations.values()
+    tally, observations = found[pilot].tally, graph.observations.values()
+    totals = pd.Series([tally.total(found[beta].scores) for beta in grid], means.index)
     is_by_score = any(
         x.distribution is not None and is_discrete(x.distribution) for x in observations
     )
@@ -137,12 +138,12 @@ def tune(
     while True:
         table["squared_bias"] = ((means - means.loc[path[-1]]) ** 2).mean(axis=1)
         table["error"] = table["squared_bias"] + table["variance"]
-        criterion = -scores.sum(axis=1) if is_by_score else table["error"]
+        criterion = -totals if is_by_score else table["error"]
         if (best := float(criterion[is_eligible].idxmin())) in path:
             break
         path.append(best)
-    table["score"] = scores.sum(axis=1)
-    table["score_dse"] = [total_se(x) for x in (scores - scores.loc[path[-1]]).to_numpy()]
+    table["score"] = totals
+    table["score_dse"] = [tally.se(found[beta].scores - found[path[-1]].scores) for beta in grid]
     warn_of({f"beta={beta:g}": problems[beta] for beta in (pilot, path[-1])})
     is_worse = table["score"][path[-1]] - table["score"] > table["score_dse"]
     if len(grid) > 1 and not is_worse.any() and (is_by_score or table["squared_bias"].max() > 1):
@@ -155,29 +156,31 @@ def tune(
     return Tuning(path[-1], fits.choices[path[-1]], tuple(path), table)
 
 
-def _evidence(fit: Fit, columns: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
-    """Return the posterior's means and sds, the sampling variance of those means, and scores.
+class Measured(NamedTuple):
+    """A fit's means and sds, the sampling sds of those means, and its rows' proper scores."""
 
-    A row pulls a mean by its covariance with the row's weighted loss. The squared pulls add up to
-    the sandwich variance (the infinitesimal jackknife).
-    """
-    problem, target, rng = fit.problem, fit.target, np.random.default_rng(seed)
-    noise = problem.family.noise.noise(rng, max(2 * problem.family.noise.min_draws, 512))
-    thetas = target.complete(problem.q.draw(fit.params, noise), rng)
-    watched, variance = thetas[:, columns], np.zeros(len(columns))
-    held_out, even = [], []
-    deviations = (watched - watched.mean(axis=0)).T / len(thetas)
-    for name in problem.graph.observations:
-        term, total = fit.data[name].term, np.zeros(len(columns))
-        for first in range(0, term.rows, 2000):
-            rows = slice(first, first + 2000)
-            parts = term.pointwise(["loss", "logp"], thetas, target.powers[name], rows)
-            losses, logps = (x.reshape(len(thetas), -1) for x in parts)
-            losses = losses * target.weights[name] * fit.data[name].rows.scale / target.temperature
-            held_out.append(special.logsumexp(logps + special.log_softmax(losses, axis=0), axis=0))
-            pulls = deviations @ losses
-            variance, total = variance + (pulls**2).sum(axis=1), total + pulls.sum(axis=1)
-        variance -= total**2 / np.prod(term.shape)
-        even.append(even_log_density(term.data, term.shape).ravel())
-    scores = proper_scores(np.concatenate(held_out), np.concatenate(even), MOST_OUTLIERS)
-    return watched.mean(axis=0), watched.std(axis=0), variance, scores
+    means: np.ndarray
+    sds: np.ndarray
+    errors: np.ndarray
+    scores: np.ndarray
+    tally: Tally
+    warnings: tuple[str, ...]
+
+
+@fit_settings()
+def _measured(columns: np.ndarray, seed: int, fit: Fit) -> Measured:
+    pattern, rng = fit.problem.family.noise, np.random.default_rng(seed)
+    draws = fit.draw(pattern.noise(rng, max(2 * pattern.min_draws, 512)))
+    thetas, errors = fit.target.complete(draws, rng), draws.std(axis=0)
+    if not sandwich.obstacle(fit):  # Elsewhere the automatic weight has set the spread.
+        found = sandwich.estimate(fit, thetas)
+        errors[found.columns] *= found.ratios
+    variables = [Pointwise.of(fit, name, thetas) for name in fit.graph.observations]
+    tables = [
+        scored_rows(fit.data[str(x.like.name)].term.data, x.rows, *x.measured(attrgetter("scores")))
+        for x in variables
+    ]
+    held, even, counts = (pooled(tables)[x].to_numpy().ravel() for x in ("held", "even", "count"))
+    scores = proper_scores(held, even, counts, MOST_OUTLIERS)
+    means, sds = draws[:, columns].mean(axis=0), draws[:, columns].std(axis=0)
+    return Measured(means, sds, errors[columns], scores, Tally(counts), fit.verdict.warnings)

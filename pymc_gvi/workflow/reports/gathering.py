@@ -3,37 +3,37 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_gvi.api.bambi_models import hides_centring, in_pymc_terms
+from pymc_gvi.api.bambi_models import hides_centring
 from pymc_gvi.api.drawing import draw
 from pymc_gvi.api.storage import record
-from pymc_gvi.api.storage.restoring import restore_fit
+from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.inference.draw import sandwich
-from pymc_gvi.inference.draw.request import Request
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.likelihood import MOST_ROWS, too_narrow
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
+from pymc_gvi.inference.run import refit
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.verdict import Finding, by_harm
 from pymc_gvi.workflow.conflict import COLUMNS, CONFLICT, conflict_table
-from pymc_gvi.workflow.draws import draw_tables, own_thetas, posterior_of
-from pymc_gvi.workflow.refits import refit
+from pymc_gvi.workflow.draws import draw_tables, posterior_of
+from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.reports.page import MOST_SHOWN, Report, number
 from pymc_gvi.workflow.reports.rows import row_tables
-from pymc_gvi.workflow.same_model import check_same_rows
 
-NEEDS_MODEL = "Pass model= to gvi.report for this."
+NEEDS_MODEL = "Pass model= to gvi.report for this, and any loss or family that holds code."
 CENTRED = " Bambi puts its prior on the intercept of centred predictors, which is listed here."
 FINDINGS = ["kind", "variable", "size", "message", "remedy"]
 
 
-def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
+def report(idata: ArviZData, model: pm.Model | None = None, **choices: Any) -> Report:
     """Describe a fit on one page: its verdict, estimates, discounted data, priors and spread.
 
     Parameters
@@ -43,6 +43,8 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
     model
         The model that was fitted, by default the one in context. Without it, the page has no
         expected values, prior conflict or sandwich.
+    **choices
+        As in :func:`restore`.
 
     Returns
     -------
@@ -50,18 +52,19 @@ def report(idata: ArviZData, model: pm.Model | None = None) -> Report:
         Print it, show it in a notebook, or read its tables as data frames.
     """
     saved, attributes = record.read(idata), posterior_of(idata).attrs
-    own, inner = in_pymc_terms(idata, model)
-    fit = restore_fit(own, model or inner) if inner is not None and saved.holds_no_code else None
-    if fit and not fit.problem.partitions:
-        check_same_rows(own, fit.graph.model)
-    thetas = own_thetas(fit, own) if fit else np.zeros((0, 0))
-    discounted, rows = row_tables(idata, fit, thetas)
-    findings = record.findings_of(idata)
+    fitted = Fitted(idata, model, **choices)
+    fit, thetas = (
+        (fitted.fit, fitted.many_thetas()) if fitted.can_be_restored else (None, np.zeros((0, 0)))
+    )
+    if fit:
+        fitted.check_rows()
+    discounted, rows = row_tables(fitted, fit, thetas)
+    findings = findings_of(idata)
     # What is measured in a fit's sds means nothing if those have collapsed.
     is_sound = not any(x.kind in ("collapse", "unfinished", "time_limit") for x in findings)
     missing = NEEDS_MODEL if fit is None else "The fit failed, so this was not looked at."
     fit = fit if is_sound else None
-    conflict = conflict_table(fit, thetas, attributes) if fit else pd.DataFrame(columns=COLUMNS)
+    conflict = conflict_table(fitted, thetas) if fit else pd.DataFrame(columns=COLUMNS)
     calibration, spread, narrow = _calibration(attributes, fit, thetas)
     if not any(x.scope == "spread" for x in findings):
         findings += narrow
@@ -130,13 +133,15 @@ def _estimates(idata: ArviZData) -> pd.DataFrame:
 
 def _undiscounted(fit: Fit, idata: ArviZData) -> ArviZData:
     names = [x.name for x in fit.graph.model.deterministics if x.name in posterior_of(idata)]
-    plain = refit(fit, loss=LogLoss(), checks="auto", seed=0)
-    return draw(plain, Request(500, 4, names, correct="auto"), np.random.default_rng(0))
+    request = fit.request.without_draws().but(
+        loss=LogLoss(), draws=500, var_names=names, correct="auto"
+    )
+    return draw(refit(fit, fit.problem.changed(request), 0, True), np.random.default_rng(0))
 
 
 def _changed(plain: ArviZData) -> str:
-    doubt = " That fit did not pass its own checks." * (not posterior_of(plain).attrs["converged"])
-    return f"The means beside those of an ordinary fit, in which every row counts in full.{doubt}"
+    caveat = " That fit did not pass its own checks." * (not posterior_of(plain).attrs["converged"])
+    return f"The means beside those of an ordinary fit, in which every row counts in full.{caveat}"
 
 
 def _discounting(count: int, has_rows: bool) -> str:

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.graph.labels import entry_labels
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.times import as_times
+from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.reports.page import number
 
 DISCOUNTED = ["variable", "label", "observed", "expected", "weight"]
@@ -19,10 +19,10 @@ MOST_DRAWN, MOST_VARIABLES = 2000, 4
 
 @fit_settings()
 def row_tables(
-    idata: ArviZData, fit: Fit | None, thetas: np.ndarray
+    fitted: Fitted, fit: Fit | None, thetas: np.ndarray
 ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     """Return the discounted rows and groups, and by variable the rows that are drawn."""
-    groups, discounted, drawn = from_arviz(idata), [], dict[str, pd.DataFrame]()
+    groups, discounted, drawn = fitted.groups, [], dict[str, pd.DataFrame]()
     observations = {name: x.observation for name, x in fit.target.data.items()} if fit else {}
     for group in fit.target.groups if fit else ():
         observations |= dict.fromkeys(group.keys, observations[group.name])
@@ -45,15 +45,19 @@ def row_tables(
                 (name, labels[i][len(name) + 1 : -1], *(_cell(x[i]) for x in cells), flat[i])
             )
         if data.size == len(flat) > 1 and np.isfinite(data).all() and len(drawn) < MOST_VARIABLES:
-            drawn[name] = _to_draw(weights, data.ravel(), draws.reshape(len(draws), -1))
+            rows = fitted.weights(name, len(data))
+            entries = np.arange(data.size).reshape(data.shape)[rows.written_out()].ravel()
+            drawn[name] = _to_draw(weights, entries, data.ravel(), draws.reshape(len(draws), -1))
     table = pd.DataFrame(discounted, columns=DISCOUNTED)
     return table.sort_values("weight", kind="stable", ignore_index=True), drawn
 
 
-def _to_draw(weights: xr.DataArray, data: np.ndarray, draws: np.ndarray) -> pd.DataFrame:
+def _to_draw(
+    weights: xr.DataArray, entries: np.ndarray, data: np.ndarray, draws: np.ndarray
+) -> pd.DataFrame:
     """Put the rows along their time, or else along their predictions."""
     rng, dim = np.random.default_rng(0), str(weights.dims[0])
-    chosen = rng.permutation(len(data))[:MOST_DRAWN]
+    chosen = rng.permutation(entries)[:MOST_DRAWN]
     data, draws = data[chosen], draws[:, chosen]
     table = pd.DataFrame({"observed": data, "weight": weights.to_numpy().ravel()[chosen]})
     index = pd.Index(chosen, name="row")
