@@ -18,6 +18,11 @@ from pymc_gvi import errors, estimators
 from pymc_gvi.inference.plan import Plan, Stage
 
 PINNED = Path(__file__).with_name("public_interface.txt")
+#: Defaults that have changed. The changelog gives the way back from each.
+NEW_DEFAULTS = {
+    ("GVIApproximation.sample", f"{name}=False"): f"{name}=None"
+    for name in ("resample", "correct", "calibrate")
+}
 LAYERS = [
     {"plots", "estimators"},
     {"workflow"},
@@ -102,7 +107,7 @@ def test_the_interface_is_pinned_and_serves_every_earlier_call():
     assert set(now) <= set(pinned), "Run this file as a script to pin what is new."
     current = dict(map(arguments, now))
     for name, old in map(arguments, pinned):
-        assert still_serves(old, current[name]), name
+        assert still_serves([NEW_DEFAULTS.get((name, x), x) for x in old], current[name]), name
 
 
 @pytest.mark.parametrize("new", ["f(b=1, a)", "f(a)", "f(a, b=2)", "f(a, b=1, *, c)"])

@@ -1,4 +1,4 @@
-"""A family with a ``bind`` of its own, written as version 0.1 documented it."""
+"""A family with a ``bind`` of its own, whose saved fits have to keep opening."""
 
 import json
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import pymc_gvi as gvi
 from pymc_gvi.compat import from_arviz, to_arviz
-from pymc_gvi.families.base import LOG_2PI, Form
+from pymc_gvi.families.base import LOG_2PI, BoundFamily
 from pymc_gvi.numerics.solvers.gaussian import Pattern
 
 SIGMA = np.array([1.0, 1.1, 1.2])
@@ -21,11 +21,11 @@ Y = np.random.default_rng(0).normal([0, 1, 2], SIGMA, (20, 3))
 @dataclass(frozen=True)
 class Spherical(gvi.families.Family):
     def bind(self, context):
-        return SphericalForm(context.layout.size)
+        return SphericalBoundFamily(context.layout.size)
 
 
 @dataclass(frozen=True)
-class SphericalForm(Form):
+class SphericalBoundFamily(BoundFamily):
     size: int
 
     name = "spherical"
@@ -100,7 +100,7 @@ def test_restoring_without_its_code_names_the_family(idata):
 
 
 @dataclass(frozen=True)
-class StretchedForm(SphericalForm):
+class StretchedBoundFamily(SphericalBoundFamily):
     stretch: float
     name = "stretched"
 
@@ -112,7 +112,7 @@ class StretchedForm(SphericalForm):
 
 
 @dataclass(frozen=True)
-class SkewedForm(SphericalForm):
+class SkewedBoundFamily(SphericalBoundFamily):
     name = "skewed"
 
     def draw(self, params, noise):
@@ -124,10 +124,12 @@ def family_of(form):
 
 
 def test_a_float_field_is_restored_as_it_was():
-    idata = gvi.sample(family=family_of(StretchedForm(3, 1.75)), model=means(), random_seed=0)
-    assert gvi.restore(idata, means()).family == StretchedForm(3, 1.75)
+    idata = gvi.sample(
+        family=family_of(StretchedBoundFamily(3, 1.75)), model=means(), random_seed=0
+    )
+    assert gvi.restore(idata, means()).family == StretchedBoundFamily(3, 1.75)
 
 
 def test_a_marginal_that_only_matches_moments_is_refused():
     with pytest.raises(gvi.GVIError, match="skewed family is not Gaussian in 'mu'"):
-        gvi.GVI(divergence=gvi.Renyi(0.5), family=family_of(SkewedForm(3)), model=means())
+        gvi.GVI(divergence=gvi.Renyi(0.5), family=family_of(SkewedBoundFamily(3)), model=means())

@@ -102,10 +102,19 @@ class HoldsCode(Independent):
     ("family", "message"),
     [
         (NoJacobian(), "logq is not the density of draw"),
-        (HoldsCode(), "could not be saved"),
         (gvi.families.Family(), "does not define 'parameters', 'draw', 'logq'"),
     ],
 )
 def test_a_faulty_family_is_refused(family, message):
     with pytest.raises(gvi.GVIError, match=message):
         gvi.GVI(family=family, model=counts())
+
+
+def test_a_family_that_holds_code_is_passed_again():
+    model = one_mean()
+    idata = gvi.sample(model=model, family=HoldsCode(), random_seed=0)
+    with pytest.raises(gvi.GVIError, match=r"HoldsCode.*family="):
+        gvi.restore(idata, model)
+    approx = gvi.restore(idata, model, family=HoldsCode())
+    assert_allclose(evaluate([approx.mean, approx.std]), [[2.25], [0.5]], atol=0.01)
+    assert gvi.update(idata, model, family=HoldsCode()).posterior.attrs["family"] == "HoldsCode"

@@ -9,9 +9,10 @@ import pytest
 from scipy import special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.preparation import prepare
 from pymc_gvi.inference.draw import importance
 from pymc_gvi.inference.refine import anneal
+from pymc_gvi.inference.run import solved
 
 
 def groups(scale, centred=True):
@@ -56,5 +57,5 @@ def test_a_long_slow_drift_warns_though_each_epoch_moves_little(monkeypatch):
     monkeypatch.setattr(anneal, "shifts", lambda *_: np.full((2, 301), next(drifts)))
     # What chains or importance sampling measure would replace this warning.
     monkeypatch.setattr(importance, "MIN_EFFICIENCY", 2)
-    fit = prepare(Choices(model=groups(2)[0], random_seed=0), checks="never").advance()
+    fit = solved(prepare(groups(2)[0]), 0)
     assert re.search(r"still changes.*'tau'", fit.verdict.warnings[0])

@@ -72,8 +72,8 @@ def test_a_restored_q_is_corrected_again_or_warns(corrected):
     approx = gvi.restore(corrected, schools())
     assert not approx.converged
     with pytest.warns(gvi.ConvergenceWarning, match="'tau'"):
-        assert approx.sample().posterior.attrs["corrected"] == 0
-    tau = approx.sample(3000, correct=True, random_seed=0).posterior["tau"]
+        assert approx.sample(correct=False).posterior.attrs["corrected"] == 0
+    tau = approx.sample(3000, random_seed=0).posterior["tau"]
     assert tau.shape == (1, 3000)
     assert tau.mean() == pytest.approx(exact_tau() @ GRID, abs=0.15 * float(tau.std()))
 

@@ -224,3 +224,13 @@ def test_a_sample_of_many_rows_gives_the_exact_posterior(client):
     slope, sd = gvi.sample(model=model, random_seed=0).posterior["slope"], (x[0] @ x[0]) ** -0.5
     assert abs(slope.mean() - table.x @ table.y * sd**2) < 0.06 * sd
     assert slope.std() == pytest.approx(sd, rel=0.05)
+
+
+@pytest.mark.slow
+def test_update_gives_the_fresh_fit(table, client):
+    old, new = (
+        gvi.Partitioned(make_build(), dd.from_pandas(x, 2), client) for x in (table[::2], table)
+    )
+    options = {"loss": gvi.BetaLoss("auto"), "random_seed": 1}
+    found = gvi.update(gvi.sample(model=old, **options), new, random_seed=1)
+    assert_same(gvi.sample(model=make_build()(table), **options), found)

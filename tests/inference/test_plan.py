@@ -29,27 +29,27 @@ def groups():
 
 
 @pytest.mark.parametrize(
-    ("build", "choices", "family", "stages"),
+    ("build", "choices", "family", "method"),
     [
-        (regression, {}, "fullrank", "start polish judge extend check"),
-        (regression, {"family": "lowrank"}, "lowrank", "start polish judge check"),
-        (
-            regression,
-            {"loss": gvi.BetaLoss(1.5)},
-            "fullrank",
-            "start weigh polish judge extend check doubt",
-        ),
-        (regression, {"gradient": "score"}, "fullrank", "start descend judge check"),
-        (regression, {"solver": "stochastic"}, "fullrank", "start descend judge check"),
-        (groups, {}, "conditional", "start anneal judge check"),
-        (network, {}, "meanfield", "start train judge"),
-        (network, {"solver": "deterministic"}, "fullrank", "start polish judge extend check"),
+        (regression, {}, "fullrank", "L-BFGS"),
+        (regression, {"family": "lowrank"}, "lowrank", "L-BFGS"),
+        (regression, {"loss": gvi.BetaLoss(1.5)}, "fullrank", "L-BFGS"),
+        (regression, {"gradient": "score"}, "fullrank", "Adam on fresh draws"),
+        (regression, {"solver": "stochastic"}, "fullrank", "Adam on fresh draws"),
+        (groups, {}, "conditional", "natural steps"),
+        (network, {}, "meanfield", "Adam on minibatches"),
+        (network, {"solver": "deterministic"}, "fullrank", "L-BFGS"),
     ],
 )
-def test_the_plan_names_the_family_and_the_stages(build, choices, family, stages):
+def test_the_plan_names_the_family_and_the_stages(build, choices, family, method):
     plan = gvi.GVI(model=build(), **choices).plan
-    assert (plan.family, [stage.name for stage in plan.stages]) == (family, stages.split())
-    assert all(word in str(plan) for word in [family, plan.solver, "because", *stages.split()])
+    assert (plan.family, [x.name for x in plan.stages]) == (family, ["locate", "refine", "judge"])
+    assert all(word in str(plan) for word in [family, plan.solver, "because", method])
+
+
+def test_sample_does_not_refine_a_family_that_chains_will_correct():
+    stages = gvi.GVI(model=groups()).plan.sample_stages
+    assert [x.name for x in stages] == ["locate", "judge", "draw", "judge"]
 
 
 def test_the_plan_is_a_value_that_fitting_leaves_alone():

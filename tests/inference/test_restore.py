@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pymc_gvi as gvi
-from pymc_gvi.api.storage.record import FORMAT_VERSION
+from pymc_gvi.api.storage import record
 from pymc_gvi.compat import from_arviz, to_arviz
 
 SAVED = Path(__file__).with_name("saved")
@@ -22,6 +22,7 @@ CHOICES = {
     "fullrank": {"family": "fullrank", "loss": {"y": gvi.GammaLoss(1.25)}},
     "lowrank": {"family": gvi.families.LowRank(2), "divergence": gvi.KL(2)},
     "conditional": {"family": "conditional", "loss": gvi.BetaLoss(1.25)},
+    "weighted": {"loss": gvi.BetaLoss("auto"), "sample_weight": np.arange(40) % 3},
 }
 
 
@@ -164,10 +165,21 @@ def test_a_fit_that_needed_a_start_restores():
     assert gvi.restore(idata, model).converged
 
 
+def test_an_earlier_format_is_read_as_the_request_that_it_meant():
+    old, new = (az.from_netcdf(SAVED / f"format_{x}_weighted.nc") for x in (2, 3))
+    requests = [record.read(x).request() for x in (old, new)]
+    assert [x.loss for x in requests] == [gvi.BetaLoss(1.25), gvi.BetaLoss("auto")]
+    for request in requests:
+        assert (request.family, request.draws, request.chains) == ("auto", 50, 2)
+        assert_array_equal(request.sample_weight["y"], CHOICES["weighted"]["sample_weight"])
+    scores = [gvi.loo(x, build(), folds=2, random_seed=0) for x in (old, new)]
+    assert scores[0].n_data_points == scores[1].n_data_points == 39
+
+
 if __name__ == "__main__":
     SAVED.mkdir(exist_ok=True)
     for name, make in MODELS.items():
         groups = from_arviz(fit(make(), correct=False, **CHOICES.get(name, {})))
         groups["posterior"].attrs["pymc_version"] = pm.__version__
-        path = SAVED / f"format_{FORMAT_VERSION}_{name}.nc"
+        path = SAVED / f"format_{record.FORMAT_VERSION}_{name}.nc"
         to_arviz(groups).to_netcdf(path)

@@ -116,3 +116,57 @@ def test_a_censored_variable_with_dims_is_one_without():
         dims.Censored("y", base, lower=0.0, upper=None, observed=data, dims="row")
         labelled = gvi.sample(loss=gvi.BetaLoss(), **QUIET)
     assert_alike(plain, labelled)
+
+
+@pytest.mark.filterwarnings("ignore:Data in y contains missing")
+def test_a_row_whose_response_is_missing_has_a_weight_too():
+    y, is_present = np.where(np.arange(80) < 5, np.nan, Y), np.arange(80) >= 5
+    idata = gvi.sample(model=line(X, y), sample_weight=COUNTS, **QUIET)
+    slope = np.polyfit(X[is_present], Y[is_present], 1, w=COUNTS[is_present] ** 0.5)[0]
+    assert idata.posterior["b"].mean() == pytest.approx(slope, abs=0.01)
+
+
+@pytest.mark.parametrize("is_fitted_first", [False, pytest.param(True, marks=slow)])
+def test_survey_weights_leave_group_effects_their_spread(is_fitted_first):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(20), 8)
+    y, weights = rng.normal(50, 5, 20)[group] + rng.normal(0, 8, 160), np.full(160, 500)
+    with pm.Model():
+        effect = pm.Normal("effect", pm.Normal("mu", 50, 20), 5, shape=20)
+        pm.Normal("y", effect[group], 8, observed=y)
+        if is_fitted_first:
+            idata = gvi.fit(sample_weight=weights, **QUIET).sample(4000, calibrate=True)
+        else:
+            idata = gvi.sample(sample_weight=weights, calibrate=True, **QUIET)
+    sds = idata.posterior["effect"].std(("chain", "draw"))
+    assert sds.median() == pytest.approx((1 / 25 + 8 / 64) ** -0.5, rel=0.1)
+
+
+@slow
+def test_a_life_table_is_fitted_as_its_rows_are():
+    rng = np.random.default_rng(0)
+    times, ends = (
+        np.ceil(rng.weibull(1.5, 3000) * 20),
+        rng.choice([12, 24, 40], 3000, p=[0.7, 0.2, 0.1]),
+    )
+    rows = pd.DataFrame(
+        {"y": np.minimum(times, ends), "upper": np.where(times < ends, np.inf, ends)}
+    )
+    table, scales = rows.value_counts().reset_index(), []
+    for frame in (rows, table):
+        with pm.Model():
+            base = pm.Weibull.dist(pm.HalfNormal("shape", 3), pm.HalfNormal("scale", 50))
+            pm.Censored("y", base, None, frame["upper"].to_numpy(), observed=frame["y"].to_numpy())
+            idata = gvi.sample(loss=gvi.BetaLoss(), sample_weight=frame.get("count"), **QUIET)
+        scales.append(idata.posterior["scale"])
+    assert scales[1].mean() == pytest.approx(scales[0].mean(), abs=float(scales[0].std()))
+
+
+@slow
+def test_a_few_rows_that_count_among_very_many_hold_against_their_outliers():
+    rng = np.random.default_rng(0)
+    x, place = rng.normal(size=70_000), np.arange(70_000)
+    y = rng.normal(1 + 2 * x) + 10 * ((place < 100) | (place >= 400))
+    idata = gvi.sample(model=line(x, y), loss=gvi.BetaLoss(), sample_weight=place < 400, **QUIET)
+    assert idata.posterior["a"].mean() == pytest.approx(
+        np.polyfit(x[100:400], y[100:400], 1)[1], abs=0.1
+    )

@@ -178,3 +178,18 @@ def test_a_group_of_one_odd_row_under_heavy_tails():
             moments(gvi.sample(loss=z, **QUIET), ["b", "mu"]) for z in ({}, {"effect": BETA})
         )
     np.testing.assert_array_less(abs(robust[0] - plain[0]), 0.5 * plain[1])
+
+
+@pytest.mark.slow
+def test_nuts_on_the_gibbs_model_agrees_with_a_loss_on_groups():
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(16), 6)
+    y = rng.normal((rng.normal(size=16) + 12 * (np.arange(16) < 2))[site])
+    with pm.Model() as model:
+        level = pm.Normal("level", pm.Normal("mu", 0, 10), pm.HalfNormal("tau", 5), shape=16)
+        pm.Normal("y", level[site], pm.HalfNormal("sigma", 5), observed=y)
+    loss = {"level": gvi.BetaLoss()}
+    idata = gvi.sample(model=model, loss=loss, random_seed=0)
+    with gvi.gibbs_model(loss, model=model, fit=idata):
+        nuts = pm.sample(4000, tune=700, chains=1, random_seed=0, progressbar=False)
+    gaps = gvi.compare({"NUTS": nuts, "GVI": idata}).loc["distance", "GVI"]
+    assert gaps["mean_shift"] < 0.15 and gaps["sd_ratio"] == pytest.approx(1, abs=0.12)

@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose
 from scipy import fft, special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.preparation import prepare
 from pymc_gvi.inference.draw import chains, compiled, frames
 from pymc_gvi.inference.draw.mixing import end_to_end, nested_rhat, standard_error
+from pymc_gvi.inference.run import solved
 
 Y = np.random.default_rng(0).normal(size=(4, 2))
 START = pm.Normal.dist(0, 3)
@@ -33,7 +34,7 @@ EFFECTS = {
 def short_chains(kind):
     with pm.Model() as model:
         pm.Normal("y", EFFECTS[kind](pm.HalfNormal("s")), pm.HalfNormal("noise"), observed=Y)
-    fit = prepare(Choices(model=model, random_seed=0), "auto").advance()
+    fit = solved(prepare(model, correct="auto"), 0)
     return fit, chains.ShortChains(fit, 100, 1, np.random.default_rng(0))
 
 
@@ -93,7 +94,7 @@ def test_a_local_linear_trend_matches_its_marginal_likelihood(seed):
         pm.Normal("y", level + slope.cumsum(), 0.2, observed=y)
         draws = gvi.sample(random_seed=seed).posterior["bend"]
     # In q's noise the chains miss the funnel's neck, but only on some runs.
-    fit = prepare(Choices(model=model, family="sparse", random_seed=seed), "auto").advance()
+    fit = solved(prepare(model, family="sparse", correct="auto"), seed)
     assert frames.frame_for(fit).map is not None
     sums, grid = np.tri(count), np.arange(0.5, 400) * 4e-4
 
@@ -116,7 +117,7 @@ def test_a_non_centred_field_is_sampled_in_its_own_coordinates():
         gaps = [field[1:] - field[:-1], field[:, 1:] - field[:, :-1]]
         pm.Potential("smooth", -sum((x**2).sum() for x in gaps) / 2)
         pm.Normal("y", pm.HalfNormal("scale") * field, 0.5, observed=y)
-    fit = prepare(Choices(model=model, family="sparse", random_seed=0), "auto").advance()
+    fit = solved(prepare(model, family="sparse", correct="auto"), 0)
     assert frames.frame_for(fit).map is not None
     draws = gvi.sample(model=model, family="sparse", correct=True, random_seed=0).posterior["scale"]
     # Cosines along each side are independent, in the field and in the data.

@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_gvi as gvi
-from pymc_gvi.api.preparation import Choices, prepare
+from pymc_gvi.api.preparation import prepare
 from pymc_gvi.inference.draw.chains import ShortChains
 from pymc_gvi.inference.draw.frames import frame_for
+from pymc_gvi.inference.run import solved
 
 COUNT, GRID, LEVELS = 100, np.arange(0.5, 500) * 0.001, np.array([0.1, 0.5, 0.9])
 
@@ -58,7 +59,7 @@ def test_effects_that_are_rounded_to_their_mean_are_no_mode():
         scale = pm.HalfNormal("scale")
         x = pm.Normal("x", pm.Normal("mu", 3), scale, shape=300)
         pm.Normal("y", x, 1, observed=rng.normal(3, 1, 300))
-    frame = frame_for(prepare(Choices(model=model, random_seed=0), "auto").advance())
+    frame = frame_for(solved(prepare(model, correct="auto"), 0))
     thetas = frame.draws(frame.start(1, rng)[0])
     thetas[:, 0], thetas[:, 2:] = -10, thetas[:, 1] + np.exp(-10) * rng.normal(size=300)
     points = np.repeat(frame.map.points(thetas), 3, axis=0)

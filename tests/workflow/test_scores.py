@@ -11,6 +11,7 @@ from scipy import special, stats
 import pymc_gvi as gvi
 from pymc_gvi.compat import ARVIZ_1, from_arviz, to_arviz
 from pymc_gvi.workflow import importance
+from pymc_gvi.workflow.fitted import Fitted
 
 Y = np.r_[np.random.default_rng(0).normal(size=18), 3.5, 8.0]
 
@@ -156,7 +157,8 @@ def test_a_fit_with_no_record_is_scored_despite_initvals_and_transforms(sites, r
         "posterior": groups["posterior"].drop_attrs(),
         "observed_data": groups["observed_data"],
     }
-    found = importance.pointwise(to_arviz(plain), sites, 0).log_likelihood["y"]
+    (rows,) = importance.pointwise(Fitted(to_arviz(plain), sites), None, 0)[1]
+    found = rows.read(rows.rows.index)[0].reshape(*robust.posterior["sigma"].shape, -1)
     draws = robust.posterior
     density = stats.norm(draws["mu"].values, draws["sigma"].values[..., None])
     assert_allclose(found, density.logpdf(sites["y_data"].get_value()))
