@@ -22,6 +22,7 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.choices import at_powers, effect_losses, losses_by_name
+from pymc_gvi.inference.objective.partitioned import Partitioned
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.request import Labels, LossChoice, Request
 from pymc_gvi.inference.run import solved
@@ -67,6 +68,8 @@ def gibbs_model(
         lacking = {"loss": loss} if "loss" in record.read(fit).lacking else {}
         fitted = restore_fit(fit, model, **lacking | choices)
     else:
+        if isinstance(model, Partitioned):
+            raise GVIError("A Partitioned model is not in memory. Use a model of a subsample.")
         if potentials is None and not isinstance(loss, LogLoss):
             potentials = {potential.name: "prior" for potential in pymc_model(model).potentials}
         fitted = Fit.first(problem_of(model, Request(loss, potentials=potentials).but(**choices)))

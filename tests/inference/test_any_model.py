@@ -189,7 +189,7 @@ def test_a_direction_near_the_cut(count, kappa):
     y = np.angle(np.exp(1j * np.random.default_rng(0).vonmises(3.1, kappa, count)))
     with pm.Model():
         pm.VonMises("y", pm.VonMises("mu", 0, 0.1), kappa, observed=y)
-        found = np.exp(1j * gvi.sample(**QUIET).posterior["mu"].values).mean()
+        found = np.exp(1j * gvi.sample(4000, **QUIET).posterior["mu"].values).mean()
     pull = 0.1 + kappa * np.exp(1j * y).sum()
     assert abs(found - pull / abs(pull) * special.i1e(abs(pull)) / special.i0e(abs(pull))) < 0.04
 

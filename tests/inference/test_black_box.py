@@ -39,7 +39,7 @@ def test_score_and_pathwise_gradients_agree_in_expectation(family):
         size = len(flatten(list(params.values())))
         point = problem.q.move(params, np.random.default_rng(2).normal(0, 0.3, size))
         noise = problem.family.noise.noise(rng, 60_000)
-        gradients.append(problem.objective(problem.target()).whitened(point, noise)[1])
+        gradients.append(problem.objective(problem.target).whitened(point, noise)[1])
     assert np.abs(gradients[0]).max() > 0.3
     np.testing.assert_allclose(*gradients, atol=0.04)
 

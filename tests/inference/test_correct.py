@@ -116,9 +116,7 @@ def test_a_named_family_gives_its_own_draws_and_the_size_of_their_error():
 
 def test_under_another_divergence_only_the_family_is_checked():
     options = {"divergence": gvi.Renyi(0.5), "model": correlated(0.9), "random_seed": 0}
-    assert (
-        gvi.sample(**options).posterior.attrs["checked"].startswith("none: there is no posterior")
-    )
+    assert gvi.sample(**options).posterior.attrs["checked"].startswith("none: another divergence")
     with pytest.warns(gvi.ConvergenceWarning, match=r"under KL.*sd of 'x'"):
         gvi.fit(family="meanfield", **options)
     with pytest.raises(gvi.GVIError, match=r"correct=True.*KL only"):

@@ -158,7 +158,9 @@ def test_a_life_table_is_fitted_as_its_rows_are():
             pm.Censored("y", base, None, frame["upper"].to_numpy(), observed=frame["y"].to_numpy())
             idata = gvi.sample(loss=gvi.BetaLoss(), sample_weight=frame.get("count"), **QUIET)
         scales.append(idata.posterior["scale"])
-    assert scales[1].mean() == pytest.approx(scales[0].mean(), abs=float(scales[0].std()))
+    assert float(scales[1].mean()) == pytest.approx(
+        float(scales[0].mean()), abs=float(scales[0].std())
+    )
 
 
 @slow

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import LOG_2PI, Params, log_diagonal
 from pymc_gvi.families.functions import FamilyFunctions
 from pymc_gvi.families.sparse_density import DEGREE, BoundSparse
@@ -63,10 +62,7 @@ class HyperSearch:
         """Yield the value after each step, and return whether the search came to rest."""
         self._centre = self._laplace.mode(target, self._centre.point, None)
         if self._centre.value == np.inf:
-            raise GVIError(
-                "The sparse family found no mode of the series or map: the log density is not "
-                "finite near the start. Pass a start=, or use family='conditional'."
-            )
+            return False
         for _ in range(MAX_STEPS):
             change = self._step(target)
             if (np.linalg.svdvals(self._root) < LEAST_SD).any():

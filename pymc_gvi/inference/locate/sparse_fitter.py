@@ -78,6 +78,8 @@ class SparseFitter(Fitter):
                 break
             was_optimal = is_optimal or not attempt
             is_optimal = yield from relayed(search.run(target), partial(Step, target, q))
+            if search.value == np.inf:
+                break
             q = self._summary(search, target)
             if not was_optimal and not is_optimal:
                 break
