@@ -174,3 +174,8 @@ def _is_infinite(bound: Variable) -> bool:
     while bound.owner and isinstance(bound.owner.op, DimShuffle):
         bound = bound.owner.inputs[0]
     return isinstance(bound, Constant) and bool(np.isinf(bound.data).all())
+
+
+def is_label(rv: Variable | None) -> bool:
+    """Say whether each value is one of some classes."""
+    return rv is not None and (is_a(rv, pm.Bernoulli) or is_a(rv, pm.Categorical))

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.likelihoods import observation_of, with_censoring_limits
-from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.observation import FarRows, Observation
 from pymc_gvi.graph.snapshot import Snapshot
 from pymc_gvi.graph.table import labelled_rows
 from pymc_gvi.inputs import as_column, as_counts, as_pandas
@@ -39,6 +39,8 @@ class ModelGraph(Snapshot):
     ) -> None:
         super().__init__(model, start)
         self._sample_weight, self.is_survey = sample_weight, is_survey
+        #: As for an :class:`Observation`. Set them before the observations are read.
+        self.is_tailored, self.far = True, dict[str, FarRows]()
 
     @cached_property
     def observations(self) -> dict[str, Observation]:
@@ -48,7 +50,10 @@ class ModelGraph(Snapshot):
             if name in self.sample_weight:
                 weights = weights.times(self.sample_weight[name])
             weights = weights.as_survey() if self.is_survey and not weights.is_even else weights
-            found[name] = with_censoring_limits(replace(observation, weights=weights))
+            own = replace(
+                observation, weights=weights, is_tailored=self.is_tailored, far=self.far.get(name)
+            )
+            found[name] = with_censoring_limits(own)
         return found
 
     @cached_property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pymc import SymbolicRandomVariable
 from pytensor.graph import Variable
 from pytensor.tensor.random.op import RandomVariable
@@ -16,6 +17,19 @@ from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import split_checks
 
 ONE_ROW = RowWeights.even(1)
+
+
+@dataclass(frozen=True, eq=False)
+class FarRows:
+    """The rows that lie far out in a predictor.
+
+    ``coefficients`` has the flat coordinate that multiplies each such predictor, and ``names`` has
+    words for that predictor.
+    """
+
+    index: np.ndarray
+    coefficients: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -36,6 +50,12 @@ class Observation:
         The rows that count.
     has_imputed_limits
         Whether the rows that were not censored had to be given a time of censoring.
+    is_tailored
+        Whether an automatic weight suits the loss to the rows. In formats 1 and 2 it did not.
+    far
+        The rows that lie far out in a predictor, if that is known beforehand.
+    row_inputs
+        The inputs that a loss has asked for, each with its default.
     anchored
         Whether a loss has used the anchor, and so has to be rebuilt when the fit moves.
     """
@@ -50,6 +70,9 @@ class Observation:
     is_first: np.ndarray | None = None
     weights: RowWeights = ONE_ROW
     has_imputed_limits: bool = False
+    is_tailored: bool = True
+    far: FarRows | None = None
+    row_inputs: dict[Variable, float] = field(default_factory=dict, init=False)
     anchored: bool = field(default=False, init=False)
 
     @property
@@ -78,6 +101,12 @@ class Observation:
         size = (*self.logp.type.shape, 1)[0]
         size = self.evaluate([self.logp])[0].shape[1] if size is None else size
         return replace(self, weights=RowWeights.even(size, scale))
+
+    def row_input(self, name: str, default: float) -> Variable:
+        """Return a new input with a number for each row, which can be set without a new graph."""
+        variable = pt.tensor(name, dtype="float64", shape=self.data.shape[: self.logp.ndim])
+        self.row_inputs[variable] = default
+        return variable
 
     def anchored_at(self, theta: np.ndarray) -> "Observation":
         return replace(self, anchor=theta)

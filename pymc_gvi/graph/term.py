@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from timeit import repeat
 from typing import Any, Literal
@@ -48,6 +49,18 @@ Gradient = bool | Literal["only"]
 Chunk = tuple[slice, RowIndex, slice]
 
 
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """The inputs of a loss: its power, and any ``row_inputs`` that are not at their default."""
+
+    power: float = 1.0
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+#: A number stands for a power alone.
+Power = float | Setting
+
+
 class Term:
     """Named graphs with one entry per row, of which ``"loss"`` enters the objective.
 
@@ -83,12 +96,16 @@ class Term:
 
         examples = {slot.input: slot.read(self._theta)[0] for slot in self._slots}
         examples |= {self._power: np.array(1.5), self._whole: self.data}
+        inputs = observation.row_inputs if observation else {}
+        self._defaults = {x.name: np.broadcast_to(y, x.type.shape) for x, y in inputs.items()}
+        examples |= dict(zip(inputs, self._defaults.values(), strict=True))
         slicer = RowSlicer(outputs, examples)
         #: The shape of the losses at one draw.
         self.shape = slicer.shapes[outputs[list(graphs).index("loss")]]
         self.rows = slicer.rows = self.shape[0] if observation and self.shape else 1
         follows_rows = self.rows > 1 and self.data.shape[:1] == (self.rows,)
         self._value = slicer.free(self._whole) if follows_rows else self._whole
+        self._row_inputs = [slicer.free(x) if self.rows > 1 else x for x in inputs]
         outputs = [slicer.slice(output) for output in outputs]
         self.names, self._graphs = list(graphs), dict(zip(graphs, outputs, strict=False))
         self._valid = pt.constant(np.array(True))
@@ -151,7 +168,7 @@ class Term:
         self,
         thetas: np.ndarray,
         gradient: Gradient = True,
-        power: float = 1.0,
+        power: Power = 1.0,
         weights: RowWeights | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the summed loss of each draw and its gradient, which is zero if not asked for.
@@ -176,7 +193,7 @@ class Term:
         self,
         theta: Variable,
         state: Variable,
-        power: float = 1.0,
+        power: Power = 1.0,
         weights: RowWeights | None = None,
     ) -> Variable:
         """Return :meth:`total` as a graph of one draw, and of the discrete variables' ``state``."""
@@ -197,7 +214,7 @@ class Term:
         return self._pooled if weights is None or weights is self._weights else weights
 
     def _sum(
-        self, function: Function, thetas: np.ndarray, power: float, rows: RowWeights
+        self, function: Function, thetas: np.ndarray, power: Power, rows: RowWeights
     ) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.zeros(len(thetas)), np.zeros((len(thetas), self._size))
         is_own, counts = rows is self._pooled, rows.counts
@@ -238,7 +255,7 @@ class Term:
         self,
         names: Sequence[str],
         thetas: np.ndarray,
-        power: float = 1.0,
+        power: Power = 1.0,
         rows: RowIndex = ALL_ROWS,
         values: np.ndarray | None = None,
     ) -> list[np.ndarray]:
@@ -272,14 +289,18 @@ class Term:
     def _inputs(self) -> list[Variable]:
         whole = [] if self._value is self._whole else [self._whole]
         inputs = [slot.input for slot in self._slots]
-        return [*inputs, self._power, self._times, *self._columns, *whole, self._value]
+        by_row = [*self._columns, *self._row_inputs]
+        return [*inputs, self._power, self._times, *by_row, *whole, self._value]
 
     def _arguments(
-        self, thetas: np.ndarray, power: float, rows: RowIndex, times: np.ndarray = ONCE
+        self, thetas: np.ndarray, power: Power, rows: RowIndex, times: np.ndarray = ONCE
     ) -> list[np.ndarray]:
         data = [self.data] if self._value is self._whole else [self.data, self.data[rows]]
         values = [slot.read(thetas) for slot in self._slots]
-        return [*values, np.array(float(power)), times, *self._table.select(rows), *data]
+        setting = power if isinstance(power, Setting) else Setting(power)
+        arrays = (setting.arrays.get(name, x) for name, x in self._defaults.items())
+        by_row = [*self._table.select(rows), *(x[rows] if self.rows > 1 else x for x in arrays)]
+        return [*values, np.array(float(setting.power)), times, *by_row, *data]
 
     def _build(self, outputs: Sequence[Variable], batch_value: bool = False) -> Function:
         batched = [slot.input for slot in self._slots] + [self._value] * batch_value

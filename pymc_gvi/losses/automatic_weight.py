@@ -12,7 +12,7 @@ import numpy as np
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rows import ALL_ROWS, RowIndex
-from pymc_gvi.graph.term import Term
+from pymc_gvi.graph.term import Power, Term
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.losses.base import Loss
 from pymc_gvi.losses.integrals import Replicates
@@ -33,14 +33,14 @@ class WeightRule:
         self._weights = rows
 
     @cached_property
-    def _sample(self) -> RowWeights:
+    def sample(self) -> RowWeights:
         return self._weights.sample(MAX_ROWS, np.random.default_rng(0))
 
     @property
     def _rows(self) -> RowIndex:
-        return ALL_ROWS if len(self._sample) == self._term.rows else self._sample.index
+        return ALL_ROWS if len(self.sample) == self._term.rows else self.sample.index
 
-    def __call__(self, centre: np.ndarray, deviations: np.ndarray, power: float) -> float:
+    def __call__(self, centre: np.ndarray, deviations: np.ndarray, power: Power) -> float:
         """Return the weight, or NaN if none can be found at this fit."""
         layout, involved = self._observation.layout, self._term.variables
         if not involved:
@@ -56,8 +56,8 @@ class WeightRule:
         with np.errstate(invalid="ignore", over="ignore"):
             parts = np.array(traces(centre, deviations, power))
             parts = np.where(np.isfinite(parts.sum(axis=0)), parts, 0.0)
-        by_row = parts.reshape(*parts.shape[:2], len(self._sample), -1).sum(axis=(1, 3))
-        numerator, denominator = by_row @ self._sample.counts
+        by_row = parts.reshape(*parts.shape[:2], len(self.sample), -1).sum(axis=(1, 3))
+        numerator, denominator = by_row @ self.sample.counts
         return float(numerator / denominator) if min(numerator, denominator) > 0 else np.nan
 
     @cached_property
@@ -65,7 +65,7 @@ class WeightRule:
         return Replicates(self._observation, self._rows)
 
     def _under_likelihood(
-        self, centre: np.ndarray, deviations: np.ndarray, power: float
+        self, centre: np.ndarray, deviations: np.ndarray, power: Power
     ) -> tuple[np.ndarray, np.ndarray]:
         """Average over data from the fitted likelihood, under which E[H] is E[g s']."""
         term = self._term
@@ -93,7 +93,7 @@ class WeightRule:
         return say * slope * score, say * slope**2
 
     def _under_data(
-        self, centre: np.ndarray, deviations: np.ndarray, power: float
+        self, centre: np.ndarray, deviations: np.ndarray, power: Power
     ) -> tuple[np.ndarray, np.ndarray]:
         """Use the observed rows, and average over q, which smooths over kinks in the loss.
 

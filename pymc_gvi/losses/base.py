@@ -57,6 +57,11 @@ class Loss(ABC):
         """Whether the power is ``"auto"``, which the search for an optimum replaces."""
         return bool(self.power_field) and isinstance(getattr(self, self.power_field or ""), str)
 
+    @property
+    def is_tailored(self) -> bool:
+        """Whether it is suited to the rows, beyond its formula."""
+        return self.redescends and self.weight == "auto"
+
     def at_power(self, power: float) -> Self:
         return replace(self, **{self.power_field: power}) if self.power_field else self
 

@@ -55,6 +55,23 @@ def _rule(distribution: type) -> Callable[[Callable[..., Variable]], Rule]:
     )
 
 
+@singledispatch
+def closed_form_of_logs(op: Op, rv: Variable, power: Variable) -> Variable | None:
+    """Return the same for the density of the log of positive data, or of the logit of a share."""
+    return None
+
+
+def _rule_for_logs(*distributions: type) -> Callable[[Callable[..., Variable]], None]:
+    def register(formula: Callable[..., Variable]) -> None:
+        for distribution in distributions:
+            closed_form_of_logs.register(
+                distribution.rv_type,  # type: ignore[attr-defined]
+                lambda op, rv, power: formula(power, *parameters(rv)),
+            )
+
+    return register
+
+
 def _positive(exponent: Variable) -> Variable:
     """Rule out the parameters for which the integral diverges."""
     return check_parameters(exponent, exponent > 0, msg="the integral of the power is finite")
@@ -169,10 +186,46 @@ def _beta(c: Variable, a: Variable, b: Variable) -> Variable:
 
 @_rule(pm.Dirichlet)
 def _dirichlet(c: Variable, a: Variable) -> Variable:
-    def log_beta(x: Variable) -> Variable:
-        return pt.gammaln(x).sum(axis=-1) - pt.gammaln(x.sum(axis=-1))
+    return _log_beta(_positive(c * (a - 1) + 1)) - c * _log_beta(a)
 
-    return log_beta(_positive(c * (a - 1) + 1)) - c * log_beta(a)
+
+def _log_beta(x: Variable) -> Variable:
+    return pt.gammaln(x).sum(axis=-1) - pt.gammaln(x.sum(axis=-1))
+
+
+@_rule_for_logs(pm.LogNormal)
+def _normal_logs(c: Variable, mu: Variable, sigma: Variable) -> Variable:
+    return (1 - c) * (pt.log(sigma) + LOG_2PI / 2) - pt.log(c) / 2
+
+
+@_rule_for_logs(pm.Gamma, pm.InverseGamma)
+def _gamma_logs(c: Variable, alpha: Variable, scale: Variable) -> Variable:
+    return pt.gammaln(c * alpha) - c * (alpha * pt.log(c) + pt.gammaln(alpha))
+
+
+@_rule_for_logs(pm.Exponential)
+def _exponential_logs(c: Variable, scale: Variable) -> Variable:
+    return pt.gammaln(c) - c * pt.log(c)
+
+
+@_rule_for_logs(pm.Weibull)
+def _weibull_logs(c: Variable, alpha: Variable, scale: Variable) -> Variable:
+    return (c - 1) * pt.log(alpha) + pt.gammaln(c) - c * pt.log(c)
+
+
+@_rule_for_logs(pm.HalfNormal)
+def _half_normal_logs(c: Variable, zero: Variable, sigma: Variable) -> Variable:
+    return c / 2 * pt.log(4 / (np.pi * c)) + pt.gammaln(c / 2) - np.log(2)
+
+
+@_rule_for_logs(pm.Beta)
+def _beta_logits(c: Variable, a: Variable, b: Variable) -> Variable:
+    return betaln(c * a, c * b) - c * betaln(a, b)
+
+
+@_rule_for_logs(pm.Dirichlet)
+def _dirichlet_logits(c: Variable, a: Variable) -> Variable:
+    return _log_beta(c * a) - c * _log_beta(a)
 
 
 def _half_log_determinant(cov: Variable) -> Variable:

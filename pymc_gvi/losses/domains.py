@@ -55,6 +55,14 @@ class Domain:
             return u
         return pt.log(self.upper - self.lower) - pt.softplus(u) - pt.softplus(-u)
 
+    def log_stretch(self, x: Variable) -> Variable:
+        """Return what the log density of ``x`` gains on the real line."""
+        if self.lower is None:
+            return pt.zeros_like(x)
+        if self.upper is None:
+            return pt.log(x - self.lower)
+        return pt.log((x - self.lower) * (self.upper - x) / (self.upper - self.lower))
+
     def representable(self, u: Variable) -> Variable:
         """Keep ``u`` where its image can be told from the ends of the interval."""
         if self.lower is None:

@@ -9,6 +9,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.distributions import (
+    CUSTOM,
     MIXTURES,
     atoms,
     is_a,
@@ -20,7 +21,8 @@ from pymc_gvi.graph.distributions import (
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.rows import ALL_ROWS, RowIndex
 from pymc_gvi.graph.term import Term
-from pymc_gvi.losses.closed_forms import closed_form
+from pymc_gvi.losses.closed_forms import closed_form, closed_form_of_logs
+from pymc_gvi.losses.domains import POSITIVE, REAL, UNIT, Domain, domain_of
 from pymc_gvi.losses.quadrature import Quadrature, atom_masses
 from pymc_gvi.numerics.execute.random_kernels import sampler
 from pymc_gvi.numerics.execute.rewrites import depends_on
@@ -35,32 +37,59 @@ def density_and_integral(
 ) -> tuple[Variable, Variable]:
     """Return each row's log density, and the log of the integral of that density's power.
 
-    A censored or hurdle likelihood adds powers of masses to powers of a density, and only the
-    density has units. To be ``unit_free``, it is taken per robust standard deviation of the data.
+    To be ``unit_free``, positive data are scored by their logs and shares by their logits. Beside
+    the masses of a censored likelihood, any other density is taken per robust sd of the data.
     """
-    rv, logp, log_unit = observation.rv, observation.logp, 0.0
+    rv, logp = observation.rv, observation.logp
     if isinstance(rv.owner.op, NO_DENSITY):
         raise GVIError(
             f"{observation.name!r} ({kind(rv)}) has no density that integrates to 1, which this "
             "loss needs. Give it a proper likelihood, or LogLoss()."
         )
-    if unit_free and atoms(rv) and not is_discrete(rv):
-        on_atom = pt.constant(np.array(False))
-        for atom in atoms(rv):
-            on_atom |= pt.eq(observation.value, atom)
-        rows = observation.typical_rows
-        free = observation.data[rows][~observation.evaluate([on_atom])[0][0][rows]]
-        spread = 1.4826 * np.median(np.abs(free - np.median(free))) if free.size else 0.0
-        log_unit = np.log(spread or 1.0)
-        logp = logp + pt.switch(on_atom, 0.0, log_unit)
-    return logp, _log_integral(observation, rv, power, log_unit)
+    if not unit_free or is_discrete(rv):
+        return logp, _log_integral(observation, rv, power)
+    on_atom, free = pt.constant(np.array(False)), observation.data[observation.typical_rows]
+    for atom in atoms(rv):
+        on_atom |= pt.eq(observation.value, atom)
+    if atoms(rv):
+        free = free[~observation.evaluate([on_atom])[0][0][observation.typical_rows]]
+    scale = _scale(observation, free) if observation.is_tailored else REAL
+    if not scale.is_real_line:
+        stretch = scale.log_stretch(pt.switch(on_atom, 0.5, observation.value))
+        stretch = stretch.sum(axis=-1) if is_a(rv, pm.Dirichlet) else stretch
+        logp += pt.switch(on_atom, 0.0, stretch)
+        return logp, _log_integral(observation, rv, power, scale=scale)
+    if not atoms(rv):
+        return logp, _log_integral(observation, rv, power)
+    spread = 1.4826 * np.median(np.abs(free - np.median(free))) if free.size else 0.0
+    log_unit = np.log(spread or 1.0)
+    return logp + pt.switch(on_atom, 0.0, log_unit), _log_integral(observation, rv, power, log_unit)
+
+
+def _scale(observation: Observation, values: np.ndarray) -> Domain:
+    """Return the domain by which to map the values onto the real line. A zero has no log."""
+    rv, domain = observation.rv, REAL
+    if is_a(rv, pm.Dirichlet):
+        domain = POSITIVE
+    elif observation.logp.ndim == observation.value.ndim and (values > 0).all():
+        is_custom = isinstance(rv.owner.op, CUSTOM)
+        if not is_custom:
+            domain = domain_of(rv)
+        elif closed_form(rv.owner.op, rv, pt.constant(1.0)) is None:
+            domain = Quadrature(observation).support()
+    is_inside = (values > 0).all() and (domain == POSITIVE or (values < 1).all())
+    return domain if domain in (POSITIVE, UNIT) and is_inside else REAL
 
 
 def _log_integral(
-    observation: Observation, rv: Variable, power: Variable, log_unit: float = 0.0
+    observation: Observation,
+    rv: Variable,
+    power: Variable,
+    log_unit: float = 0.0,
+    scale: Domain = REAL,
 ) -> Variable:
-    op = rv.owner.op
-    if (known := closed_form(op, rv, power)) is not None:
+    op, rule = rv.owner.op, closed_form if scale.is_real_line else closed_form_of_logs
+    if (known := rule(op, rv, power)) is not None:
         return known
     if observation.logp.ndim != observation.value.ndim:
         return _by_fixed_draws(observation, power)
@@ -73,9 +102,11 @@ def _log_integral(
 
     parts = spread_parts(rv) if isinstance(op, MIXTURES) and atoms(rv) else []
     if len(parts) == 1:
-        total = power * pt.log(parts[0][0]) + _log_integral(observation, parts[0][1], power)
+        total = power * pt.log(parts[0][0]) + _log_integral(
+            observation, parts[0][1], power, scale=scale
+        )
     else:
-        total = Quadrature(observation, rv).nodes.log_integral(power)
+        total = Quadrature(observation, rv).nodes.on_scale(scale).log_integral(power)
     total += (power - 1) * log_unit
     masses = [pt.exp(power * mass) - pt.exp(power * shared) for _, mass, shared in atom_masses(rv)]
     return pt.log(pt.add(pt.exp(total), *masses)) if masses else total

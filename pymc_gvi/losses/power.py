@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, check_number
+from pymc_gvi.graph.distributions import is_label
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.base import Loss, Weight
 from pymc_gvi.losses.integrals import density_and_integral
@@ -31,19 +34,48 @@ class _PowerLoss(Loss):
         check_number(name, value, above=1)
 
     def rows(self, observation: Observation, power: Variable) -> dict[str, Variable]:
-        logp, log_integral = density_and_integral(observation, power, self.weight == "auto")
-        return {
-            "loss": self._loss(logp, log_integral, power),
+        is_automatic = self.weight == "auto"
+        logp, log_integral = density_and_integral(observation, power, is_automatic)
+        height, zeros = self._height(logp, log_integral, power), pt.zeros_like(logp)
+        is_tailored = is_automatic and observation.is_tailored
+        density = (
+            logp - _log_rarity(observation) if is_tailored and is_label(observation.rv) else logp
+        )
+        graphs = {
             # A row's gradient is the log loss's times p^(c-1), whose mean is the integral.
-            "weight": pt.exp(pt.minimum((power - 1) * logp - log_integral, 0.0)),
-            # Beside masses, the loss takes a density in units of its own.
+            "weight": pt.exp(pt.minimum((power - 1) * density - log_integral, 0.0)),
+            # The loss may take the density on another scale than the likelihood does.
             "log_density": logp,
-            "log_integral": log_integral + pt.zeros_like(logp),
+            "log_integral": log_integral + zeros,
         }
+        if not is_tailored:
+            gain = pt.exp((power - 1) * height - pt.log(power - 1))
+            return graphs | {"loss": self._loss(gain, log_integral, power)}
+        # Between the bounds this is the same gain. Beyond them it is a weighted log density.
+        height = pt.maximum(height, -1e300)
+        bounds = (observation.row_input(*x) for x in (("lowest", -np.inf), ("highest", np.inf)))
+        held = disconnected_grad(pt.minimum(pt.maximum(height, next(bounds)), next(bounds)))
+        gain = pt.exp((power - 1) * held) * (height - held + 1 / (power - 1))
+        loss = self._loss(gain, log_integral, power)
+        if not all(log_integral.type.broadcastable):
+            loss *= observation.row_input("row_scale", 1.0)
+            graphs["log_pull"] = self._log_pull(log_integral, power) + zeros
+        return graphs | {"loss": loss, "height": height}
 
     @staticmethod
     @abstractmethod
-    def _loss(logp: Variable, log_integral: Variable, power: Variable) -> Variable: ...
+    def _height(logp: Variable, log_integral: Variable, power: Variable) -> Variable:
+        """Return the log of what the loss raises to the power c - 1."""
+
+    @staticmethod
+    @abstractmethod
+    def _loss(gain: Variable, log_integral: Variable, power: Variable) -> Variable:
+        """``gain`` is that power, over c - 1."""
+
+    @staticmethod
+    @abstractmethod
+    def _log_pull(log_integral: Variable, power: Variable) -> Variable:
+        """Return the log of the mean factor on a row's gradient, under the likelihood."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +89,15 @@ class BetaLoss(_PowerLoss):
     beta
         Above 1, where the loss tends to the log loss. 1.25 ignores gross outliers at little cost,
         and 1.5 ignores nearer ones. ``"auto"`` takes the lowest of 1.25, 1.5, 1.75, 2 and 2.5 at
-        which no cluster of outliers draws the fit away, and the result records it.
+        which no cluster of outliers draws the fit away, and the result records it. Where no
+        search for clusters is possible, as in a network, it is 1.25.
     weight
-        Multiplies the loss. A fixed number makes the fit depend on the units of the data.
+        Multiplies the loss. ``"auto"`` also suits the loss to the rows: it gives each row a scale,
+        scores positive data by their logs, and leaves out rows that lie far out in a predictor. A
+        number gives the formula as it stands, which depends on the units of the data.
     """
 
-    beta: float | Literal["auto"] = 1.25
+    beta: float | Literal["auto"] = "auto"
     weight: Weight = "auto"
 
     power_field = "beta"
@@ -72,8 +107,16 @@ class BetaLoss(_PowerLoss):
         super().__post_init__()
 
     @staticmethod
-    def _loss(logp: Variable, log_integral: Variable, power: Variable) -> Variable:
-        return pt.exp(log_integral) / power - pt.exp((power - 1) * logp - pt.log(power - 1))
+    def _height(logp: Variable, log_integral: Variable, power: Variable) -> Variable:
+        return logp
+
+    @staticmethod
+    def _loss(gain: Variable, log_integral: Variable, power: Variable) -> Variable:
+        return pt.exp(log_integral) / power - gain
+
+    @staticmethod
+    def _log_pull(log_integral: Variable, power: Variable) -> Variable:
+        return log_integral
 
 
 @dataclass(frozen=True)
@@ -88,10 +131,10 @@ class GammaLoss(_PowerLoss):
     gamma
         Above 1, where the loss tends to the log loss, or ``"auto"`` as in :class:`BetaLoss`.
     weight
-        Multiplies the loss. A fixed number makes the fit depend on the units of the data.
+        As in :class:`BetaLoss`.
     """
 
-    gamma: float | Literal["auto"] = 1.25
+    gamma: float | Literal["auto"] = "auto"
     weight: Weight = "auto"
 
     power_field = "gamma"
@@ -101,5 +144,20 @@ class GammaLoss(_PowerLoss):
         super().__post_init__()
 
     @staticmethod
-    def _loss(logp: Variable, log_integral: Variable, power: Variable) -> Variable:
-        return -pt.exp((power - 1) * (logp - log_integral / power) + pt.log(power / (power - 1)))
+    def _height(logp: Variable, log_integral: Variable, power: Variable) -> Variable:
+        return logp - log_integral / power
+
+    @staticmethod
+    def _loss(gain: Variable, log_integral: Variable, power: Variable) -> Variable:
+        return -power * gain
+
+    @staticmethod
+    def _log_pull(log_integral: Variable, power: Variable) -> Variable:
+        return log_integral / power
+
+
+def _log_rarity(observation: Observation) -> np.ndarray:
+    """Return how much rarer each row's class is than an average one, which is no sign of error."""
+    labels = observation.data.astype(int)
+    counts = np.bincount(labels[observation.typical_rows].ravel(), minlength=labels.max() + 1)
+    return np.log((counts.clip(1) / counts[counts > 0].mean()).clip(max=1))[labels]

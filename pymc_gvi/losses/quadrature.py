@@ -48,6 +48,13 @@ class Nodes:
     logp: Variable
     measure: Variable
 
+    def on_scale(self, scale: Domain) -> "Nodes":
+        """Return the nodes for the density of the log, or the logit, of the points."""
+        if scale.is_real_line:
+            return self
+        stretch = pt.maximum(scale.log_stretch(self.points), -700.0)
+        return Nodes(self.points, self.logp + stretch, self.measure * pt.exp(-stretch))
+
     def log_integral(self, power: Variable | float) -> Variable:
         peak = disconnected_grad(pt.maximum(self.logp.max(axis=0), -700.0))
         scaled = self.measure * pt.exp(power * (self.logp - peak))
@@ -74,6 +81,10 @@ class Quadrature:
         cuts = self._cuts(rv, domain, self._observation.value.ndim)
         density = base_of(rv) if isinstance(rv.owner.op, CensoredRV) else rv
         return _nodes(density, domain, cuts, guard=not _is_tame(rv), is_cut=bool(limits(rv)))
+
+    def support(self) -> Domain:
+        """Return the support of a CustomDist, which is the real line unless it cannot be."""
+        return self._domain(self._rv) if self._is_cut_at_zero(self._rv) else REAL
 
     def centre(self) -> tuple[Domain, Variable]:
         """Return the support and the centre of mass in it. The density need not be normalised."""

@@ -128,7 +128,8 @@ class GroupLoss:
             data, rv = evidence.estimates, pm.MvNormal.dist(mean.T, cov.T)
         value = pt.tensor(dtype="float64", shape=data.shape)
         study = Observation(self.name, rv, value, data, pm.logp(rv, value), layout, anchor)
-        return replace(study, weights=RowWeights.even(len(data))), rest.sum() / 2, slack
+        study = replace(study, weights=RowWeights.even(len(data)), is_tailored=False)
+        return study, rest.sum() / 2, slack
 
 
 def group_losses(

@@ -14,6 +14,7 @@ from pymc_gvi.errors import GVIError, import_extra, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.graph.term import Gradient
+from pymc_gvi.inference.objective.anchor import Anchor
 from pymc_gvi.inference.objective.scored import Scored, Totals
 from pymc_gvi.inference.objective.spilling import Partition
 from pymc_gvi.inference.runtime import fit_settings
@@ -82,6 +83,7 @@ class _Reference:
     prior_names: list[str]
     thetas: np.ndarray
     prior: np.ndarray
+    is_tailored: bool
 
     @staticmethod
     def variables_of(graph: ModelGraph) -> list[tuple[str, tuple[int, ...], list]]:
@@ -111,7 +113,9 @@ class Workers:
         prior = prior_term(graph, prior_names, "numpy").total(thetas, gradient=False)[0]
         observed = [name for name in graph.scorable if name not in prior_names]
         variables = _Reference.variables_of(graph)
-        self._reference = reference = _Reference(variables, observed, prior_names, thetas, prior)
+        self._reference = reference = _Reference(
+            variables, observed, prior_names, thetas, prior, graph.is_tailored
+        )
         dask, client = import_extra("dask", "dask"), source.client
         recipe = dask.delayed(source.build), dask.delayed(reference, traverse=False)
         frames = source.frame.to_delayed()
@@ -142,8 +146,10 @@ class Workers:
             data[name] = replace(Scored.of(rows, LogLoss(), self._backend), remote=self.total)
         return data
 
-    def total(self, name: str, loss: Loss, thetas: np.ndarray, gradient: Gradient) -> Totals:
-        client, call = self._source.client, partial(_total, name, loss, thetas, gradient)
+    def total(
+        self, name: str, loss: Loss, anchor: Anchor | None, thetas: np.ndarray, gradient: Gradient
+    ) -> Totals:
+        client, call = self._source.client, partial(_total, name, loss, anchor, thetas, gradient)
         futures = [client.submit(call, part, pure=False) for part in self._parts]
         values, slopes = zip(*client.gather(futures), strict=True)
         return np.sum(values, axis=0), np.sum(slopes, axis=0)
@@ -151,9 +157,16 @@ class Workers:
 
 @fit_settings()
 def _total(
-    name: str, loss: Loss, thetas: np.ndarray, gradient: Gradient, part: Partition
+    name: str,
+    loss: Loss,
+    anchor: Anchor | None,
+    thetas: np.ndarray,
+    gradient: Gradient,
+    part: Partition,
 ) -> Totals:
-    part.data[name] = scored = part.data[name].under(loss)
+    if (scored := part.data[name]).loss != loss:
+        scored = scored.under(loss).bounded()
+    part.data[name] = scored = scored.held_at(anchor)
     return replace(scored, weight=1.0).total(thetas, gradient)
 
 
@@ -201,6 +214,7 @@ def _check_levels(levels: list[Levels]) -> None:
 
 def _checked_graph(frame: pd.DataFrame, build: Build, reference: _Reference) -> ModelGraph:
     graph = ModelGraph(_build(build, frame))
+    graph.is_tailored = reference.is_tailored
     if graph.imputed or not set(reference.observed) <= {*graph.observations, *graph.potentials}:
         raise GVIError(
             f"Some partition has missing values in {quoted(reference.observed)}, or a model with "

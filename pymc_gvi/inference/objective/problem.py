@@ -231,7 +231,9 @@ class Problem:
             prior = problem.prior() if doubts or self.doubts else prior
         plain = replace(self.plain, prior=prior, temperature=request.temperature)
         losses = choices.losses_by_name(graph, request.loss, self.labels)
-        target = plain.with_data(x.under(losses[name]) for name, x in self.target.data.items())
+        scored = self.target.data.items()
+        target = plain.with_data(x.under(losses[name]).bounded() for name, x in scored)
+        plain = plain.each(lambda x: x.without(target.data[x.name].far))
         problem = replace(problem, plain=plain, target=target)
         problem._check_solver()
         if not (on_groups := choices.effect_losses(graph, request.loss)):
@@ -264,11 +266,6 @@ class Problem:
                 "A network, or a loss with no gradient, is fitted from one start. Omit starts, "
                 "and compare fits from several seeds or values of start."
             )
-        if self.has_one_start and request.chooses_power:
-            raise GVIError(
-                "A power of 'auto' is chosen by a search for clusters of outliers, which a network "
-                "or a model with no gradient does not get. Give the loss a number, such as 1.25."
-            )
 
     def _has_steps(self, name: str) -> bool:
         """Say whether a variable enters a loss only through steps, and so gets no slope from it."""
@@ -278,7 +275,10 @@ class Problem:
         slots = [self.graph.layout[x] for x in scored.term.variables_in_steps]
         if not slots or not scored.term.differentiable:
             return False
-        slopes = scored.total(self.graph.with_start_state(self.nearby))[1]
+        # In large units, a link may be saturated anywhere but at the start.
+        slopes = scored.total(
+            np.vstack([self.graph.with_start_state(self.nearby), self.graph.start])
+        )[1]
         return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 
     def _check_start(self) -> None:

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.observation import Observation
+from pymc_gvi.graph.observation import FarRows, Observation
+from pymc_gvi.graph.predictors import far_rows
 from pymc_gvi.graph.rows import ALL_ROWS, RowIndex
-from pymc_gvi.graph.term import Gradient, Term
+from pymc_gvi.graph.term import Gradient, Power, Setting, Term
 from pymc_gvi.graph.weights import RowWeights
+from pymc_gvi.inference.objective.anchor import WIDEST, Anchor
 from pymc_gvi.losses import Loss
 from pymc_gvi.losses.automatic_weight import WeightRule
 
+#: The rows' scales are taken again once one of them has moved by this much, as a log.
+STALE = 0.05
 #: A row is down-weighted if it counts for less than this.
 LOW_WEIGHT = 0.3
 
@@ -27,6 +32,10 @@ class Scored:
 
     Attributes
     ----------
+    offered, rows
+        The rows that the user counts, and those less the ones that are ``far`` out in a predictor.
+    anchor, held
+        Where the rows' scales and tethers were taken, and those.
     sample
         The rows that are scored in place of all, if there are any.
     tilt
@@ -38,13 +47,17 @@ class Scored:
     observation: Observation
     loss: Loss
     term: Term
+    offered: RowWeights
     rows: RowWeights
     rule: WeightRule
     backend: str
     weight: float
+    far: FarRows | None = None
+    anchor: Anchor | None = None
+    held: Setting | None = None
     sample: RowWeights | None = None
     tilt: tuple[float, np.ndarray] | None = None
-    remote: Callable[[str, Loss, np.ndarray, Gradient], Totals] | None = None
+    remote: Callable[[str, Loss, Anchor | None, np.ndarray, Gradient], Totals] | None = None
 
     @classmethod
     def of(cls, observation: Observation, loss: Loss, backend: str = "numpy") -> "Scored":
@@ -53,16 +66,71 @@ class Scored:
         graphs = loss.graphs(own, power) | {"logp": own.logp}
         term = Term(graphs, own.layout, own.anchor, backend, own, power)
         rule = WeightRule(loss, own, term, own.weights)
-        return cls(own, loss, term, own.weights, rule, backend, loss.first_weight)
+        return cls(own, loss, term, own.weights, own.weights, rule, backend, loss.first_weight)
 
     @property
     def name(self) -> str:
         return self.observation.name
 
+    @property
+    def takes_anchor(self) -> bool:
+        return "height" in self.term.names
+
+    @property
+    def setting(self) -> Power:
+        return self.held or self.loss.power
+
     def under(self, loss: Loss) -> "Scored":
         """Return the same rows under another loss, with the same graph if that serves."""
         scored = self if loss.shares_graph(self.loss) else self._rebuilt(self.observation, loss)
-        return replace(scored, loss=loss, weight=loss.first_weight)
+        return replace(scored, loss=loss, weight=loss.first_weight, anchor=None, held=None)
+
+    def at_power(self, power: float) -> "Scored":
+        loss = self.loss.at_power(power)
+        return replace(self, loss=loss, held=self.held and replace(self.held, power=loss.power))
+
+    def bounded(self) -> "Scored":
+        """Leave out the rows that lie far out in a predictor, if the loss calls for that."""
+        far = self.observation.far
+        if far is None and self.loss.is_tailored:
+            far = self.far or (far_rows(self.observation) if self.observation.is_tailored else None)
+        return self.without(far if far and far.index.size else None)
+
+    def without(self, far: FarRows | None) -> "Scored":
+        return self if far is self.far else replace(self, far=far).on_rows(self.offered)
+
+    def held_at(self, anchor: Anchor | None) -> "Scored":
+        if anchor == self.anchor or not self.takes_anchor:
+            return self
+        held = anchor.setting(self.term, self.loss.power) if anchor else None
+        return replace(self, anchor=anchor, held=held)
+
+    def tethered(self, is_so: bool, theta: np.ndarray | None = None) -> "Scored":
+        """Tie the rows' weights to those at a full draw or at the anchor, or set them free."""
+        if theta is not None and self.takes_anchor:
+            return self.held_at(Anchor(tuple(theta), self._log_pulls(theta)[1], is_so))
+        return self.held_at(self.anchor and replace(self.anchor, is_tethered=is_so))
+
+    def reweighted(self, centre: np.ndarray, deviations: np.ndarray) -> tuple["Scored", float]:
+        """Bring the rows' scales and the automatic weight up to date, and say how far they moved.
+
+        That is infinite if no weight could be found, and it was left as it was.
+        """
+        scored, change = self, 0.0
+        if "log_pull" in self.term.names:
+            log_pulls, level = self._log_pulls(centre)
+            before = self.held.arrays["row_scale"][self._typical] if self.held else 1.0
+            moves = np.abs(np.nan_to_num(level - log_pulls).clip(-WIDEST, WIDEST) - np.log(before))
+            if moves.max() > STALE:
+                is_tethered = bool(self.anchor and self.anchor.is_tethered)
+                scored, change = self.tethered(is_tethered, centre), float(moves.max())
+        # The rule draws other data, to which the tethers do not belong.
+        arrays = scored.held.arrays if scored.held else {}
+        scales = {name: x for name, x in arrays.items() if name == "row_scale"}
+        weight = self.rule(centre, deviations, Setting(self.loss.power, scales))
+        if not np.isfinite(weight):
+            return scored, np.inf
+        return replace(scored, weight=weight), max(change, abs(np.log(weight / self.weight)))
 
     def anchored_at(self, theta: np.ndarray) -> "Scored":
         """Rebuild the loss, if it holds numbers from the fit."""
@@ -70,8 +138,11 @@ class Scored:
         return self._rebuilt(self.observation.anchored_at(theta), self.loss) if is_stale else self
 
     def on_rows(self, rows: RowWeights) -> "Scored":
+        offered = rows
+        if self.far:
+            rows = rows.times(np.isin(np.arange(rows.size), self.far.index, invert=True))
         rule = WeightRule(self.loss, self.observation, self.term, rows)
-        return replace(self.on_sample(None), rows=rows, rule=rule)
+        return replace(self.on_sample(None), offered=offered, rows=rows, rule=rule)
 
     def on_sample(self, sample: RowWeights | None) -> "Scored":
         return replace(self, sample=sample, tilt=None)
@@ -111,23 +182,30 @@ class Scored:
 
     def total(self, thetas: np.ndarray, gradient: Gradient = True) -> Totals:
         if self.remote and self.is_remote:
-            values, slopes = self.remote(self.name, self.loss, thetas, gradient)
+            values, slopes = self.remote(self.name, self.loss, self.anchor, thetas, gradient)
         else:
-            values, slopes = self.term.total(thetas, gradient, self.loss.power, self.scored_rows)
+            values, slopes = self.term.total(thetas, gradient, self.setting, self.scored_rows)
         if self.tilt:
             values, slopes = values + self.tilt[0] + thetas @ self.tilt[1], slopes + self.tilt[1]
         return self.weight * values, self.weight * slopes
 
     def graph(self, theta: Variable, state: Variable) -> Variable:
-        total = self.term.graph(theta, state, self.loss.power, self.scored_rows)
+        total = self.term.graph(theta, state, self.setting, self.scored_rows)
         return self.weight * (total + theta @ self.tilt[1] if self.tilt else total)
 
     def pointwise(
         self, names: Sequence[str], thetas: np.ndarray, index: RowIndex = ALL_ROWS
     ) -> list[np.ndarray]:
         """Return the named graphs with the axes draw and row, and any others that a row has."""
-        found = self.term.pointwise(names, thetas, self.loss.power, index)
-        return [x if x.ndim > 1 else x[:, None] for x in found]
+        found = self.term.pointwise(names, thetas, self.setting, index)
+        found = [x if x.ndim > 1 else x[:, None] for x in found]
+        if self.far:
+            is_far = np.isin(np.arange(self.rows.size)[index], self.far.index)
+            for x in (
+                x for name, x in zip(names, found, strict=True) if name in ("loss", "weight")
+            ):
+                x[:, is_far] = 0
+        return found
 
     def loss_weights(self, thetas: np.ndarray, index: RowIndex = ALL_ROWS) -> np.ndarray:
         """Return how fully the loss counts each row at each draw, from 0 to 1."""
@@ -142,6 +220,18 @@ class Scored:
         rows = self.scored_rows
         is_low = self.loss_weights(thetas, rows.index) < LOW_WEIGHT
         return np.average(is_low.reshape(len(thetas), len(rows), -1).mean(axis=2), 1, rows.counts)
+
+    @property
+    def _typical(self) -> Any:
+        return self.rule.sample.written_out() if self.term.rows > 1 else ...
+
+    def _log_pulls(self, theta: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return those of some typical rows, and their median."""
+        if "log_pull" not in self.term.names:
+            return np.zeros(0), 0.0
+        rows = self._typical if self.term.rows > 1 else ALL_ROWS
+        found = self.term.pointwise(["log_pull"], theta[None], self.loss.power, rows)[0][0]
+        return found, float(np.median(np.nan_to_num(found)))
 
     def _rebuilt(self, observation: Observation, loss: Loss) -> "Scored":
         new = Scored.of(observation, loss, self.backend)

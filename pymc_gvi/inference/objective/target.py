@@ -128,21 +128,31 @@ class Target:
         return self.each(lambda x: x.thinned(size, rng))
 
     def weighted(self, weights: Mapping[str, float]) -> "Target":
-        return self._changed("weight", weights)
+        def change(x: Any) -> Any:
+            return replace(x, weight=weights[x.name]) if x.name in weights else x
+
+        return replace(self.each(change), groups=tuple(map(change, self.groups)))
 
     def at_powers(self, powers: Mapping[str, float]) -> "Target":
-        losses = self.losses.items()
-        return self._changed("loss", {n: x.at_power(powers[n]) for n, x in losses if n in powers})
+        groups = (
+            replace(x, loss=x.loss.at_power(powers[x.name])) if x.name in powers else x
+            for x in self.groups
+        )
+        target = self.each(lambda x: x.at_power(powers[x.name]) if x.name in powers else x)
+        return replace(target, groups=tuple(groups))
+
+    def tethered(self, mean: np.ndarray) -> "Target":
+        """Tie the weight of each row to the one that it has at this mean."""
+        theta, groups = self.complete(mean[None])[0], {x.name for x in self.groups}
+        return self.each(lambda x: x if x.name in groups else x.tethered(True, theta))
+
+    def untethered(self) -> "Target":
+        """Set the rows' weights free, for work that moves far from the fit."""
+        return self.each(lambda x: x.tethered(False))
 
     @property
     def _scored(self) -> list[Scored | GroupLoss]:
         return [*self.data.values(), *self.groups]
-
-    def _changed(self, field: str, values: Mapping[str, Any]) -> "Target":
-        def change(x: Any) -> Any:
-            return replace(x, **{field: values[x.name]}) if x.name in values else x
-
-        return replace(self.each(change), groups=tuple(map(change, self.groups)))
 
     def ignored(self, thetas: np.ndarray) -> dict[str, np.ndarray]:
         """Return the share of the rows, or of the groups, that is down-weighted at each draw."""
@@ -211,8 +221,7 @@ class Target:
     def reweighted(self, draws: np.ndarray) -> tuple["Target", float]:
         """Set the automatic weights for the q that gave these antithetic draws.
 
-        Also returns the furthest that one moved, as a log ratio. That is infinite if a weight
-        could not be found, and was left as it was.
+        Also returns the furthest that one moved, as a log ratio.
         """
         if not (automatic := [x for x in self.data.values() if x.loss.weight == "auto"]):
             return self, 0.0
@@ -220,10 +229,8 @@ class Target:
         centre = self.complete(mean[None])[0]
         states = np.resize(self.states, (len(half), self.states.shape[1]))
         deviations = np.hstack([half, states]) - centre
-        weights = {x.name: x.rule(centre, deviations, x.loss.power) for x in automatic}
-        found = {name: x for name, x in weights.items() if np.isfinite(x)}
-        changes = [abs(np.log(found.get(x.name, np.inf) / x.weight)) for x in automatic]
-        return self.weighted(found), float(max(changes))
+        found, changes = zip(*(x.reweighted(centre, deviations) for x in automatic), strict=True)
+        return self.with_data(found).weighted({x.name: x.weight for x in found}), max(changes)
 
     def adapted(self, draws: np.ndarray) -> tuple["Target", float]:
         """Bring the anchor up to date, and then do as :meth:`reweighted` does."""
@@ -258,7 +265,7 @@ def _on_believed_rows(scored: Scored, theta: np.ndarray) -> Scored:
     Under an automatic weight the two are alike, but over a few rows the bounded one's curvature
     swings wildly.
     """
-    if not scored.loss.redescends or scored.loss.weight != "auto" or scored.remote:
+    if not scored.loss.is_tailored or scored.remote:
         return scored
     lowest = scored.loss_weights(theta[None]).reshape(scored.rows.size, -1).min(axis=1)
     return scored.under(LogLoss()).on_rows(scored.rows.times(lowest > LOW_WEIGHT))

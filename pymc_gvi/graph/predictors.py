@@ -1,0 +1,141 @@
+"""Find a likelihood's predictors in its graph, and the rows that lie far out in one of them.
+
+A predictor is a column of data that a parameter multiplies, within a location or behind a link.
+An exposure, an offset, a number of trials, a known standard error and an index are none.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.special import LogSoftmax, Softmax
+from pytensor.tensor.subtensor import Subtensor
+
+from pymc_gvi.compat import GATHER_OPS
+from pymc_gvi.graph.distributions import (
+    CUSTOM,
+    MIXTURES,
+    base_of,
+    components,
+    is_a,
+    is_discrete,
+    limits,
+    location_and_scale,
+    parameters,
+    weights_of,
+)
+from pymc_gvi.graph.observation import FarRows, Observation
+from pymc_gvi.graph.rows import RowSlicer
+from pymc_gvi.graph.structure.roles import is_dot
+from pymc_gvi.numerics.execute.interpreter import Program
+from pymc_gvi.numerics.execute.rewrites import is_elementwise, split_checks
+from pymc_gvi.spreads import are_far
+
+LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc, ps.Tanh)
+#: The rows by which a column is judged.
+MOST_ROWS = 20_000
+
+
+def far_rows(observation: Observation) -> FarRows | None:
+    layout, weights = observation.layout, observation.weights
+    if observation.distribution is None or weights.size < 2:
+        return None
+    found = dict(_parameters(observation.rv))
+    graphs, are_linear = split_checks(list(found))[0], tuple(found.values())
+    examples = {x: y[0] for x, y in layout.read(observation.anchor[None]).items()}
+    examples[observation.value] = observation.data
+    slicer = RowSlicer(graphs, examples)
+    slicer.rows = weights.size
+    graphs = [slicer.slice(x) for x in graphs]
+    if not (products := _products(graphs, are_linear, slicer.columns[1:], list(examples))):
+        return None
+    table, typical = (
+        slicer.table(),
+        weights.sample(MOST_ROWS, np.random.default_rng(0)).written_out(),
+    )
+    is_far, coefficients, names = np.zeros(weights.size, bool), [], []
+    for place, column in enumerate(slicer.columns):
+        if column not in products:
+            continue
+        marks = are_far(table.matrix(place).astype(float), typical)[weights.index]
+        is_far[weights.index] |= marks.any(axis=1)
+        for j in np.flatnonzero(marks.any(axis=0)):
+            row = table.select(typical[:1])
+            row[place] = (
+                np.eye(1, row[place].size, j).reshape(row[place].shape).astype(column.dtype)
+            )
+            given = examples | dict(zip(slicer.columns, row, strict=True))
+            coefficients.append(_coefficient(observation, products[column], given))
+            names.append(slicer.name_of(column))
+    return FarRows(np.flatnonzero(is_far), tuple(coefficients), tuple(names))
+
+
+def _parameters(rv: Variable) -> Iterator[tuple[Variable, bool]]:
+    """Yield each parameter, and whether it is on a scale where effects add up."""
+    if limits(rv):
+        yield from _parameters(base_of(rv))
+    elif isinstance(rv.owner.op, MIXTURES):
+        yield weights_of(rv), False
+        yield from (x for part in components(rv) for x in _parameters(part))
+    elif pair := location_and_scale(rv):
+        yield from zip(pair, (True, False), strict=True)
+    else:
+        located = (pm.LogNormal, pm.MvNormal, pm.MvStudentT, pm.VonMises)
+        is_custom = isinstance(rv.owner.op, CUSTOM) and not is_discrete(rv)
+        is_linear = is_custom or any(is_a(rv, x) for x in located)
+        yield from ((x, is_linear) for x in parameters(rv))
+
+
+def _products(
+    graphs: list[Variable],
+    are_linear: tuple[bool, ...],
+    columns: list[Variable],
+    free: list[Variable],
+) -> dict[Variable, Variable]:
+    """Map each column that is a predictor to the product in which a parameter scales it."""
+    varying = set(free)
+    for node in toposort(graphs):
+        if not isinstance(node.op, Shape | Shape_i) and not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    found: dict[Variable, Variable] = {}
+    stack: list[tuple[Variable, bool, Variable | None]] = [
+        (x, is_linear, None) for x, is_linear in zip(graphs, are_linear, strict=True)
+    ]
+    seen = set()
+    while stack:
+        variable, is_linear, product = stack.pop()
+        if variable in columns and product is not None:
+            found[variable] = product
+        if variable.owner is None or (key := (variable, is_linear, product is None)) in seen:
+            continue
+        seen.add(key)
+        op, inputs = variable.owner.op, variable.owner.inputs
+        if isinstance(op, (Shape, Shape_i, Subtensor, *GATHER_OPS)):
+            inputs = inputs[: not isinstance(op, Shape | Shape_i)]
+        elif is_elementwise(variable, (ps.Switch, ps.TrueDiv, ps.Pow)):
+            # A condition is no predictor, nor is a divisor or an exponent.
+            passive = inputs[0 if is_elementwise(variable, ps.Switch) else 1]
+            inputs = [x for x in inputs if x is not passive or x in varying]
+        is_linear |= is_elementwise(variable, LINKS) or isinstance(op, Softmax | LogSoftmax)
+        is_product = is_dot(variable) or (
+            is_linear and is_elementwise(variable, (ps.Mul, ps.TrueDiv))
+        )
+        for x in inputs:
+            is_scaled = is_product and any(y in varying for y in inputs if y is not x)
+            stack.append((x, is_linear, variable if is_scaled else product))
+    return found
+
+
+def _coefficient(observation: Observation, product: Variable, given: dict) -> int:
+    """Return the coordinate on which a product depends most, where one predictor is 1."""
+    slots = observation.layout.continuous
+    inputs = [x.input for x in slots if x.input in set(ancestors([product]))]
+    slopes = pt.grad(product.sum(), inputs, disconnected_inputs="ignore") if inputs else []
+    sizes = dict(zip(inputs, Program(list(given), slopes)(*given.values()), strict=True))
+    flat = [np.abs(np.ravel(sizes.get(x.input, np.zeros(x.size)))) for x in slots]
+    return int(np.argmax(np.nan_to_num(np.concatenate(flat)))) if flat else 0
