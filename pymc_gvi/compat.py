@@ -193,3 +193,12 @@ def as_generator(seed: RandomState) -> np.random.Generator:
     if isinstance(seed, np.random.RandomState):
         seed = seed.randint(2**30)
     return np.random.default_rng(seed)
+
+
+def bambi_components(model: Any) -> str:
+    """Name the attribute that holds the parts of a Bambi model. It became private in 0.18."""
+    return "_components" if "_components" in vars(model) else "components"
+
+
+def bambi_response(model: Any) -> Any:
+    return model.response_term if hasattr(model, "response_term") else model.response_component.term

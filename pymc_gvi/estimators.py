@@ -30,6 +30,7 @@ from pymc_gvi.inputs import as_column, as_counts, as_pandas, row_index
 from pymc_gvi.losses import BetaLoss, LogLoss
 from pymc_gvi.models.linear import hierarchical_model
 from pymc_gvi.models.logistic import logistic_model
+from pymc_gvi.spreads import ordinary_rows
 from pymc_gvi.workflow import observation_weights
 from pymc_gvi.workflow.draws import stacked
 
@@ -96,7 +97,7 @@ class _Estimator(BaseEstimator):
         self.idata_ = sample(
             model=self.to_model(),
             loss=LogLoss() if self.beta == 1 else BetaLoss(self.beta),
-            calibrate=calibrate if np.ndim(calibrate) else bool(calibrate),
+            calibrate=bool(calibrate) if isinstance(calibrate, np.bool_ | int) else calibrate,
             sample_weight=None if counted.is_even else counted.counts,
             random_seed=check_random_state(self.random_state),
             progressbar=False,
@@ -178,7 +179,7 @@ class GVIRegressor(RegressorMixin, _Estimator):
         self,
         beta: float | Literal["auto"] = 1.25,
         *,
-        calibrate: bool | ArrayLike = False,
+        calibrate: bool | Literal["auto"] | ArrayLike = "auto",
         random_state: Any = None,
     ) -> None:
         self.beta, self.calibrate, self.random_state = beta, calibrate, random_state
@@ -192,7 +193,8 @@ class GVIRegressor(RegressorMixin, _Estimator):
         return self
 
     def _build(self, X: Any, y: np.ndarray, typical: np.ndarray) -> pm.Model:
-        prior = _prior_for_collinear(X.to_numpy()[typical], y[typical])
+        rows = ordinary_rows(X.to_numpy(), y, typical)
+        prior = _prior_for_collinear(X.to_numpy()[rows], y[rows])
         return hierarchical_model(X, y, None, prior, Identity(), True, typical)
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
@@ -209,7 +211,7 @@ class GVIRegressor(RegressorMixin, _Estimator):
 class GVIClassifier(ClassifierMixin, _Estimator):
     """A logistic regression that discounts wrong labels, for two classes or more.
 
-    It fits :func:`~pymc_gvi.models.logistic_regression`, with ``standardize_binary=False``.
+    It fits :func:`~pymc_gvi.models.logistic_regression`.
 
     Parameters
     ----------
@@ -232,7 +234,7 @@ class GVIClassifier(ClassifierMixin, _Estimator):
         self,
         beta: float | Literal["auto"] = 1.5,
         *,
-        calibrate: bool | ArrayLike = False,
+        calibrate: bool | Literal["auto"] | ArrayLike = "auto",
         random_state: Any = None,
     ) -> None:
         self.beta, self.calibrate, self.random_state = beta, calibrate, random_state

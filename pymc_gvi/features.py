@@ -21,7 +21,7 @@ from scipy.spatial import KDTree
 
 from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.inputs import Columns, as_matrix, row_index
-from pymc_gvi.spreads import warn_of_codes
+from pymc_gvi.spreads import without_codes
 
 __all__ = ["FeatureMap", "Fourier", "GaussianBasis", "Identity", "Polynomial"]
 
@@ -61,20 +61,22 @@ class FeatureMap:
 
 
 class _Basis(ABC):
-    def fit(self, X: ArrayLike) -> FeatureMap:
+    def fit(self, X: ArrayLike, *, skip_codes: bool = True) -> FeatureMap:
         """Learn what the map needs from the training rows.
 
         Parameters
         ----------
         X : array_like or DataFrame
             The training rows. A 1-D input is one column.
+        skip_codes : bool, default True
+            Give values that lie far beyond the rest of their column no say in what is learnt.
 
         Returns
         -------
         FeatureMap
             A function from any rows to their features.
         """
-        return fit_features(self, *as_matrix("X", X))
+        return fit_features(self, *as_matrix("X", X), skip_codes)
 
     def __call__(self, X: ArrayLike) -> NoReturn:
         raise GVIError(
@@ -130,7 +132,7 @@ class Polynomial(_Basis):
             " ".join(raw[j] + f"^{power}" * (power > 1) for j, power in Counter(term).items())
             for term in terms
         ]
-        shift, scale = (X.mean(axis=0), _spread(X, columns)) if self.standardize else (0.0, 1.0)
+        shift, scale = (X.mean(axis=0), _spread(X)) if self.standardize else (0.0, 1.0)
         return partial(_products, shift, scale, factors), names
 
 
@@ -157,7 +159,7 @@ class GaussianBasis(_Basis):
             check_count("centers", self.centers)
 
     def _learn(self, X: np.ndarray, columns: Columns) -> tuple[Formula, list[str]]:
-        scale = _spread(X, columns)
+        scale = _spread(X)
         if not isinstance(self.centers, Integral):
             centers = as_matrix("centers", self.centers, columns)[0].copy()
         elif columns.size == 1 and int(self.centers) > 1:
@@ -216,7 +218,9 @@ class Fourier(_Basis):
         return partial(_waves, origin, source, 2 * np.pi * (harmonic + 1) / period[source]), names
 
 
-def fit_features(features: Any, X: np.ndarray, columns: Columns) -> FeatureMap:
+def fit_features(
+    features: Any, X: np.ndarray, columns: Columns, skip_codes: bool = True
+) -> FeatureMap:
     """Fit whatever a factory accepts as ``features`` to checked training rows."""
     if len(X) == 0:
         raise GVIError("X has no rows for the features to learn from. Pass at least 1.")
@@ -227,14 +231,14 @@ def fit_features(features: Any, X: np.ndarray, columns: Columns) -> FeatureMap:
         formula = partial(_reordered, features.formula, order[0][0].astype(int))
         return FeatureMap(features.names, columns, formula, features.symbolic)
     if isinstance(features, _Basis):
-        inner, names = features._learn(X, columns)
+        inner, names = features._learn(without_codes(X) if skip_codes else X, columns)
         labelled = Columns(1 + len(names), ("intercept", *names))
         return FeatureMap(labelled.names, columns, partial(_with_intercept, inner))
     if isinstance(features, type):
         raise GVIError(f"features is a class. Pass an instance, such as {features.__name__}(...).")
     if hasattr(features, "fit") and hasattr(features, "transform"):
         transformer = deepcopy(features)
-        transformer.fit(_table(X, columns))
+        transformer.fit(_table(without_codes(X) if skip_codes else X, columns))
         function = partial(_transform, transformer, columns)
         return _from_function(function, X, columns, _transformer_names(transformer))
     if callable(features):
@@ -291,8 +295,7 @@ def _transform(transformer: Any, columns: Columns, X: np.ndarray) -> Any:
     return transformer.transform(_table(X, columns))
 
 
-def _spread(X: np.ndarray, columns: Columns) -> np.ndarray:
-    warn_of_codes(X, columns.names)
+def _spread(X: np.ndarray) -> np.ndarray:
     return np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
 
 

@@ -1,37 +1,85 @@
-"""Find codes for missing values in predictors, which would spoil their centres and scales."""
+"""Find values that lie far beyond all the others in a column, as codes for missing ones do."""
 
-import warnings
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-#: A value is a code if it lies this many times further from the median than the ordinary ones.
-CODE_GAP = 30
+#: Codes lie this many times further from the median than any other value. The first holds for a
+#: column of many distinct values, and the second for one of two.
+LEAST_GAP, WIDE_GAP = 3.0, 12.0
+#: The largest share of the rows that may have one code, and that may be far in other ways.
+MOST_CODED, MOST_FAR = 1 / 3, 1 / 4
+#: A column that spans more than this factor is skewed, and its ties are no sign of a code.
+SKEWED = 1e4
+#: A vast value lies this many times further from the median than most.
+VAST = 1e4
+#: Columns with fewer rows are not judged.
+FEWEST_ROWS = 8
 
 
-def _without_codes(column: np.ndarray) -> np.ndarray:
-    """Drop a few values that lie far beyond all the others, as a code for a missing one does."""
-    distances = np.abs(column - np.median(column))
-    ranked = np.sort(distances)[-max(len(column) // 10, 1) - 1 :]
-    gaps = np.flatnonzero((ranked[1:] > CODE_GAP * ranked[:-1]) & (ranked[:-1] > 0))
-    return column[distances <= ranked[gaps[0]]] if gaps.size and len(column) >= 10 else column
+def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
+    """Mark the entries of a matrix that are far out in their column, by its ``typical`` rows."""
+    centres = np.median(table[typical], axis=0)
+    distances = np.abs(table - centres)
+    reaches = [_reach(x) for x in np.sort(distances[typical], axis=0).T]
+    return distances > np.array(reaches)
 
 
-def centres_and_sds(table: np.ndarray) -> np.ndarray:
-    """Return the mean and the sd of each column, in which codes for missing values have no say."""
-    kept = map(_without_codes, table.T)
+def are_vast(table: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """Mark the entries that are so far out as to leave the others no precision in a sum."""
+    distances = np.abs(table - np.median(table[typical], axis=0))
+    usual = np.quantile(distances[typical], 1 - MOST_CODED, axis=0)
+    return (distances > VAST * usual) & (usual > 0)
+
+
+def without_codes(table: np.ndarray) -> np.ndarray:
+    """Put its column's median in the place of each such entry, so that it has no say in a scale."""
+    return np.where(are_far(table), np.median(table, axis=0), table)
+
+
+def _reach(distances: np.ndarray) -> float:
+    """Return the distance beyond which a value is far, given those of a column in order."""
+    rows, kept = len(distances), distances[distances > 1e-12 * np.median(distances)]
+    if rows < FEWEST_ROWS or len(kept) < 2:
+        return np.inf
+    most_coded, most_far = MOST_CODED * rows, MOST_FAR * len(kept)
+    gaps, count, end = kept[1:] / kept[:-1], len(kept), len(kept)
+    for start in np.flatnonzero(gaps > LEAST_GAP)[::-1] + 1:
+        if count - start > most_coded:
+            break
+        levels, gap = np.unique(kept[:start]), gaps[start - 1]
+        spread, last_step = levels[-1] / kept[start // 2], levels[-1] / levels[-2:][0]
+        # Doses that rise tenfold at every step are tied and far apart too.
+        is_code = end - start > 1 and kept[end - 1] < 1.25 * kept[start] and spread < SKEWED
+        is_code = is_code and gap > min(WIDE_GAP, LEAST_GAP * last_step)
+        is_apart = count - start <= most_far and gap > spread
+        if gap > WIDE_GAP / np.sqrt(len(levels)) and (is_code or is_apart):
+            end = start
+    if end < count:
+        return float(np.sqrt(kept[end - 1] * kept[end]))
+    # The rows that were looked at may be a sample, in which a rare code is missing.
+    return float(kept[-1] * max(WIDE_GAP, kept[-1] / kept[count // 2]))
+
+
+def centres_and_sds(table: np.ndarray, skip_codes: bool) -> np.ndarray:
+    """Return the mean and the sd of each column, in which codes have no say.
+
+    Unless it is to ``skip_codes``, only the most glaring are left out, as saved fits may need.
+    """
+    marks = are_far(table).T if skip_codes else map(_are_glaring, table.T)
+    kept = (x[~is_far] for x, is_far in zip(table.T, marks, strict=True))
     # Rounding gives a constant column a tiny sd that is not zero.
     return np.array([(x.mean(), x.std() if np.ptp(x) else 0.0) for x in kept]).T
 
 
-def warn_of_codes(table: np.ndarray, names: Sequence[str]) -> None:
-    """Warn of codes, for the factories that take their scales from all the rows."""
-    for name, column in zip(names, table.T, strict=True):
-        if len(kept := _without_codes(column)) < len(column):
-            warnings.warn(
-                f"Column {name!r} of X has values such as {np.setdiff1d(column, kept)[0]:g}, far "
-                "beyond all the others. They set its scale, so the fit may miss its effect. If "
-                "they are codes for missing values, drop or fill those rows. If they are real, "
-                "transform the column, for example with a logarithm.",
-                stacklevel=3,
-            )
+def _are_glaring(column: np.ndarray) -> np.ndarray:
+    distances = np.abs(column - np.median(column))
+    ranked = np.sort(distances)[-max(len(column) // 10, 1) - 1 :]
+    gaps = np.flatnonzero((ranked[1:] > 30 * ranked[:-1]) & (ranked[:-1] > 0))
+    return distances > (ranked[gaps[0]] if gaps.size and len(column) >= 10 else np.inf)
+
+
+def ordinary_rows(X: np.ndarray, y: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """Return the typical rows that have no code, unless that would leave under half of them."""
+    kept = typical[~are_far(np.column_stack([X, y])[typical]).any(axis=1)]
+    return kept if 2 * len(kept) > len(typical) else typical

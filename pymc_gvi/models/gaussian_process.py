@@ -18,7 +18,6 @@ from scipy.cluster.vq import kmeans2, vq
 from pymc_gvi.errors import GVIError, check_count, check_number
 from pymc_gvi.inputs import as_matrix
 from pymc_gvi.models.supervised import Task, Training
-from pymc_gvi.spreads import warn_of_codes
 
 __all__ = ["sparse_gp"]
 
@@ -34,6 +33,7 @@ def sparse_gp(
     kernel: type[Stationary] | BaseCovariance | Callable[[], BaseCovariance] = ExpQuad,
     sigma: float | None = None,
     task: Task = "regression",
+    skip_codes: bool = True,
 ) -> pm.Model:
     r"""Build a Gaussian process on whitened inducing points.
 
@@ -65,6 +65,9 @@ def sparse_gp(
         A regression is Normal around the mean of y plus f. A classification is Bernoulli for two
         classes and categorical for more, with logits :math:`a_i^\top v / \sqrt{1 + \pi r_i / 8}`,
         which is MacKay's approximation to the integral.
+    skip_codes : bool, default True
+        Give values that lie far beyond the rest of their column, such as 9999 for a missing one,
+        no say in the scales and the default priors. False builds the model of version 0.3.
 
     Returns
     -------
@@ -74,8 +77,7 @@ def sparse_gp(
         In a classification, ``y`` holds each row's position in ``model.coords["label"]``, the
         sorted labels.
     """
-    data = Training.of(X, y, task)
-    warn_of_codes(data.rows, data.columns.names)
+    data = Training.of(X, y, task, skip_codes)
     if sigma is not None:
         check_number("sigma", sigma)
         if data.classes:
@@ -123,7 +125,7 @@ def _inducing_points(inducing: Any, data: Training) -> np.ndarray:
             raise GVIError("inducing has no rows. Pass at least one point, or a number of them.")
         return _distinct(points)
     check_count("inducing, unless it holds the points,", inducing)
-    distinct = _distinct(data.rows)
+    distinct = _distinct(data.typical)
     if len(distinct) <= inducing:
         return distinct
     rows = data.standardise(distinct)
@@ -131,7 +133,7 @@ def _inducing_points(inducing: Any, data: Training) -> np.ndarray:
     for _ in range(9):  # SciPy would warn of an empty cluster, whose last centre serves as well.
         means = pd.DataFrame(rows).groupby(vq(rows, centres)[0]).mean()
         centres[means.index] = means
-    return data.rows.mean(axis=0) + data.rows.std(axis=0) * centres
+    return data.typical.mean(axis=0) + data.typical.std(axis=0) * centres
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:

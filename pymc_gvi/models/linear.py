@@ -17,6 +17,7 @@ from pymc_gvi.features import FeatureMap, fit_features
 from pymc_gvi.graph.table import model_with_table
 from pymc_gvi.inputs import Columns, as_data, as_mean, as_root, row_index
 from pymc_gvi.models.scaling import Scaling, warn_if_crushed
+from pymc_gvi.spreads import ordinary_rows
 
 __all__ = ["hierarchical_regression", "linear_regression", "nig_regression"]
 
@@ -30,6 +31,7 @@ def linear_regression(
     cov: ArrayLike,
     features: Any = None,
     standardize: bool = False,
+    skip_codes: bool = True,
 ) -> pm.Model:
     r"""Build a regression with a Gaussian prior and known noise.
 
@@ -54,6 +56,9 @@ def linear_regression(
     standardize : bool, default False
         Put the prior on ``standard_theta``, the coefficients of features with an sd of 1, and
         report ``theta`` in raw units. If a feature is constant, the others and y are centred.
+    skip_codes : bool, default True
+        Give values that lie far beyond the rest of their column, such as 9999 for a missing one,
+        no say in the scales and the default priors. False builds the model of version 0.3.
 
     Returns
     -------
@@ -71,8 +76,8 @@ def linear_regression(
     pymc_gvi.conjugate.GaussianLinear : The exact posterior.
     """
     check_number("sigma", sigma)
-    rows, targets, phi = _prepare(X, y, features)
-    scaling = Scaling.of(phi(rows), targets) if standardize else None
+    rows, targets, phi = _prepare(X, y, features, skip_codes)
+    scaling = Scaling.of(phi(rows), targets, skip_codes) if standardize else None
     with _new_model(rows, X, phi, features, scaling) as model:
         theta = _coefficients(phi, mean, cov, "cov", 1.0, scaling)
         _observe(model["X"], phi, theta, np.float64(sigma), targets)
@@ -91,6 +96,7 @@ def nig_regression(
     b: float,
     features: Any = None,
     standardize: bool = False,
+    skip_codes: bool = True,
 ) -> pm.Model:
     r"""Build a regression with unknown noise and the Normal-inverse-gamma prior.
 
@@ -101,7 +107,7 @@ def nig_regression(
 
     Parameters
     ----------
-    X, y, features, standardize
+    X, y, features, standardize, skip_codes
         As for :func:`linear_regression`.
     mean : float or array_like
         m, for all features or for each.
@@ -121,8 +127,8 @@ def nig_regression(
     """
     check_number("a", a)
     check_number("b", b)
-    rows, targets, phi = _prepare(X, y, features)
-    scaling = Scaling.of(phi(rows), targets) if standardize else None
+    rows, targets, phi = _prepare(X, y, features, skip_codes)
+    scaling = Scaling.of(phi(rows), targets, skip_codes) if standardize else None
     with _new_model(rows, X, phi, features, scaling) as model:
         sigma = pt.sqrt(_variance("sigma2", (a, b)))
         theta = _coefficients(phi, mean, unscaled_cov, "unscaled_cov", sigma, scaling)
@@ -140,6 +146,7 @@ def hierarchical_regression(
     rho2_prior: Any = None,
     features: Any = None,
     standardize: bool = False,
+    skip_codes: bool = True,
 ) -> pm.Model:
     r"""Build a regression that learns both the noise and the size of its coefficients.
 
@@ -149,12 +156,12 @@ def hierarchical_regression(
 
     Parameters
     ----------
-    X, y, features, standardize
+    X, y, features, standardize, skip_codes
         As for :func:`linear_regression`.
     sigma2_prior, rho2_prior : (float, float) or PyMC distribution, optional
         The shape and scale of an inverse-gamma, or an unnamed distribution of positive values
         such as ``pm.HalfNormal.dist(2)``. The defaults are inverse-gammas scaled to the data,
-        the same as those of :func:`~pymc_gvi.conjugate.full_bayes`.
+        the same as those of :func:`~pymc_gvi.conjugate.full_bayes` if there are no codes.
 
     Returns
     -------
@@ -165,7 +172,9 @@ def hierarchical_regression(
     --------
     pymc_gvi.conjugate.full_bayes : The posterior by quadrature.
     """
-    return hierarchical_model(X, y, sigma2_prior, rho2_prior, features, standardize, slice(None))
+    return hierarchical_model(
+        X, y, sigma2_prior, rho2_prior, features, standardize, slice(None), skip_codes
+    )
 
 
 def hierarchical_model(
@@ -176,18 +185,23 @@ def hierarchical_model(
     features: Any,
     standardize: bool,
     typical: Any,
+    skip_codes: bool = True,
 ) -> pm.Model:
     """The scales and the default priors come from the ``typical`` rows."""
-    rows, targets, phi = _prepare(X, y, features)
+    rows, targets, phi = _prepare(X, y, features, skip_codes)
+    typical = np.arange(len(rows))[typical]
+    typical = ordinary_rows(rows, targets, typical) if skip_codes else typical
     design, response = phi(rows)[typical], targets[typical]
-    scaling = Scaling.of(design, response) if standardize else None
+    scaling = Scaling.of(design, response, skip_codes) if standardize else None
     if scaling:
         design, response = scaling.standardised(design, response)
     if sigma2_prior is None or rho2_prior is None:
         spectrum = Spectrum.of(design, response)
         defaults = default_priors(spectrum, design, response)
         if rho2_prior is None and not standardize:
-            warn_if_crushed(design, targets, likely_penalty(spectrum, defaults), phi.names, 4)
+            warn_if_crushed(
+                design, targets[typical], likely_penalty(spectrum, defaults), phi.names, 4
+            )
         sigma2_prior = defaults["sigma2"] if sigma2_prior is None else sigma2_prior
         rho2_prior = defaults["rho2"] if rho2_prior is None else rho2_prior
     with _new_model(rows, X, phi, features, scaling) as model:
@@ -216,10 +230,10 @@ class _ApplyFeatures(Op):
 
 
 def _prepare(
-    X: ArrayLike, y: ArrayLike, features: Any
+    X: ArrayLike, y: ArrayLike, features: Any, skip_codes: bool
 ) -> tuple[np.ndarray, np.ndarray, FeatureMap]:
     rows, targets, columns = as_data(X, y)
-    return rows.copy(), targets.copy(), fit_features(features, rows, columns)
+    return rows.copy(), targets.copy(), fit_features(features, rows, columns, skip_codes)
 
 
 def _new_model(

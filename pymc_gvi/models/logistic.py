@@ -14,7 +14,12 @@ __all__ = ["logistic_regression"]
 
 
 def logistic_regression(
-    X: ArrayLike, y: ArrayLike, *, scale: float = 2.5, standardize_binary: bool = True
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    scale: float = 2.5,
+    standardize_binary: bool = False,
+    skip_codes: bool = True,
 ) -> pm.Model:
     """Build a logistic regression with an intercept, for two classes or more.
 
@@ -27,8 +32,11 @@ def logistic_regression(
     scale : float
         The sd of the Normal priors, on the coefficients of standardised columns.
     standardize_binary : bool
-        With False, a column with two values is divided by their difference and not by its sd. That
-        keeps a rare category from having a vast prior (Gelman et al., 2008).
+        By default a column with two values is divided by their difference, which keeps a rare
+        category from having a vast prior (Gelman et al., 2008). True divides it by its sd.
+    skip_codes : bool, default True
+        Give values that lie far beyond the rest of their column, such as 9999 for a missing one,
+        no say in the scales and the default priors. False builds the model of version 0.3.
 
     Returns
     -------
@@ -38,18 +46,19 @@ def logistic_regression(
         row's position in ``model.coords["label"]``, the sorted labels.
     """
     check_number("scale", scale)
-    return logistic_model(X, y, scale, standardize_binary, slice(None))
+    return logistic_model(X, y, scale, standardize_binary, slice(None), skip_codes)
 
 
 def logistic_model(
-    X: Any, y: Any, scale: float, standardize_binary: bool, typical: Any
+    X: Any, y: Any, scale: float, standardize_binary: bool, typical: Any, skip_codes: bool = True
 ) -> pm.Model:
     """The centres and scales come from the ``typical`` rows."""
-    data = Training.of(X, y, "classification")
-    centres, sds = centres_and_sds(data.rows[typical])
+    data = Training.of(X, y, "classification", skip_codes)
+    centres, sds = centres_and_sds(data.rows[typical], skip_codes)
     if not standardize_binary:
-        low, high = data.rows.min(axis=0), data.rows.max(axis=0)
-        sds = np.where(((data.rows == low) | (data.rows == high)).all(axis=0), high - low, sds)
+        rows = data.typical
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        sds = np.where(((rows == low) | (rows == high)).all(axis=0), high - low, sds)
     sds = np.where(sds > 0, sds, np.inf)
     dims = ("column", *data.outputs)
     with data.new_model({}) as model:

@@ -8,13 +8,17 @@ from numpy.typing import ArrayLike
 
 from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.models.supervised import Task, Training
-from pymc_gvi.spreads import warn_of_codes
 
 __all__ = ["neural_network"]
 
 
 def neural_network(
-    X: ArrayLike, y: ArrayLike, *, hidden: int | Sequence[int] = (50,), task: Task = "regression"
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    hidden: int | Sequence[int] = (50,),
+    task: Task = "regression",
+    skip_codes: bool = True,
 ) -> pm.Model:
     """Build a fully connected ReLU network with N(0, 1) priors on its weights and biases.
 
@@ -32,6 +36,9 @@ def neural_network(
     task : {"regression", "classification"}
         A regression has Normal noise. A classification is Bernoulli for two classes and
         categorical for more.
+    skip_codes : bool, default True
+        Give values that lie far beyond the rest of their column, such as 9999 for a missing one,
+        no say in the scales and the default priors. False builds the model of version 0.3.
 
     Returns
     -------
@@ -46,8 +53,7 @@ def neural_network(
         raise GVIError("hidden is empty. Give the width of at least one layer, such as (50,).")
     for width in widths:
         check_count("Each width in hidden", width)
-    data = Training.of(X, y, task)
-    warn_of_codes(data.rows, data.columns.names)
+    data = Training.of(X, y, task, skip_codes)
 
     units = {f"unit{i}": range(width) for i, width in enumerate(widths, 1)}
     with data.new_model(units) as model:

@@ -35,10 +35,10 @@ class Scaling:
     level: float
 
     @classmethod
-    def of(cls, design: np.ndarray, y: np.ndarray) -> "Scaling":
+    def of(cls, design: np.ndarray, y: np.ndarray, skip_codes: bool) -> "Scaling":
         is_constant, ones = _constant(design), np.zeros(design.shape[1])
         ones[np.flatnonzero(is_constant)[:1]] = 1 / design[0, is_constant][:1]
-        means, sds = centres_and_sds(design)
+        means, sds = centres_and_sds(design, skip_codes)
         centres = means * (ones.any() & ~is_constant)
         scales = np.hypot(means - centres, sds)
         scales[scales == 0] = 1

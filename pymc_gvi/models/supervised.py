@@ -12,6 +12,7 @@ from pytensor.tensor import TensorVariable
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.table import model_with_table
 from pymc_gvi.inputs import Columns, as_data, row_index
+from pymc_gvi.spreads import without_codes
 
 Task: TypeAlias = Literal["regression", "classification"]
 
@@ -26,18 +27,21 @@ class Training:
 
     Attributes
     ----------
+    typical
+        The rows that centres and scales are taken from.
     classes
         The sorted labels, of which ``targets`` holds the positions. None for a regression.
     """
 
     rows: np.ndarray
+    typical: np.ndarray
     targets: np.ndarray
     columns: Columns
     classes: list[Any] | None
     index: pd.Index | None
 
     @classmethod
-    def of(cls, X: Any, y: Any, task: Task) -> "Training":
+    def of(cls, X: Any, y: Any, task: Task, skip_codes: bool) -> "Training":
         if task not in ("regression", "classification"):
             raise GVIError(f"task must be 'regression' or 'classification', got {task!r}.")
         kind = pd.api.types.infer_dtype(np.asarray(y, dtype=object).ravel())
@@ -51,7 +55,8 @@ class Training:
                 "Pass rows with at least two values of y."
             )
         targets = targets.astype(int if classes else float)
-        return cls(rows.copy(), targets, columns, classes, row_index(X))
+        typical = without_codes(rows) if skip_codes else rows
+        return cls(rows.copy(), typical, targets, columns, classes, row_index(X))
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -73,8 +78,8 @@ class Training:
     def standardise(self, rows: Any) -> Any:
         """Centre and scale an array or a tensor by the training rows."""
         # Rounding gives a constant column a tiny sd that is not zero.
-        scale = np.where(np.ptp(self.rows, axis=0) > 0, self.rows.std(axis=0), np.inf)
-        return (rows - self.rows.mean(axis=0)) / scale
+        scale = np.where(np.ptp(self.typical, axis=0) > 0, self.typical.std(axis=0), np.inf)
+        return (rows - self.typical.mean(axis=0)) / scale
 
     def centre_and_scale(self) -> tuple[np.float64, np.float64]:
         """Return the mean and sd of the targets, without any gross outliers."""
