@@ -57,7 +57,7 @@ class GVIApproximation(FamilyApproximation):
         log_likelihood: bool = False,
         resample: bool | None = None,
         correct: bool | Literal["auto"] | None = None,
-        calibrate: bool | ArrayLike | Mapping[str, ArrayLike] | None = None,
+        calibrate: bool | Literal["auto"] | ArrayLike | Mapping[str, ArrayLike] | None = None,
         include_transformed: bool = False,
     ) -> ArviZData:
         """Draw from the approximation, with nothing to compile.

@@ -46,7 +46,7 @@ def fit(
     Parameters
     ----------
     loss
-        How each row is scored, such as ``BetaLoss("auto")`` against outliers.
+        How each row is scored, such as ``BetaLoss()`` against outliers.
     divergence
         How firmly the prior is held, such as ``Doubt()`` for one that may be wrong.
     family
@@ -97,7 +97,7 @@ def sample(
     log_likelihood: bool = False,
     resample: bool = False,
     correct: bool | Literal["auto"] = "auto",
-    calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
+    calibrate: bool | Literal["auto"] | ArrayLike | Mapping[str, ArrayLike] = "auto",
     progressbar: bool = True,
     **choices: Any,
 ) -> ArviZData:
@@ -106,7 +106,7 @@ def sample(
     Parameters
     ----------
     loss
-        How each row is scored, such as ``BetaLoss("auto")`` against outliers.
+        How each row is scored, such as ``BetaLoss()`` against outliers.
     divergence, family, model, random_seed
         As in :func:`fit`. By default, the model is the one in context. A built ``ModelBuilder``
         is left as after its own ``fit``.
@@ -127,7 +127,8 @@ def sample(
     calibrate
         ``True`` gives the global parameters their sandwich spread, which holds even if the
         likelihood is wrong about the noise. With a label for each row, or a dict of those by
-        observed variable, rows that share a label may also depend on each other.
+        observed variable, rows that share a label may also depend on each other. ``"auto"`` only
+        widens, under a loss with an automatic weight, if the intervals are found too narrow.
     sample_weight, time_limit, progressbar, **choices
         As in :func:`fit`.
 

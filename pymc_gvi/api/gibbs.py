@@ -12,6 +12,7 @@ from pymc.util import RandomState
 from pytensor.graph import Variable
 
 from pymc_gvi.api.approximation import GVIApproximation
+from pymc_gvi.api.bambi_codes import as_given
 from pymc_gvi.api.bambi_models import hides_centring, pymc_model
 from pymc_gvi.api.opvi import read_fit
 from pymc_gvi.api.reading import problem_of
@@ -21,7 +22,7 @@ from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.inference.objective.choices import at_powers, effect_losses, losses_by_name
+from pymc_gvi.inference.objective.choices import effect_losses, losses_by_name
 from pymc_gvi.inference.objective.partitioned import Partitioned
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.request import Labels, LossChoice, Request
@@ -77,7 +78,11 @@ def gibbs_model(
             fitted = solved(fitted, random_seed)
             warn_of_each(fitted.verdict.about("fit"), stacklevel=2)
     problem, graph = fitted.problem, fitted.graph
-    if model is not None and pymc_model(model) is not graph.model:
+    if (
+        model is not None
+        and as_given(model) is not as_given(graph.bambi)
+        and pymc_model(model) is not graph.model
+    ):
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
     target = _under(fitted, loss)
     source = graph.model
@@ -126,19 +131,20 @@ def _under(fit: Fit, loss: LossChoice) -> Target:
     """Return the fit's energy on all its rows, with any loss of a fixed weight put in."""
     graph, target = (
         fit.graph,
-        replace(fit.target, data=fit.data).at_powers(fit.target.powers).on_samples({}),
+        replace(fit.target, data=fit.data).on_samples({}),
     )
-    loss = at_powers(loss, target.powers)
     wanted = losses_by_name(graph, loss, fit.problem.labels) | effect_losses(graph, loss)
     for name, own in target.losses.items():
-        if (choice := wanted.get(name)) == own:
+        if (choice := wanted.get(name)) in (own, fit.problem.target.losses[name]):
+            continue
+        if choice is not None and choice.chooses_power and choice.at_power(own.power) == own:
             continue
         if choice is None or choice.weight == "auto" or name not in graph.scorable:
             raise GVIError(
                 f"fit gave {name!r} the loss {own!r}, so it has no automatic weight "
                 f"for {choice!r}. Pass a fit under the same loss, or leave out fit."
             )
-        target = replace(target.with_data([target.data[name].under(choice)]), fences=())
+        target = replace(target.with_data([target.data[name].under(choice).bounded()]), fences=())
     return target
 
 

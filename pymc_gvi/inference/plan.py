@@ -124,7 +124,10 @@ def drawing(fit: Fit, is_judged: bool = True) -> tuple[Stage, ...]:
     elif correction.chains_follow(fit):
         purpose = "Unless q is shown to be right, draw by chains, and give each mode its share."
     stages = [Stage("draw", purpose, correction.draw), *[JUDGE_LIKELIHOOD] * is_judged]
-    if fit.request.calibrate is not False:
+    if fit.request.may_calibrate and fit.target.automatic:
+        purpose = "Widen the intervals that were found too narrow."
+        stages.append(Stage("calibrate", purpose, calibration.widen))
+    if fit.request.insists_on_calibrating:
         stages.append(
             Stage("calibrate", "Give the draws the sandwich spread.", calibration.calibrate)
         )

@@ -94,9 +94,18 @@ class Request:
         return self.divergence.weight if isinstance(self.divergence, KL) else 1.0
 
     @property
+    def insists_on_calibrating(self) -> bool:
+        return self.calibrate is not False and not self.may_calibrate
+
+    @property
+    def may_calibrate(self) -> bool:
+        """Whether it is left to the check on the spread."""
+        return isinstance(self.calibrate, str) and self.calibrate == "auto"
+
+    @property
     def has_survey_weights(self) -> bool:
         """Whether any weights of rows are a survey's, and not counts."""
-        return self.calibrate is not False
+        return self.insists_on_calibrating
 
 
 def check_kinds(loss: Any, divergence: Any) -> None:

@@ -118,7 +118,7 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
         x.name: -(((x.input - x.read(mean[None])[0]) / x.read(wide[None])[0]) ** 2) / 2
         for x in slots
     }
-    target = problem.plain if problem.without_gradient else fit.target
+    target = problem.plain if problem.without_gradient else fit.target.untethered()
     target = replace(target, prior=problem.prior(instead=vague), temperature=1.0)
     pattern, sharpness = problem.family.pilot, 1.0
     q = Gaussian.independent(pattern, mean, draws.std(axis=0) / 3)

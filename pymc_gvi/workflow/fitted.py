@@ -9,6 +9,7 @@ import pymc as pm
 import xarray as xr
 from pymc.util import RandomState
 
+from pymc_gvi.api.bambi_codes import as_given, without_codes
 from pymc_gvi.api.bambi_models import in_pymc_terms, is_bambi
 from pymc_gvi.api.drawing import drawn
 from pymc_gvi.api.reading import problem_of
@@ -45,15 +46,18 @@ class Fitted:
 
     def __init__(self, idata: ArviZData, model: Any = None, **choices: Any) -> None:
         self._source, self._choices = model, choices
-        self.bambi = model if is_bambi(model) else None
         #: The draws as they were handed in, which for a Bambi model are in its own terms.
         self.reported = posterior_of(idata)
+        is_ours = self.reported.attrs.get("inference_library") == "pymc_gvi"
+        #: The record of a fit by GVI, or None for a fit by any other method.
+        self.saved = record.read(idata) if is_ours or "variational" in from_arviz(idata) else None
+        if is_bambi(model):
+            skips_codes = self.saved and self.saved.settings["skips_codes"]
+            model = without_codes(model) if skips_codes else as_given(model)
+        self.bambi = model if is_bambi(model) else None
         is_remote = isinstance(model, Partitioned)
         self.idata, self.model = in_pymc_terms(idata, head_model(model) if is_remote else model)
         self.groups, self.posterior = from_arviz(self.idata), posterior_of(self.idata)
-        is_ours = self.posterior.attrs.get("inference_library") == "pymc_gvi"
-        #: The record of a fit by GVI, or None for a fit by any other method.
-        self.saved = record.read(idata) if is_ours or "variational" in self.groups else None
         if unknown := [x for x in choices if x not in CODE]:
             raise GVIError(f"There is no argument {quoted(unknown)}.")
 
@@ -213,6 +217,10 @@ class Fitted:
                 "centre and scale differently. Pass the model that was fitted, and the new rows as "
                 "data: gvi.predict(idata, model, {'X': new_rows})."
             )
+        is_earlier = self.saved and not self.saved.settings["is_tailored"]
+        if is_earlier and self.can_be_restored and not self.changed_data:
+            # Restoring refuses a model that today's factory scales in another way.
+            restore_fit(self.idata, self.model, **self._choices)
 
 
 def _is_same(stored: xr.DataArray, held: np.ndarray) -> bool:

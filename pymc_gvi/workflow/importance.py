@@ -70,7 +70,7 @@ class Pointwise:
             return logps, losses * scored.weight / fit.target.temperature
 
         like = labelled(fit.graph.labels, {name: np.zeros(scored.term.shape or 1)})[name]
-        return cls(read, scored.rows, like, len(thetas))
+        return cls(read, scored.offered, like, len(thetas))
 
     @property
     def good_k(self) -> float:
@@ -157,7 +157,11 @@ def _is_stored(fitted: Fitted) -> bool:
     has_loss = fitted.is_log_loss or "loss" in fitted.groups
     has_weights = fitted.saved is None or fitted.saved.settings["row_weight"] is not None
     has_logps = bool(fitted.groups.get("log_likelihood"))
-    return has_loss and has_weights and has_logps and not fitted.is_calibrated
+    # Draws that were widened unasked come with the losses at the draws that they were made from.
+    is_posterior = not fitted.is_calibrated or (
+        fitted.saved is not None and fitted.saved.settings["request"]["calibrate"] == "auto"
+    )
+    return has_loss and has_weights and has_logps and is_posterior
 
 
 def _stored(fitted: Fitted, name: str, count: int) -> Pointwise:

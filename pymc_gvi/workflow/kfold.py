@@ -34,21 +34,21 @@ def cross_validate(fit: Fit, folds: Folds, client: Any, seed: int) -> dict[str, 
     fit = fit.asking(draws=DRAWS, chains=1)
     outcomes = run_each(partial(_hold_out, fit, folds, seed), range(folds.count), client)
     warn_of({f"fold {fold + 1}": problems for fold, (_, problems) in enumerate(outcomes)})
-    seen, found = _densities(fit, {x: fit.data[x].rows.index for x in folds.pieces}, seed)[0], {}
+    seen, found = _densities(fit, {x: fit.data[x].offered.index for x in folds.pieces}, seed)[0], {}
     for name, pieces in folds.pieces.items():
         held = np.zeros(fit.data[name].term.shape)
         held[pieces.rows[pieces.folds < 0]] = np.nan
         for fold, (densities, _) in enumerate(outcomes):
             is_held = pieces.folds == fold
             held[pieces.rows[is_held]] += (densities[name].T * pieces.shares[is_held]).T
-        rows = fit.data[name].rows
+        rows = fit.data[name].offered
         arrays = (rows.filled(x, np.nan) for x in (held[rows.index], seen[name]))
         found[name] = [labelled(fit.graph.labels, {name: x})[name] for x in arrays]
     return found
 
 
 def _hold_out(fit: Fit, folds: Folds, seed: int, fold: int) -> Densities:
-    kept = {name: folds.kept(fold, name, fit.data[name].rows) for name in folds.pieces}
+    kept = {name: folds.kept(fold, name, fit.data[name].offered) for name in folds.pieces}
     held = {name: x.rows[x.folds == fold] for name, x in folds.pieces.items()}
     return _densities(refit(fit, fit.problem.on_rows(kept), seed), held, seed)
 

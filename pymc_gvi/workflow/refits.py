@@ -28,13 +28,13 @@ class RowRefits:
     """
 
     def __init__(self, fit: Fit) -> None:
-        self._problem, self._target = fit.problem, fit.target.on_samples({})
+        self._problem, self._target = fit.problem, fit.target.on_samples({}).untethered()
         if self._problem.by_score:
             raise GVIError(
                 "This fit has no gradient, and the score gradient is too noisy to show what one "
                 "row does. Use a loss that has a gradient."
             )
-        self._data, self._params = fit.data, fit.params
+        self._data, self._params = fit.but(target=self._target).data, fit.params
         pattern = self._problem.family.noise
         self._noise = pattern.noise(np.random.default_rng(0), max(2 * pattern.min_draws, 256))
         #: Whether every refit so far has converged.

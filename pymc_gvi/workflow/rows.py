@@ -127,7 +127,7 @@ def influence(
                 name: rows.filled(
                     np.array([shift(refits.without(name, i)) for i in rows.index]), np.nan
                 )
-                for name, rows in ((x, fit.data[x].rows) for x in terms)
+                for name, rows in ((x, fit.data[x].offered) for x in terms)
             }
             result = fitted.with_row_labels(labelled(fit.graph.labels, shifts))
         else:

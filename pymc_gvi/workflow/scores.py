@@ -118,7 +118,7 @@ def score(
         parts = split(fit.graph, hidden, folds, future, np.random.default_rng(seed))
         found, tables = kfold.cross_validate(fit, parts, client, seed), []
         for name in names:
-            tables.append(table := _table(fitted, rows := fit.data[name].rows, *found[name]))
+            tables.append(table := _table(fitted, rows := fit.data[name].offered, *found[name]))
             if parts.is_grouped:
                 table["cluster"] = next(iter(table.dims)), rows.filled(parts.pieces[name].folds, 0)
         method, count, good_k = parts.method, kfold.DRAWS, MAX_PARETO_K

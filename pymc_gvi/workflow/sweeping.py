@@ -58,7 +58,7 @@ def sweep(
     log_likelihood: bool = False,
     resample: bool = False,
     correct: bool | Literal["auto"] = "auto",
-    calibrate: bool | ArrayLike | Mapping[str, ArrayLike] = False,
+    calibrate: bool | Literal["auto"] | ArrayLike | Mapping[str, ArrayLike] = "auto",
     progressbar: bool = True,
     client: Any = None,
     random_seed: RandomState = None,

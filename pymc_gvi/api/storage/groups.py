@@ -66,7 +66,7 @@ def _weights(graph: ModelGraph, target: Target, thetas: np.ndarray) -> xr.Datase
     count = int(np.clip(1e7 // target.on_samples({}).cost, 4, 1000))
     some = thetas[:: -(-len(thetas) // count)]
     found = {
-        name: x.rows.filled(x.loss_weights(some, x.rows.index).mean(axis=0), np.nan)
+        name: x.offered.filled(x.loss_weights(some, x.offered.index).mean(axis=0), np.nan)
         for name, x in target.data.items()
     }
     dataset = by_row(graph, {name: found[name] for name in graph.observations})

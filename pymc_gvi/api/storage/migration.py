@@ -46,6 +46,11 @@ def migrated(old: dict[str, Any], groups: Mapping[str, xr.Dataset]) -> dict[str,
         "fences": [[*x, None] for x in old["fences"]],
         "model": old["model"] | {"losses": {}},
         "is_survey": False,
+        # Each loss was its formula, on the raw scale and on all the rows.
+        "is_tailored": False,
+        "skips_codes": False,
+        "row_anchors": {},
+        "far": [],
         # The labels of clusters were not saved, nor the weights in a Bambi model.
         "clusters": [],
         "row_weight": None if old.get("is_weighted") else [],

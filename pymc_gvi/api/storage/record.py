@@ -5,13 +5,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pymc_gvi.api.bambi_codes import as_given
 from pymc_gvi.api.storage.choices import decode, decode_family, encode, encode_family, is_ours
 from pymc_gvi.api.storage.findings import decode_findings, encode_findings
 from pymc_gvi.api.storage.migration import migrated
@@ -163,12 +164,14 @@ def write(fit: Fit) -> xr.Dataset:
     problem, graph, request, verdict = fit.problem, fit.graph, fit.request, fit.verdict
     family, pattern = encode_family(problem.family)
     anchors = (x.observation.anchor for x in fit.target.data.values() if x.observation.anchored)
-    clusters = clusters_of(fit) if request.calibrate is not False else None
+    clusters = clusters_of(fit) if request.insists_on_calibrating else None
     weights = {n: x.weights for n, x in graph.observations.items() if not x.weights.is_whole}
+    scored = fit.target.data.items()
     by_variable = {
         "sample_weight": graph.sample_weight,
         "row_weight": {name: x.filled(x.counts) for name, x in weights.items()},
         "clusters": clusters or {},
+        "far": {} if problem.partitions else {n: x.far.index for n, x in scored if x.far},
     }
     asked = {name: getattr(request, name) for name in PLAIN} | {
         "loss": encode(request.loss),
@@ -179,7 +182,7 @@ def write(fit: Fit) -> xr.Dataset:
             for x in graph.layout
             if x.name in graph.started
         },
-        "calibrate": "by cluster" if clusters else request.calibrate is not False,
+        "calibrate": "by cluster" if clusters else request.calibrate,
     }
     settings = family | {
         "request": asked,
@@ -188,6 +191,9 @@ def write(fit: Fit) -> xr.Dataset:
         "weights": dict(fit.weights),
         "powers": fit.target.powers,
         "anchor": next((x.tolist() for x in anchors), None),
+        "row_anchors": {n: astuple(x.anchor) for n, x in scored if x.anchor},
+        "is_tailored": graph.is_tailored,
+        "skips_codes": as_given(graph.bambi) is not graph.bambi,
         "fences": [[x.normal.tolist(), x.offset, x.column] for x in fit.target.fences],
         "modes": [[q.mean.tolist(), q.sd.tolist()] for q in fit.modes],
         "is_sketch": fit.is_sketch,

@@ -13,11 +13,18 @@ from pymc_gvi.compat import ArviZData, from_arviz
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.observation import FarRows
 from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.objective.anchor import Anchor
 from pymc_gvi.inference.objective.fence import Fence
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
+
+EARLIER_FACTORY = (
+    " To build a factory's model as version 0.3 did, pass skip_codes=False, and to "
+    "logistic_regression also standardize_binary=True."
+)
 
 
 @fit_settings()
@@ -25,7 +32,12 @@ def restore_fit(idata: ArviZData, model: Any, **choices: Any) -> Fit:
     """Rebuild the fit, and refuse a model or data other than those that were fitted."""
     saved = record.read(idata)
     (request, family), settings = saved.as_fitted(**choices), saved.settings
-    graph, partitions = read_model(model, request.but(calibrate=settings["is_survey"]))
+    graph, partitions = read_model(
+        model, request.but(calibrate=settings["is_survey"]), settings["skips_codes"]
+    )
+    graph.is_tailored, far = settings["is_tailored"], saved.by_variable("far")
+    names = graph.model.observed_RVs
+    graph.far = {x.name: FarRows(far.get(x.name, np.arange(0))) for x in names}
     if graph.layout.shapes != settings["model"]["variables"]:
         raise GVIError(
             f"This is another model: the fit has the variables {settings['model']['variables']}, "
@@ -38,6 +50,8 @@ def restore_fit(idata: ArviZData, model: Any, **choices: Any) -> Fit:
     target = problem.target.at_powers(settings["powers"]).weighted(settings["weights"])
     if settings["anchor"] is not None:
         target = target.each(lambda x: x.anchored_at(np.array(settings["anchor"])))
+    for name, (theta, *rest) in settings["row_anchors"].items():
+        target = target.with_data([target.data[name].held_at(Anchor(tuple(theta), *rest))])
     fit = Fit(
         problem,
         problem.q.params_from(saved.vectors["parameters"]),
@@ -53,6 +67,8 @@ def restore_fit(idata: ArviZData, model: Any, **choices: Any) -> Fit:
         raise GVIError(
             f"This is another model, or other data: the log density of {name!r} differs from "
             "when the fit was made. Pass the model that was fitted, with its data."
+            + EARLIER_FACTORY
+            * ("X" in graph.model.named_vars and not graph.is_tailored)
         )
     if name := _differing(then["losses"], now["losses"]):
         raise GVIError(f"The loss of {name!r} has other code than was fitted. Pass the same loss=.")

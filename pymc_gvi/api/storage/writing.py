@@ -52,7 +52,9 @@ def as_arviz(fit: Fit, rng: np.random.Generator) -> ArviZData:
     if stats := {name: x[kept] for name, x in draws.stats.items()}:
         groups["sample_stats"] = labelled(pm.Model(model=None), stats, chains)
     if request.log_likelihood:
-        groups |= pointwise_groups(graph, fit.target, thetas, chains)
+        groups |= pointwise_groups(
+            graph, fit.target, draws.thetas[kept] if request.may_calibrate else thetas, chains
+        )
     return to_arviz(groups | {"variational": record.write(fit)})
 
 

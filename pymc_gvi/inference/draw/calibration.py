@@ -1,15 +1,22 @@
 """Give draws the sandwich spread, and record that this was done."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.fit import Draws, Fit
+from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.runtime import untimed
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.verdict import Finding
+
+#: A row is a gross outlier if a power of 1.25 gives it less weight than this: 7 sds of a Normal.
+GROSS = 2e-3
+#: The shift of a centre, in its calibrated sds, that is worth a warning.
+OFF_CENTRE = 1.0
 
 
 def clusters_of(fit: Fit) -> sandwich.Clusters | None:
@@ -21,7 +28,9 @@ def clusters_of(fit: Fit) -> sandwich.Clusters | None:
             "again as calibrate=, or pass calibrate=False."
         )
     if isinstance(calibrate, str) or not (np.ndim(calibrate) or isinstance(calibrate, bool | dict)):
-        raise GVIError(f"calibrate must be True, False or a label for each row, got {calibrate!r}.")
+        raise GVIError(
+            f"calibrate must be 'auto', True, False or a label for each row, got {calibrate!r}."
+        )
     names = list(fit.graph.observations)
     is_by_row = calibrate is True or fit.problem.partitions or not names
     clusters = None if is_by_row else fit.graph.codes("calibrate", calibrate, names)
@@ -34,13 +43,9 @@ def calibrate(fit: Fit, rng: np.random.Generator) -> Fit:
     assert fit.draws is not None
     if fit.verdict.is_broken:
         return fit
-    draws, thetas, clusters = fit.draws, fit.draws.thetas, clusters_of(fit)
-    found = sandwich.estimate(fit, thetas, clusters)
+    clusters = clusters_of(fit)
+    found = sandwich.estimate(fit, fit.draws.thetas, clusters)
     labels, unit = list(map(fit.graph.label_at, found.columns)), "cluster" if clusters else "row"
-    attributes = {
-        "calibrated": f"by {unit}" + ", allowing for time" * bool(np.max(found.by_time) > 1),
-        "sandwich_ratios": json.dumps(sandwich.by_label(fit, found, found.ratios).to_dict()),
-    }
     weak = [x for x, n in zip(labels, found.freedom, strict=True) if n < sandwich.MIN_FREEDOM]
     warning = Finding(
         "weak_calibration",
@@ -49,5 +54,75 @@ def calibrate(fit: Fit, rng: np.random.Generator) -> Fit:
         "Pool rare categories, or model the dependence with group effects.",
         "".join(weak[:1]),
     )
-    findings, attributes = draws.findings + (warning,) * bool(weak), draws.attributes | attributes
-    return fit.but(draws=Draws(thetas, draws.stats, attributes, findings, found.mapped(thetas)))
+    return _recorded(fit, found, found.mapped(fit.draws.thetas), unit, (warning,) * bool(weak))
+
+
+@untimed()
+def widen(fit: Fit, rng: np.random.Generator) -> Fit:
+    """Calibrate if the intervals were found too narrow, but make none narrower."""
+    assert fit.draws is not None
+    said, thetas = fit.verdict.about("spread"), fit.draws.thetas
+    if not said or not sandwich.is_automatic(fit):
+        return fit
+    many = sandwich.draws_for(fit, sandwich.DRAWS, rng)
+    found = sandwich.estimate(fit, many)
+    note = Finding(
+        "calibrated",
+        f"{said[0].message} They were widened to match.",
+        variable=said[0].variable,
+        size=said[0].size,
+    )
+    findings = note, *_off_centre(fit, many, found.widened(many), found.columns)
+    return _recorded(fit, found, found.widened(thetas), "row", findings)
+
+
+def _recorded(
+    fit: Fit, found: sandwich.Sandwich, thetas: np.ndarray, unit: str, findings: tuple[Finding, ...]
+) -> Fit:
+    draws = fit.draws
+    assert draws is not None
+    attributes = {
+        "calibrated": f"by {unit}" + ", allowing for time" * bool(np.max(found.by_time) > 1),
+        "sandwich_ratios": json.dumps(sandwich.by_label(fit, found, found.ratios).to_dict()),
+    }
+    findings, attributes = draws.findings + findings, draws.attributes | attributes
+    return fit.but(draws=Draws(draws.thetas, draws.stats, attributes, findings, thetas))
+
+
+def _off_centre(
+    fit: Fit, thetas: np.ndarray, wider: np.ndarray, columns: np.ndarray
+) -> Iterator[Finding]:
+    """Under a wrong likelihood, a robust loss also moves the centre, which no width mends.
+
+    One Newton step shows where the log loss of all but the gross outliers would put it.
+    """
+    if not fit.problem.has_gradient:
+        return
+    centre = thetas.mean(axis=0)
+
+    def on_near_rows(plain: Scored) -> Scored:
+        own = fit.data[plain.name]
+        if not own.loss.redescends:
+            return plain
+        lowest = own.loss_weights(centre[None]).reshape(own.rows.size, -1).min(axis=1)
+        return plain.on_rows(own.rows.times(lowest > GROSS ** (4 * (own.loss.power - 1))))
+
+    if not any(x.loss.redescends for x in fit.data.values()):
+        return
+    some = thetas[:: len(thetas) // 16][:16] - centre
+    some = centre + np.vstack([some, -some])
+    slopes = fit.problem.plain.each(on_near_rows).energy(some)[1] - fit.target.energy(some)[1]
+    columns = np.setdiff1d(columns, sandwich.noise_scales(fit))
+    shifts = np.abs((thetas - centre)[:, columns].T @ ((thetas - centre) @ slopes.mean(axis=0)))
+    shifts /= len(thetas) * wider[:, columns].std(axis=0)
+    if shifts.max(initial=0) > OFF_CENTRE:
+        name, size = fit.graph.label_at(columns[shifts.argmax()]), float(shifts.max())
+        yield Finding(
+            "off_centre",
+            f"The rows scatter more than the likelihood allows, and the loss has discounted more "
+            f"on one side. That moves {name!r} by {size:.1f} sds, so its interval may miss though "
+            "it was widened.",
+            f"To mend that, {sandwich.cure(fit)}.",
+            name,
+            size,
+        )

@@ -32,7 +32,7 @@ MOST_MEASURED = 2000
 def check_request(fit: Fit) -> None:
     """Refuse draws that cannot be had."""
     request = fit.request
-    if request.calibrate is not False:
+    if request.insists_on_calibrating:
         clusters_of(fit)
     if (request.resample or request.correct is True) and fit.problem.blocks:
         raise GVIError(
@@ -60,9 +60,7 @@ def draw(fit: Fit, rng: np.random.Generator) -> Steps:
 
 def _length(request: Request) -> int:
     """Return the draws that each chain makes. The sandwich needs many, however few are wanted."""
-    return max(
-        request.draws, (request.calibrate is not False) * -(-sandwich.DRAWS // request.chains)
-    )
+    return max(request.draws, request.insists_on_calibrating * -(-sandwich.DRAWS // request.chains))
 
 
 def _corrected(fit: Fit, rng: np.random.Generator) -> Steps:

@@ -7,21 +7,26 @@ A, and the draws are mapped linearly to it (Shaby, 2014).
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 
 from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.distributions import is_a, location_and_scale
 from pymc_gvi.graph.structure.coupling import MANY, probe
 from pymc_gvi.inference.draw.dependence import excess_variance, nested_effects, times_of
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.scored import Scored
+from pymc_gvi.numerics.execute.rewrites import by_value
 
 Clusters = Mapping[str, np.ndarray]
 
 #: The draws that the posterior's covariance is taken from, and those that measure leverage.
 DRAWS, LEVERAGE_DRAWS = 4000, 32
+#: Fewer draws from chains than this measure the posterior worse than q does.
+FEWEST_DRAWS = 512
 #: The fewest rows or clusters, in all and for each parameter, and the most parameters.
 MIN_UNITS, UNITS_PER_PARAMETER, MAX_PARAMETERS = 10, 2, 1000
 #: A parameter that rests on fewer rows or clusters than this has no reliable sandwich.
@@ -31,6 +36,12 @@ MIN_FREEDOM = 5
 MAX_LEVERAGE, MAX_CLUSTER_LEVERAGE = 0.9, 0.5
 #: The losses that are held at a time.
 BATCH = 2**22
+#: What to change in a model whose rows scatter too much, by its likelihood.
+CURES = {
+    **dict.fromkeys([pm.Bernoulli, pm.Categorical], "add the terms that the model lacks"),
+    pm.Poisson: "use a negative binomial",
+    pm.Binomial: "use a beta-binomial",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +75,11 @@ class Sandwich:
         """Each column's sandwich sd over its posterior sd."""
         axes = _unit_rows(self.root)
         return np.sqrt(((axes @ self.covariance) * axes).sum(axis=1))
+
+    def widened(self, thetas: np.ndarray) -> np.ndarray:
+        """Like :meth:`mapped`, but no direction gets narrower."""
+        values, vectors = np.linalg.eigh(self.covariance)
+        return replace(self, covariance=vectors * values.clip(1) @ vectors.T).mapped(thetas)
 
     def mapped(self, thetas: np.ndarray) -> np.ndarray:
         """Give draws the sandwich covariance, widened as a Student t for its own uncertainty."""
@@ -306,3 +322,35 @@ def _power(matrix: np.ndarray, power: float) -> np.ndarray:
     """Raise a symmetric matrix to a power, with its eigenvalues taken as positive."""
     values, vectors = np.linalg.eigh(np.nan_to_num(matrix))
     return vectors * (np.abs(values) + 1e-9) ** power @ vectors.T
+
+
+def noise_scales(fit: Fit) -> np.ndarray:
+    """Return the coordinates that set the scale of a likelihood, and not its location."""
+    pairs = [
+        x
+        for o in fit.graph.observations.values()
+        if o.distribution is not None and (x := location_and_scale(o.distribution))
+    ]
+    alone = by_value([scale for _, scale in pairs]) - by_value([mean for mean, _ in pairs])
+    return fit.graph.layout.indices(x.name for x in fit.graph.layout if x.input in alone)
+
+
+def is_automatic(fit: Fit) -> bool:
+    """Say whether the spread was left to us, and not set by a fixed weight."""
+    names = fit.graph.observations
+    return bool(names) and all(fit.data[name].loss.weight == "auto" for name in names)
+
+
+def draws_for(fit: Fit, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return draws to measure the posterior by: those of chains if they are enough, or q's."""
+    if fit.draws and fit.draws.stats and len(fit.draws.thetas) >= FEWEST_DRAWS:
+        return fit.draws.thetas
+    pattern = fit.problem.family.noise
+    return fit.draw(pattern.noise(rng, max(pattern.min_draws, count)))
+
+
+def cure(fit: Fit) -> str:
+    """Say what to change in a model whose rows scatter too much."""
+    rvs = [x.distribution for x in fit.graph.observations.values() if x.distribution is not None]
+    cures = (x for family, x in CURES.items() if all(is_a(rv, family) for rv in rvs))
+    return next(cures, "let the spread of the likelihood vary")

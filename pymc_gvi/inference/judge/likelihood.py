@@ -3,18 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pymc as pm
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from pymc_gvi.graph.distributions import is_a, location_and_scale
 from pymc_gvi.graph.labels import by_row, entry_labels
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.draw.dependence import times_of
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import untimed
-from pymc_gvi.numerics.execute.rewrites import by_value
 from pymc_gvi.times import plain_dates
 from pymc_gvi.verdict import Finding
 
@@ -25,12 +22,6 @@ MOST_ROWS, MOST_PARAMETERS = 20_000, 100
 STANDARD_ERRORS, TOO_NARROW = 2.5, 1.3
 #: The same for the scale of the noise, which any tails that are a little heavy would fail.
 TOO_NARROW_FOR_A_SCALE = 3.0
-#: What to change in a model whose rows scatter too much, by its likelihood.
-CURES = {
-    **dict.fromkeys([pm.Bernoulli, pm.Categorical], "add the terms that the model lacks"),
-    pm.Poisson: "use a negative binomial",
-    pm.Binomial: "use a beta-binomial",
-}
 #: A discounted row is in company if most of this many nearest rows are discounted too.
 NEIGHBOURS = 4
 #: The discounted rows whose company is looked at.
@@ -50,24 +41,20 @@ def check_likelihood(fit: Fit, rng: np.random.Generator) -> Fit:
 
 def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
-    pattern = fit.problem.family.noise
-    names = fit.graph.observations
-    is_automatic = names and all(fit.data[name].loss.weight == "auto" for name in names)
+    names, is_automatic = fit.graph.observations, sandwich.is_automatic(fit)
     is_in_time = any(times_of(fit.graph, name) is not None for name in names)
     if not (is_automatic or is_in_time) or sandwich.obstacle(fit):
         return
     if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
         return
-    thetas = fit.draw(pattern.noise(rng, max(pattern.min_draws, 1024)))
-    if fit.draws and fit.draws.stats and len(fit.draws.thetas) >= len(thetas) / 2:
-        thetas = fit.draws.thetas
+    thetas = sandwich.draws_for(fit, 1024, rng)
     found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS))
     yield from (x for x in found if is_automatic or x.kind == "autocorrelated")
 
 
 def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
     least = found.ratios**2 * np.exp(-STANDARD_ERRORS * found.errors)
-    noises = _noise_scales(fit)
+    noises = sandwich.noise_scales(fit)
     limits = np.where(np.isin(found.columns, noises), TOO_NARROW_FOR_A_SCALE, TOO_NARROW)
     is_narrow = (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM) & found.is_quadratic
     if not is_narrow.any():
@@ -76,9 +63,7 @@ def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
     worst = ratios.dropna().nlargest(3)
     sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
     kind, cause = "too_narrow", "The rows scatter more than the likelihood allows"
-    rvs = [x.distribution for x in fit.graph.observations.values() if x.distribution is not None]
-    cures = (x for family, x in CURES.items() if all(is_a(rv, family) for rv in rvs))
-    cure = next(cures, "let the spread of the likelihood vary")
+    cure = sandwich.cure(fit)
     if (is_narrow & (found.by_time**2 > TOO_NARROW)).any():
         kind, cause = "autocorrelated", "The residuals are autocorrelated in time"
         cure = "add a term that follows them, such as a pm.AR or a random walk"
@@ -90,17 +75,6 @@ def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
         worst.index[0],
         worst.iloc[0],
     )
-
-
-def _noise_scales(fit: Fit) -> np.ndarray:
-    """Return the coordinates that set the scale of a likelihood, and not its location."""
-    pairs = [
-        x
-        for o in fit.graph.observations.values()
-        if o.distribution is not None and (x := location_and_scale(o.distribution))
-    ]
-    alone = by_value([scale for _, scale in pairs]) - by_value([mean for mean, _ in pairs])
-    return fit.graph.layout.indices(x.name for x in fit.graph.layout if x.input in alone)
 
 
 def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from pymc_gvi.inference.draw.accuracy import MAX_ERROR
 from pymc_gvi.inference.draw.chains import obstacle
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge import by_chains
+from pymc_gvi.inference.judge.far_rows import far_rows
 from pymc_gvi.inference.judge.sureness import too_sure
 from pymc_gvi.inference.locate.rivals import other_modes, rivals
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
@@ -62,6 +63,7 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
         *rivals(fit, thetas),
         *other_modes(fit),
         *too_sure(fit),
+        *far_rows(fit, thetas),
         *_conflicts(fit, thetas),
         *train.cautions(problem, thetas),
     ]

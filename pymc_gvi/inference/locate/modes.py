@@ -99,7 +99,7 @@ def find_modes(
     sound = [x for x in found if x.settled or not x.target.automatic] or [main]
     if len(sound) == 1 and sound[0] is main:
         return Modes(sound, bool(has_copies))
-    common = target.weighted(sound[0].target.weights)
+    common = sound[0].target
     values, modes = np.array([fitter.value(common, x.q) for x in sound]), list[Optimum]()
     for i in np.argsort(values, kind="stable")[: np.sum(~(values > values.min() + GAP))]:
         mean = sound[i].q.mean[None]

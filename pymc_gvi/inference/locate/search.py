@@ -9,10 +9,12 @@ from typing import NoReturn
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.fit import Fit, Steps
 from pymc_gvi.inference.locate import modes
-from pymc_gvi.inference.locate.fitter import MAX_STEPS, Descent, Optimum, Step
+from pymc_gvi.inference.locate.fitter import FEW_STEPS, MAX_STEPS, Descent, Optimum, Step
 from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter
+from pymc_gvi.inference.locate.labels import softened
 from pymc_gvi.inference.locate.outliers.concentration import explanations
 from pymc_gvi.inference.locate.outliers.explanations import Explanation
 from pymc_gvi.inference.locate.outliers.holding import RIVAL_GAP, hold
@@ -20,10 +22,12 @@ from pymc_gvi.inference.locate.outliers.rows import NEAR, Rows
 from pymc_gvi.inference.locate.outliers.wording import Reference
 from pymc_gvi.inference.locate.sparse_fitter import SparseFitter, fitter_for
 from pymc_gvi.inference.locate.thinning import on_all_rows
+from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.runtime import finish, relayed
 from pymc_gvi.inference.shifts import largest_shifts, shifts
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
+from pymc_gvi.spreads import are_vast
 
 #: Large data are searched on a subsample of this many rows, or this many for each parameter.
 SUBSAMPLE_ROWS, ROWS_PER_PARAMETER = 4000, 100
@@ -61,9 +65,7 @@ class Search:
     def __init__(self, fit: Fit, rng: np.random.Generator) -> None:
         self._fit, self._problem, self._rng = fit, fit.problem, rng
         self._fitter, graph, starts = fitter_for(fit.problem, rng), fit.graph, fit.request.starts
-        # One start cannot show whether a power holds.
-        is_open = starts == "auto" or (starts == 1 and fit.request.chooses_power)
-        self._starts = None if is_open else int(starts)
+        self._starts = None if starts == "auto" else int(starts)
         is_given = np.isin(np.arange(graph.layout.size), graph.layout.indices(graph.started))
         #: The user's start, with NaN where there is none.
         self._given = (
@@ -99,6 +101,8 @@ class Search:
         ]
         if is_sparse := isinstance(fitter, SparseFitter):
             fences += fitter.floors(main.q) if references else ()
+        if not (others or problem.blocks):
+            main = replace(main, target=main.target.tethered(main.q.mean))
         is_settled = main.settled and not problem.without_gradient
         return fit.but(
             point=main.q,
@@ -120,11 +124,34 @@ class Search:
         warm = fit.gaussian() if fit.is_warm else None
         size = max(SUBSAMPLE_ROWS, ROWS_PER_PARAMETER * problem.family.size)
         thin, whole = (problem.plain.thinned(x, self._rng) for x in (size, sys.maxsize))
+        if (found := (yield from self._without_codes(thin, warm))) is not None:
+            return found
         found = yield from self._fitter.first(thin, warm, steps)
         if not found.settled and thin.cost < whole.cost:
             # A rare category may be missing from the sample, and leave a direction flat.
             found = yield from self._fitter.first(whole, warm, steps)
         return self._refuse(found) if found.value == np.inf else found
+
+    def _without_codes(
+        self, target: Target, warm: Gaussian | None
+    ) -> Generator[Step, None, Optimum | None]:
+        """Fit the log loss without vast responses, if there are some that it cannot explain."""
+        samples: dict[str, RowWeights] = {}
+        for name, scored in self._problem.target.data.items():
+            rows, data = target.data[name].scored_rows, scored.term.data
+            if scored.loss.redescends and data.shape[:1] == (rows.size,):
+                is_code = are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
+                samples |= {name: rows.times(~is_code)} if is_code[rows.index].any() else {}
+        if not samples:
+            return None
+        rest = target.with_data(target.data[n].on_sample(x) for n, x in samples.items())
+        without = yield from self._fitter.first(rest, warm, MAX_STEPS)
+        whole = yield from self._fitter.first(target, warm, FEW_STEPS)
+        means = rest.complete(np.stack([without.q.mean, whole.q.mean]))
+        gain = sum(np.diff(rest.data[x].total(means, False)[0])[0] for x in samples)
+        # A model that explains them fits the other rows as well as it does without them.
+        is_explained = gain < sum(x.total * x.scale for x in samples.values())
+        return None if is_explained or without.value == np.inf else replace(without, target=target)
 
     def _under_loss(self, plain: Optimum) -> Held:
         """Go on from the log-loss fit to the optimum of the losses on the rows."""
@@ -133,6 +160,7 @@ class Search:
         target = target.each(lambda x: x.on_sample(samples[x.name].sample))
         if self._problem.without_gradient or all(x == LogLoss() for x in target.losses.values()):
             return plain, ()
+        target = softened(target, fitter.draws(plain.q))
         rows = Rows.of(plain.target, target, is_series=isinstance(fitter, SparseFitter))
         if not rows.parts:
             return (yield from fitter.anchored(target, plain.q)), ()

@@ -135,7 +135,7 @@ class Concentration:
         # A start that says where all of the fit lies may well point to a minority.
         share /= 1 if given is None or (is_free & ~self._is_scale).any() else 2
         for _ in range(HALF_ROUNDS):
-            starts, masks = _distinct(starts, self._lowest(-self._rows.logps(starts), share))
+            starts, masks = _distinct(starts, self._lowest(-self._rows.heights(starts), share))
             starts = self._refit(starts, masks, is_free)
         starts = np.vstack([starts, points])
         masks = np.vstack([masks, np.ones((len(points), masks.shape[1]), dtype=bool)])

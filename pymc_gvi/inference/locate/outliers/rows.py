@@ -143,15 +143,19 @@ class Part:
             len(thetas), -1
         )
 
+    def heights(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        """Return the log densities on the scale on which the loss scores the rows."""
+        (found,) = self._powered.pointwise(["log_density"], thetas, MILD_POWER, self.rows, values)
+        return np.where(np.isnan(found), -np.inf, found).reshape(len(thetas), -1)
+
     def slopes(self, thetas: np.ndarray) -> np.ndarray:
         """Return how fast each log likelihood falls as its value rises: infinitely at an edge."""
         values = np.tile(self.term.data[self.rows], (len(thetas), *[1] * self.term.data.ndim))
         gaps = np.diff(np.unique(values[0]))
         step = 1 if self.is_count else 1e-3 * np.median(gaps if gaps.size else 1.0)
         with np.errstate(invalid="ignore"):
-            return (
-                (self.logps(thetas, values - step) - self.logps(thetas, values + step)) / step / 2
-            )
+            below, above = (self.heights(thetas, values + x) for x in (-step, step))
+            return (below - above) / step / 2
 
     def distances(self, thetas: np.ndarray) -> np.ndarray:
         """Return how far out each row lies. For a Normal, it is about the residual in sds."""
@@ -232,6 +236,10 @@ class Rows:
         return np.nan_to_num(np.hstack([x.logps(full) for x in self.parts]), nan=-1e100).clip(
             -1e100
         )
+
+    def heights(self, thetas: np.ndarray) -> np.ndarray:
+        full = self.target.complete(thetas)
+        return np.hstack([part.heights(full) for part in self.parts])
 
     def distances(self, thetas: np.ndarray) -> np.ndarray:
         full = self.target.complete(thetas)

@@ -1,0 +1,53 @@
+"""Say which rows were left out for their predictors, and whether a prior has taken over."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymc_gvi.inference.fit import Fit
+from pymc_gvi.verdict import Finding
+
+#: A prior holds a coefficient if it has this share of its precision, or moves it by this many sds.
+MOST_SHARE, MOST_PULL = 0.5, 1.0
+
+
+def far_rows(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
+    graph, structure = fit.graph, fit.problem.structure
+    for name, scored in fit.target.data.items():
+        if not (far := scored.far) or not far.names:
+            continue
+        labels = [graph.label_at(x) if x >= 0 else "" for x in far.coefficients]
+        words = dict.fromkeys(map(_column, far.names, labels))
+        count = len(scored.offered) - len(scored.rows)
+        yield Finding(
+            "far_rows",
+            f"{count} row{'s' * (count > 1)} of {name!r} had a value far beyond all the others, as "
+            f"a code for a missing one is, in {', '.join(words)}. Such rows were left out.",
+            "If the values are real, transform the column, for example with a logarithm.",
+            name,
+            count,
+        )
+        for column, label in zip(far.coefficients, labels, strict=True):
+            is_pooled = column < 0 or graph.layout.name_at(column) in structure.effects
+            if not (is_pooled or structure.is_network) and _is_held(fit, thetas, column):
+                yield Finding(
+                    "prior_conflict",
+                    f"The prior of {label!r} holds it, since its predictor has little spread once "
+                    "the far rows are left out.",
+                    "If you standardised that column with codes in it, do so again without them. "
+                    "Otherwise widen the prior.",
+                    label,
+                )
+
+
+def _column(name: str, coefficient: str) -> str:
+    if name and coefficient in ("", name):
+        return f"the column {name!r}"
+    return f"the column{f' of {name!r}' * bool(name)} that {coefficient!r} multiplies"
+
+
+def _is_held(fit: Fit, thetas: np.ndarray, column: int) -> bool:
+    sd, points = thetas[:, column].std(), np.tile(thetas.mean(axis=0), (2, 1))
+    points[:, column] += [-sd, sd]
+    below, above = sd * fit.target.prior.total(fit.graph.with_start_state(points))[1][:, column]
+    return (above - below) / 2 > MOST_SHARE or abs(above + below) / 2 > MOST_PULL
