@@ -12,7 +12,7 @@ MOST_CODED, MOST_FAR = 1 / 3, 1 / 4
 #: A column that spans more than this factor is skewed, and its ties are no sign of a code.
 SKEWED = 1e4
 #: A vast value lies this many times further from the median than most.
-VAST = 1e4
+VAST = 15.0
 #: Columns with fewer rows are not judged.
 FEWEST_ROWS = 8
 
@@ -26,7 +26,7 @@ def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
 
 
 def are_vast(table: np.ndarray, typical: np.ndarray) -> np.ndarray:
-    """Mark the entries that are so far out as to leave the others no precision in a sum."""
+    """Mark the entries that lie far out, whether or not there is a gap before them."""
     distances = np.abs(table - np.median(table[typical], axis=0))
     usual = np.quantile(distances[typical], 1 - MOST_CODED, axis=0)
     return (distances > VAST * usual) & (usual > 0)

@@ -22,6 +22,7 @@ KINDS: dict[str, Scope] = {
     "minority": "fit",
     "lack_of_fit": "fit",
     "wrong_integral": "fit",
+    "latent_censoring": "fit",
     "prior_conflict": "fit",
     "unsettled_weight": "fit",
     "large_units": "fit",

@@ -48,9 +48,7 @@ def density_and_integral(
         )
     if not unit_free or is_discrete(rv):
         return logp, _log_integral(observation, rv, power)
-    on_atom, free = pt.constant(np.array(False)), observation.data[observation.typical_rows]
-    for atom in atoms(rv):
-        on_atom |= pt.eq(observation.value, atom)
+    on_atom, free = on_atoms(observation), observation.data[observation.typical_rows]
     if atoms(rv):
         free = free[~observation.evaluate([on_atom])[0][0][observation.typical_rows]]
     scale = _scale(observation, free) if observation.is_tailored else REAL
@@ -64,6 +62,14 @@ def density_and_integral(
     spread = 1.4826 * np.median(np.abs(free - np.median(free))) if free.size else 0.0
     log_unit = np.log(spread or 1.0)
     return logp + pt.switch(on_atom, 0.0, log_unit), _log_integral(observation, rv, power, log_unit)
+
+
+def on_atoms(observation: Observation) -> Variable:
+    """Say which values lie on a point that holds mass of its own."""
+    on_atom = pt.constant(np.array(False))
+    for atom in atoms(observation.rv):
+        on_atom |= pt.eq(observation.value, atom)
+    return on_atom
 
 
 def _scale(observation: Observation, values: np.ndarray) -> Domain:

@@ -13,8 +13,8 @@ from pymc_gvi.inference.runtime import untimed
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.verdict import Finding
 
-#: A row is a gross outlier if a power of 1.25 gives it less weight than this: 7 sds of a Normal.
-GROSS = 2e-3
+#: A row is a gross outlier if a power of 1.25 gives it less weight than this: 4.5 sds of a Normal.
+GROSS = 0.09
 #: The shift of a centre, in its calibrated sds, that is worth a warning.
 OFF_CENTRE = 1.0
 

@@ -25,6 +25,8 @@ Clusters = Mapping[str, np.ndarray]
 
 #: The draws that the posterior's covariance is taken from, and those that measure leverage.
 DRAWS, LEVERAGE_DRAWS = 4000, 32
+#: The draws at which the rows of a hierarchy are taken, and the fewest if it has many parameters.
+MOST_BASES, FEWEST_BASES = 16, 4
 #: Fewer draws from chains than this measure the posterior worse than q does.
 FEWEST_DRAWS = 512
 #: The fewest rows or clusters, in all and for each parameter, and the most parameters.
@@ -67,8 +69,8 @@ class Sandwich:
     freedom: np.ndarray
     #: For each column, how many times dependence in time has widened its sd.
     by_time: np.ndarray | float = 1.0
-    #: Whether the losses are near enough to quadratic, over the posterior, to judge it by.
-    is_quadratic: bool = True
+    #: For each column, whether the losses are near enough to quadratic along it to judge it by.
+    is_quadratic: np.ndarray | bool = True
 
     @property
     def ratios(self) -> np.ndarray:
@@ -166,10 +168,11 @@ def estimate(
     root = np.linalg.cholesky(spread + np.diag(1e-12 * np.diag(spread) + 1e-300))
     directions = np.linalg.solve(root, deviations[:, columns].T) @ deviations / len(thetas)
     axes, series = _unit_rows(root), list[np.ndarray]()
+    leverages: list[float] = []
     if clusters:
         parts = _by_cluster(fit, centre, directions, deviations, axes, clusters)
     else:
-        parts = _by_row(fit, centre, directions, deviations, axes, most_rows, series)
+        parts = _by_row(fit, thetas, directions, axes, most_rows, series, leverages)
     scatter, pull, sums = np.zeros((len(root), len(root))), np.zeros(len(root)), np.zeros((4, 1))
     curvature, count = np.zeros_like(scatter), 0.0
     for slopes, shares, own_curvature, repeats, scale in parts:
@@ -195,11 +198,27 @@ def estimate(
     for excess, cosines in (excess_variance(x @ axes.T) for x in series):
         by_time = np.sqrt(by_time**2 + excess / variances)
         errors = np.where(excess > 0, np.maximum(errors, np.sqrt(2 / cosines)), errors)
-    back = np.linalg.solve(axes, by_time[:, None] * axes) @ back
+    covariance, factors = back @ covariance @ back.T, by_time
+    if leverages:
+        factors = factors * _for_effects(
+            ((axes @ covariance) * axes).sum(axis=1), errors, leverages
+        )
+    back = np.linalg.solve(axes, factors[:, None] * axes)
     covariance = back @ covariance @ back.T
-    return Sandwich(
-        columns, root, directions, covariance, errors, freedom, by_time, bool(values.min() > -1)
-    )
+    # At draws, scatter and curvature agree under a right likelihood, however curved the ridge.
+    is_quadratic = (((axes @ curvature) * axes).sum(axis=1) < 2) | bool(leverages)
+    return Sandwich(columns, root, directions, covariance, errors, freedom, by_time, is_quadratic)
+
+
+def _for_effects(variances: np.ndarray, errors: np.ndarray, leverages: list[float]) -> np.ndarray:
+    """Return a factor for each sd that was measured at the draws of a hierarchy.
+
+    A gap from 1 that is within its noise is dropped. A real one is larger than it shows, since the
+    part of each residual that an effect took up is drawn with the likelihood's own spread.
+    """
+    gaps = variances - 1
+    gaps *= (1 - (2 * errors * variances) ** 2 / (gaps**2 + 1e-12)).clip(0)
+    return np.sqrt((1 + np.maximum(gaps, gaps / (1 - np.mean(leverages)))) / variances)
 
 
 #: Gradients, the shares of each column's precision, a curvature, how often each gradient was
@@ -209,39 +228,69 @@ Parts = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | float, np.ndarray, f
 
 def _by_row(
     fit: Fit,
-    centre: np.ndarray,
+    thetas: np.ndarray,
     directions: np.ndarray,
-    deviations: np.ndarray,
     axes: np.ndarray,
     most_rows: int,
     series: list[np.ndarray],
+    leverages: list[float],
 ) -> Parts:
     """Take differences over one sd, which also serve a loss with kinks or with no gradient.
 
     The gradients of rows that have a time are also summed by it, and added to ``series``.
+
+    The mean of a hierarchy is no typical point: its effects hug their rows, and it may lie off a
+    curved ridge. So the rows are taken at draws, and their mean leverage is added to ``leverages``.
     """
-    k, random = len(directions), deviations[:: len(deviations) // LEVERAGE_DRAWS][:LEVERAGE_DRAWS]
-    steps = np.vstack([directions, axes @ directions, random])
-    points = centre + np.vstack([steps, -steps, np.zeros_like(centre)])
+    k, centre = len(directions), thetas.mean(axis=0)
+    has_effects = k < fit.graph.layout.size
+    bases = (
+        _spaced(thetas, int(np.clip(160 // k, FEWEST_BASES, MOST_BASES)))
+        if has_effects
+        else centre[None]
+    )
+    random, own = (
+        _spaced(thetas, LEVERAGE_DRAWS) - centre,
+        np.vstack([directions, axes @ directions]),
+    )
     for scored in _scored(fit):
         when, width = times_of(fit.graph, scored.name), int(np.prod(scored.term.shape[1:]))
+        numbers = max(scored.term.data.size // int(np.prod(scored.term.shape)), 1)
         rows = scored.rows
         if when is None and len(rows) >= 2 * most_rows:
             rows = rows.sample(most_rows, np.random.default_rng(0))
         series += [] if when is None else [np.zeros((when.max() + 1, k))]
-        curvature = _curvature(scored.on_sample(rows), centre, directions)
-        count = min(len(rows) * len(points) * width // BATCH + 1, len(rows))
+        curvature = sum(_curvature(scored.on_sample(rows), x, directions) for x in bases)
+        count = min(len(rows) * (4 * k + 2 * len(random)) * width // BATCH + 1, len(rows))
         for part in np.array_split(np.arange(len(rows)), count):
             index, repeats = rows.index[part], rows.repeats[part].repeat(width)
-            losses = scored.pointwise(["loss"], points, index)[0].reshape(len(points), -1)
-            losses *= scored.weight * rows.counts[part].repeat(width) / repeats
-            up, down = np.split(losses[:-1], 2)
-            bends = up + down - 2 * losses[-1]
-            leverage = np.nan_to_num(bends[2 * k :].mean(axis=0)).clip(0, MAX_LEVERAGE)
-            slopes = ((up - down)[:k] / 2 / np.sqrt(1 - leverage)).T
-            if when is not None:
-                np.add.at(series[-1], when[index].ravel(), repeats[:, None] * slopes)
-            yield slopes, bends[k : 2 * k].T, curvature / count, repeats, rows.scale
+            factors = scored.weight * rows.counts[part].repeat(width) / repeats
+            bends = factors * _differences(scored, centre, random, index)[1].mean(axis=0)
+            leverage = np.nan_to_num(bends / numbers).clip(0, MAX_LEVERAGE)
+            leverages += [min(leverage.mean(), MAX_CLUSTER_LEVERAGE)] * has_effects
+            for base in bases:
+                slopes, bends = factors * _differences(scored, base, own, index)
+                slopes = (slopes[:k] / np.sqrt(1 - leverage * (not has_effects))).T
+                if when is not None:
+                    np.add.at(
+                        series[-1], when[index].ravel(), repeats[:, None] * slopes / len(bases)
+                    )
+                share = curvature / count / len(bases) ** 2
+                yield slopes, bends[k:].T, share, repeats / len(bases), rows.scale
+
+
+def _spaced(thetas: np.ndarray, count: int) -> np.ndarray:
+    return thetas[:: max(len(thetas) // count, 1)][:count]
+
+
+def _differences(
+    scored: Scored, base: np.ndarray, steps: np.ndarray, index: np.ndarray
+) -> np.ndarray:
+    """Return each loss's first and second difference along each step."""
+    points = base + np.vstack([steps, -steps, np.zeros_like(base)])
+    losses = scored.pointwise(["loss"], points, index)[0].reshape(len(points), -1)
+    up, down = np.split(losses[:-1], 2)
+    return np.array([(up - down) / 2, up + down - 2 * losses[-1]])
 
 
 def _curvature(scored: Scored, centre: np.ndarray, directions: np.ndarray) -> np.ndarray:

@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from pymc.logprob.transforms import IntervalTransform
+from pytensor.graph import ancestors
 from scipy import stats
 
+from pymc_gvi.compat import default_transform
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.draw import check, importance
 from pymc_gvi.inference.draw.accuracy import MAX_ERROR
 from pymc_gvi.inference.draw.chains import obstacle
@@ -147,6 +151,15 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
                 "were estimated, on the assumption that censoring is independent of the outcome.",
                 variable=name,
             )
+        for latent in _bounded_twins(fit.graph, name) if scored.loss.redescends else ():
+            yield Finding(
+                "latent_censoring",
+                f"{latent!r} looks like the censored rows of {name!r}, written as bounded latent "
+                "values. The loss takes the rows that it sees for a whole sample, which biases "
+                "the fit.",
+                "Put all the rows in one pm.Censored, which the loss scores rightly.",
+                name,
+            )
         if caution := scored.loss.caution(scored.rows.total * scored.rows.scale):
             yield Finding("few_rows", f"In {name!r}, {caution}", variable=name)
     if fit.unsettled:
@@ -235,3 +248,17 @@ def _support(fit: Fit, thetas: np.ndarray, finite: np.ndarray) -> Iterator[Findi
             names[0] if names else "",
             share,
         )
+
+
+def _bounded_twins(graph: ModelGraph, name: str) -> Iterator[str]:
+    """Name the free variables that share an observed one's distribution, but were given bounds."""
+    model = graph.model
+    if (observed := model.named_vars.get(name)) is None or observed.owner is None:
+        return
+    parents = set(model.free_RVs) & set(ancestors([observed]))
+    for rv in model.free_RVs:
+        is_twin = type(rv.owner.op) is type(observed.owner.op) and rv not in parents
+        if is_twin and parents & set(ancestors([rv])):
+            kinds = map(type, (model.rvs_to_transforms[rv], default_transform(rv.owner.op, rv)))
+            if [issubclass(x, IntervalTransform) for x in kinds] == [True, False]:
+                yield rv.name

@@ -9,10 +9,9 @@ from typing import NoReturn
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.fit import Fit, Steps
 from pymc_gvi.inference.locate import modes
-from pymc_gvi.inference.locate.fitter import FEW_STEPS, MAX_STEPS, Descent, Optimum, Step
+from pymc_gvi.inference.locate.fitter import MAX_STEPS, Descent, Optimum, Step
 from pymc_gvi.inference.locate.gaussian_fitter import GaussianFitter
 from pymc_gvi.inference.locate.labels import softened
 from pymc_gvi.inference.locate.outliers.concentration import explanations
@@ -124,34 +123,34 @@ class Search:
         warm = fit.gaussian() if fit.is_warm else None
         size = max(SUBSAMPLE_ROWS, ROWS_PER_PARAMETER * problem.family.size)
         thin, whole = (problem.plain.thinned(x, self._rng) for x in (size, sys.maxsize))
-        if (found := (yield from self._without_codes(thin, warm))) is not None:
-            return found
-        found = yield from self._fitter.first(thin, warm, steps)
+        found = yield from self._without_codes(thin, warm, steps)
         if not found.settled and thin.cost < whole.cost:
             # A rare category may be missing from the sample, and leave a direction flat.
-            found = yield from self._fitter.first(whole, warm, steps)
+            found = yield from self._without_codes(whole, warm, steps)
         return self._refuse(found) if found.value == np.inf else found
 
-    def _without_codes(
-        self, target: Target, warm: Gaussian | None
-    ) -> Generator[Step, None, Optimum | None]:
-        """Fit the log loss without vast responses, if there are some that it cannot explain."""
-        samples: dict[str, RowWeights] = {}
-        for name, scored in self._problem.target.data.items():
-            rows, data = target.data[name].scored_rows, scored.term.data
-            if scored.loss.redescends and data.shape[:1] == (rows.size,):
-                is_code = are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
-                samples |= {name: rows.times(~is_code)} if is_code[rows.index].any() else {}
-        if not samples:
-            return None
-        rest = target.with_data(target.data[n].on_sample(x) for n, x in samples.items())
-        without = yield from self._fitter.first(rest, warm, MAX_STEPS)
-        whole = yield from self._fitter.first(target, warm, FEW_STEPS)
-        means = rest.complete(np.stack([without.q.mean, whole.q.mean]))
-        gain = sum(np.diff(rest.data[x].total(means, False)[0])[0] for x in samples)
-        # A model that explains them fits the other rows as well as it does without them.
-        is_explained = gain < sum(x.total * x.scale for x in samples.values())
-        return None if is_explained or without.value == np.inf else replace(without, target=target)
+    def _without_codes(self, target: Target, warm: Gaussian | None, steps: int) -> Descent:
+        """Fit the log loss, without any vast responses that spoil it and that a loss will ignore.
+
+        They would otherwise steer the search.
+        """
+        found, rest = (yield from self._fitter.first(target, warm, steps)), []
+        for scored in target.data.values():
+            rows, data = scored.scored_rows, scored.term.data
+            if self._problem.target.losses[scored.name].redescends and data.shape[:1] == (
+                rows.size,
+            ):
+                is_usual = ~are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
+                change = scored.on_rows if scored.sample is None else scored.on_sample
+                rest += [] if is_usual[rows.index].all() else [change(rows.times(is_usual))]
+        if not rest:
+            return found
+        without = yield from self._fitter.first(target.with_data(rest), warm, steps)
+        means = target.complete(np.stack([without.q.mean, found.q.mean]))
+        # A model that explains them fits the other rows nearly as well as it does without them.
+        gain = sum(np.diff(x.total(means, False)[0])[0] for x in rest)
+        is_explained = gain < sum(x.scored_rows.counts.sum() * x.scored_rows.scale for x in rest)
+        return found if is_explained or without.value == np.inf else without
 
     def _under_loss(self, plain: Optimum) -> Held:
         """Go on from the log-loss fit to the optimum of the losses on the rows."""

@@ -210,7 +210,8 @@ def _calibration(
     if reason := sandwich.obstacle(fit):
         return empty, f"The spread was not compared with the sandwich, because {reason}.", ()
     found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
-    if not found.is_quadratic:
+    if not np.any(found.is_quadratic):
         return empty, "The posterior is too far from a Gaussian to compare with the sandwich.", ()
-    table = sandwich.by_label(fit, found, found.ratios).to_frame("sandwich_ratio")
+    ratios = sandwich.by_label(fit, found, np.where(found.is_quadratic, found.ratios, np.nan))
+    table = ratios.to_frame("sandwich_ratio")
     return table, f"{meaning} Near 1, the intervals are wide enough.", tuple(too_narrow(fit, found))

@@ -65,6 +65,9 @@ def explanations(
             rows.counting(pulls <= np.quantile(pulls, 0.75)), plain, steps=FEW_STEPS
         )
         points = np.vstack([points, finish(calm).q.mean])
+    if count > 1 and not (kept := few.above_lowest).all():
+        # A free shape can make zeros the most probable values, so that no half leaves them out.
+        points = np.vstack([points, crude.fit(kept)])
     points = crude.shortlist(*crude.fits(masks, points)) if count > 1 else points
     found = [explained(point) for point in points if own.is_contested_by(point)]
     if given is None:
@@ -147,6 +150,9 @@ class Concentration:
             if is_steady:
                 break
         return starts, masks
+
+    def fit(self, mask: np.ndarray) -> np.ndarray:
+        return self._refit(self._q.mean[None], mask[None], self._is_free, True)[0]
 
     def distances(self, points: np.ndarray, masks: np.ndarray) -> np.ndarray:
         """Return the rows' distances, allowing for a fit being closer to the rows that it saw."""

@@ -16,6 +16,8 @@ PULLING = 4.5
 APART = 3.0
 #: A crude fit is weighed in earnest if its rough evidence trails the best by less than this.
 ROUGH_GAP = 12.0
+#: Rows that favour a fit by fewer nats than this do not tell it from another.
+INDIFFERENCE = 3.0
 #: The most times that an explanation is fitted and its rows are chosen again.
 ROUNDS = 3
 
@@ -44,6 +46,17 @@ class Explanation:
 
     def is_contested_by(self, point: np.ndarray) -> bool:
         return disagree(*self.rows.distances(np.stack([point, self.q.mean])))
+
+    def is_outvoted_by(self, other: "Explanation") -> bool:
+        """Say whether the two differ only in a part, such as a level, where this keeps few rows.
+
+        The rows that both keep then cannot tell them apart, and the majority has to decide.
+        """
+        here, there = self.distances < NEAR, other.distances < NEAR
+        if not 0 < 2 * np.sum(here & ~there) <= np.sum(there & ~here):
+            return False
+        own, others = self.rows.logps(np.stack([self.q.mean, other.q.mean]))[:, here & there]
+        return bool(np.sum(own - others) < INDIFFERENCE)
 
     def taken_in(self, mean: np.ndarray) -> np.ndarray:
         """Say which of the outliers have drawn another fit, with this mean, away to themselves."""

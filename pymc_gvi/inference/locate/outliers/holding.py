@@ -36,6 +36,7 @@ def hold(
     if others:
         others.append(explain(fitter, rows, plain if rows.are_groups else usual.q, usual.q.mean))
         others = sorted((x for x in others if x.evidence > -np.inf), key=lambda x: -x.evidence)
+        others = [x for x in others if not any(map(x.is_outvoted_by, others))]
     best = chosen or (others.pop(0) if others else own)
     graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
     if best is not own:

@@ -15,6 +15,7 @@ from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.losses import LogLoss, Loss
+from pymc_gvi.losses.integrals import on_atoms
 from pymc_gvi.losses.power import BetaLoss
 from pymc_gvi.numerics.solvers.newton import Energy
 
@@ -71,21 +72,28 @@ class Part:
         return is_discrete(self.robust.observation.rv)
 
     @cached_property
-    def unit(self) -> float:
-        """The step of the grid that most of the values are rounded to, or 0 if there is none."""
-        if self.is_count:
-            return 1.0
-        values, counts = np.unique(self.term.data[self.rows], return_counts=True)
-        tied = values[counts > 1]
-        if len(tied) < 2 or self.width > 1 or atoms(self.robust.observation.rv):
-            return 0.0
-        steps = (values - tied[0]) / (unit := np.diff(tied).min())
-        return float(unit) * (np.average(abs(steps - steps.round()) < 0.01, weights=counts) > 0.5)
+    def units(self) -> np.ndarray:
+        """The step that each value was rounded to, or 0. Logs of rounded values have many steps."""
+        units, observation = np.zeros(int(np.prod(self.shape))), self.robust.observation
+        if self.is_count or self.width > 1:
+            return units + self.is_count
+        is_free = np.ones(len(units), bool)
+        if atoms(observation.rv):
+            is_free = ~observation.evaluate([on_atoms(observation)])[0][0][self.rows].ravel()
+        data = self.term.data[self.rows].ravel()[is_free]
+        values, places, counts = np.unique(data, return_inverse=True, return_counts=True)
+        if np.sum(counts > 1) > 1 and counts[counts > 1].sum() > len(data) / 2:
+            # The steps beyond both ends go on as they began. A gap beside a far value is no step.
+            gaps = np.exp(np.pad(np.log(np.diff(values)), 1, "reflect", reflect_type="odd"))
+            gaps = gaps.clip(max=3 * np.median(np.minimum(gaps[1:], gaps[:-1])[places]))
+            units[is_free] = (gaps[1:] + gaps[:-1])[places] / 2
+        return units
 
     @property
-    def ceiling(self) -> float:
-        """The log density at which a rounded value has a probability of 1."""
-        return -np.log(self.unit) if self.unit else np.inf
+    def ceilings(self) -> np.ndarray:
+        """The log density at which each rounded value has a probability of 1."""
+        with np.errstate(divide="ignore"):
+            return -np.log(self.units)
 
     @property
     def has_one_peak(self) -> bool:
@@ -210,7 +218,7 @@ class Rows:
     @property
     def ceilings(self) -> np.ndarray:
         """Above these, an exact fit to rounded values would seem to explain them without limit."""
-        return np.repeat([x.ceiling for x in self.parts], np.diff(self._ends, prepend=0))
+        return np.concatenate([x.ceilings for x in self.parts])
 
     @property
     def cost(self) -> int:
@@ -252,6 +260,19 @@ class Rows:
             x.slopes(full) if x.width == 1 else np.ones((1, np.prod(x.shape))) for x in self.parts
         ]
         return np.copysign(self.distances(theta[None]), np.hstack(sides))[0]
+
+    @property
+    def above_lowest(self) -> np.ndarray:
+        """Mark all but the counts that are tied at the lowest value, as unreported zeros are."""
+        masks = []
+        for part in self.parts:
+            values = part.term.data[part.rows].ravel()
+            is_lowest = values == values.min()
+            is_few = part.is_count and part.width == 1 and 1 < is_lowest.sum() < len(values) / 2
+            masks.append(
+                ~is_lowest if is_few and np.ptp(values) > 1 else np.ones(np.prod(part.shape), bool)
+            )
+        return np.concatenate(masks)
 
     def are_majorities(self, masks: np.ndarray) -> np.ndarray:
         """Say which masks keep enough of every part, and leave the model something to explain."""

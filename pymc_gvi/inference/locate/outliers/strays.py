@@ -35,7 +35,7 @@ def log_probabilities(rows: Rows, points: np.ndarray, masks: np.ndarray) -> np.n
         for i in np.flatnonzero(~kept.all(axis=1)):
             inside, count = ~kept[i] & (edges[i] == 0), int((~kept[i]).sum())
             totals[i] += max(
-                _log_density(places[i, inside], log_slopes[i, inside], count, part)
+                _log_density(places[i, inside], log_slopes[i, inside], count, part.units[inside])
                 for places, log_slopes in views
             )
             # A value on an edge of the support, such as a censored one, has a mass and no density.
@@ -83,12 +83,14 @@ def _whitened(part: Part, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.array(places), np.array(log_slopes)
 
 
-def _log_density(places: np.ndarray, log_slopes: np.ndarray, count: int, part: Part) -> float:
+def _log_density(
+    places: np.ndarray, log_slopes: np.ndarray, count: int, units: np.ndarray
+) -> float:
     """Estimate each place's density from its nearest others (Kozachenko and Leonenko, 1987)."""
     k, width = max(2, int(np.sqrt(len(places)))), places.shape[1]
-    if part.unit:
+    if units.any():
         # Spread each value over its unit, or ties would have no distance between them.
-        within = np.random.default_rng(0).uniform(-0.5, 0.5, places.shape) * part.unit
+        within = np.random.default_rng(0).uniform(-0.5, 0.5, places.shape) * units[:, None]
         places = places + within * np.exp(log_slopes / width)[:, None]
     places = places.clip(-1e100, 1e100)
     # Two more points at the centre give even a single stray a density, with heavy tails.
@@ -96,5 +98,5 @@ def _log_density(places: np.ndarray, log_slopes: np.ndarray, count: int, part: P
     radii = tree.query(places, [k + 1], p=np.inf)[0][:, 0]
     with np.errstate(divide="ignore"):
         logps = special.digamma(k) - special.digamma(count + 2) - width * np.log(2 * radii)
-    logps = logps.clip(max=-width * np.log(LEAST_SPREAD)) + log_slopes
-    return float(logps.clip(max=part.ceiling).sum())
+        logps = logps.clip(max=-width * np.log(LEAST_SPREAD)) + log_slopes
+        return float(logps.clip(max=-np.log(units)).sum())
