@@ -1,9 +1,10 @@
 """A model's graph, run forward from the posterior draws of any method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.distributions import transforms
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
@@ -12,6 +13,7 @@ from pytensor.tensor import TensorType
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.steps import Series, as_series
+from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.numerics.execute.rewrites import by_value, split_checks, substitute, with_dims_of
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forecast import steps_of
@@ -37,8 +39,7 @@ class Forward:
         self.constants = {name: pt.constant(x) for name, x in new.values.items()}
         #: The input that stands for each fitted variable.
         self.inputs: dict[str, Variable] = {}
-        #: The observed series that are forecast, with the number of steps that each starts from.
-        self.continued: dict[str, int] = {}
+        self._weights: Mapping = fitted.groups.get("observation_weights", {})
         #: Each input whose fitted groups stand in other places than before, with their dimension.
         self.moved: list[tuple[Variable, str]] = []
         self._known = {
@@ -110,15 +111,23 @@ class Forward:
                 f"A forecast of {rv.name!r} goes on from its data, so it keeps the fitted labels "
                 f"of {others[0]!r}. Pass new labels of {time!r} alone."
             )
-        self.continued[rv.name] = series.order
-        return self._continued(series, pt.constant(data), data.shape, str(time))
+        odd = length - _last_believed(self._weights.get(rv.name), series, length)
+        return self._continued(series, pt.constant(data), data.shape, str(time), odd)
 
-    def _continued(self, series: Series, past: Variable, shape: Sequence, dim: str) -> Variable:
-        """Return a series at the new labels of its time, given its fitted ``past``."""
+    def _continued(
+        self, series: Series, past: Variable, shape: Sequence, dim: str, odd: int = 0
+    ) -> Variable:
+        """Return a series at the new labels of its time, given its ``past`` but the ``odd`` end."""
         length = shape[series.axis]
         fitted = self._model.coords.get(dim) or range(length)
         steps = steps_of(dim, fitted, self.new.coords[dim], self._places(dim, length))
-        whole = series.extended(past, tuple(shape[: series.axis]), max(steps.max() + 1 - length, 0))
+        batch, more = tuple(shape[: series.axis]), max(steps.max() + 1 - length, 0)
+        if not (odd and more):
+            return pt.take(series.extended(past, batch, more), steps, series.axis)
+        after = series.after(pt.take(past, np.arange(length - odd), series.axis), batch, odd + more)
+        whole = pt.concatenate(
+            [past, pt.take(after, np.arange(odd, odd + more), series.axis)], series.axis
+        )
         return pt.take(whole, steps, series.axis)
 
     def _is_unfitted(self, rv: Variable) -> bool:
@@ -221,3 +230,12 @@ class Forward:
                 "Predict for the fitted ones only, or give them independent priors. To forecast a "
                 "random walk or a pm.AR, pass the new times as coords=."
             )
+
+
+def _last_believed(weights: xr.DataArray | None, series: Series, length: int) -> int:
+    """Return the end of the last run of steps, as long as the series' memory, that all counted."""
+    if weights is None or weights.shape[-1:] != (length,):
+        return length
+    is_low = (weights.to_numpy() < LOW_WEIGHT).reshape(-1, length).any(axis=0)
+    ends = range(length, max(series.order, length // 2), -1)
+    return next((x for x in ends if not is_low[x - series.order : x].any()), length)

@@ -20,7 +20,6 @@ from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.table import with_row_labels
-from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import by_value
@@ -141,7 +140,6 @@ def predicted(
     if as_given.attrs.get("modeling_interface") == "bambi":  # which has its own intercepts
         arrays |= {x: stacked(as_given[x]) for x in arrays if x in as_given and x not in default}
     arrays = with_outliers(arrays, fitted, rng) if include_outliers else arrays
-    _warn_of_odd_ends(fitted, forward.continued)
     if spare := fitted.spare_variables:
         warnings.warn(
             f"The fit has {quoted(spare)}, which the model lacks, so they have no part in these "
@@ -158,18 +156,6 @@ def predicted(
     if new.values:
         groups["predictions_constant_data"] = labelled(labels, new.values)
     return compat.to_arviz(groups)
-
-
-def _warn_of_odd_ends(fitted: Fitted, continued: Mapping[str, int]) -> None:
-    """Warn of a forecast that starts from steps which the fit took for outliers."""
-    weights: Mapping = fitted.groups.get("observation_weights", {})
-    for name, order in continued.items():
-        if name in weights and (weights[name][..., -order:] < LOW_WEIGHT).any():
-            warnings.warn(
-                f"The forecast of {name!r} starts from its last steps, which the fit discounted. "
-                "If they are errors, so is the forecast: correct them, or fit the steps before.",
-                stacklevel=4,
-            )
 
 
 def _check_size(names: list[str], graphs: list[Variable], forward: Forward) -> None:

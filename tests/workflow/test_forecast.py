@@ -144,10 +144,13 @@ def test_the_future_is_scored_from_the_past_alone():
         gvi.loo(idata, model, future=True, folds=list(map(str, range(30))))
 
 
-def test_a_forecast_from_a_discounted_step_is_warned_of():
+def test_a_forecast_starts_from_the_last_step_that_the_fit_believed():
     with pm.Model(coords={"day": DAYS[:30]}) as model:
         y, start = Y + 10 * (np.arange(30) == 29), pm.Normal.dist(0, 10)
         pm.GaussianRandomWalk("y", pm.Normal("drift"), 0.5, init_dist=start, observed=y, dims="day")
         idata = gvi.sample(loss=gvi.BetaLoss(), **QUIET)
-    with pytest.warns(UserWarning, match="'y' starts from its last steps"):
-        gvi.predict(idata, model, coords={"day": DAYS[30:]})
+    found = gvi.predict(idata, model, coords={"day": DAYS[29:31]}).predictions["y"].values
+    drift = idata.posterior["drift"].values
+    assert (found[..., 0] == y[29]).all()
+    assert found[..., 1].mean() == pytest.approx(Y[28] + 2 * drift.mean(), abs=0.05)
+    assert found[..., 1].var() == pytest.approx(2 * 0.25 + 4 * drift.var(), rel=0.1)

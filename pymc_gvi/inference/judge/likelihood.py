@@ -1,6 +1,7 @@
 """Look for signs that the likelihood is wrong for the rows that a robust loss has kept."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy import stats
@@ -10,6 +11,8 @@ from pymc_gvi.graph.labels import by_row, entry_labels
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.draw.dependence import times_of
 from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.locate.outliers.misfit import MOST_IGNORED, lack_of_fit
+from pymc_gvi.inference.locate.outliers.rows import Rows
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import untimed
 from pymc_gvi.times import plain_dates
@@ -33,10 +36,19 @@ def check_likelihood(fit: Fit, rng: np.random.Generator) -> Fit:
     """Nothing is looked for in a fit that has failed, or whose chains have."""
     has_chains = fit.draws and fit.draws.stats
     faults = fit.verdict_on_draws.about("fit", "q") if has_chains else fit.verdict.about("fit")
-    if faults or fit.problem.partitions:
+    if any(x.kind != "lack_of_fit" for x in faults) or fit.problem.partitions:
         return fit
     own = np.random.default_rng(0)
+    fit = fit if faults else fit.finding(_misfit(fit, own))
     return fit.finding([*_spread(fit, own), *_company(fit, own)])
+
+
+def _misfit(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
+    target = replace(fit.target, groups=()).thinned(MOST_ROWS, rng)
+    centre = fit.draw(np.zeros((1, len(fit.problem.family.noise.order))))
+    if max(target.ignored(centre).values(), default=0) > MOST_IGNORED:
+        plain = fit.problem.plain.each(lambda x: x.on_sample(target.data[x.name].sample))
+        yield from lack_of_fit(Rows.of(plain, target), centre[0], True)
 
 
 def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:

@@ -83,7 +83,8 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
         check.method(fit, "importance sampling") if found.is_right else f"none: {reason}",
         found.is_near,
         found.is_right,
-        is_broken=any(x.scope == "fit" for x in faults) and not fit.is_optimal,
+        is_broken=any(x.scope == "fit" and x.kind != "lack_of_fit" for x in faults)
+        and not fit.is_optimal,
     )
 
 

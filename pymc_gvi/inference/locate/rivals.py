@@ -7,7 +7,7 @@ import numpy as np
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.verdict import Finding
 
-OF_THE_SEARCH = ("breakdown", "rival", "lower_optimum")
+OF_THE_SEARCH = ("breakdown", "rival", "lower_optimum", "lack_of_fit")
 #: The share of the draws within an sd of a fence, above which it shapes the answer.
 PRESSING = 0.03
 

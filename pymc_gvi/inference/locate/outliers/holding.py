@@ -13,6 +13,7 @@ import numpy as np
 from pymc_gvi.inference.locate.fitter import Fitter, Optimum
 from pymc_gvi.inference.locate.outliers import wording
 from pymc_gvi.inference.locate.outliers.explanations import Explanation, explain
+from pymc_gvi.inference.locate.outliers.misfit import lack_of_fit
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
 from pymc_gvi.inference.locate.outliers.wording import Reference
 from pymc_gvi.inference.runtime import finish
@@ -38,6 +39,9 @@ def hold(
         others = sorted((x for x in others if x.evidence > -np.inf), key=lambda x: -x.evidence)
         others = [x for x in others if not any(map(x.is_outvoted_by, others))]
     best = chosen or (others.pop(0) if others else own)
+    misfits = [] if chosen or _holds(usual, best) else list(lack_of_fit(rows, best.q.mean, False))
+    if misfits and _is_sound(usual):
+        return usual, (Reference(own, None, tuple(misfits)),)
     graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
     if best is not own:
         found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)

@@ -1,0 +1,68 @@
+"""Tell rows that are plainly errors from a pattern that the model lacks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import stats
+
+from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
+from pymc_gvi.verdict import Finding
+
+#: Up to this share of the rows may be ignored without a reason.
+MOST_IGNORED = 0.1
+#: A row this far out, which for a Normal is in sds, is an error whatever the others show.
+GROSS = 20.0
+#: Strays trail off from the other rows if their last tenth is this many times as far as their first.
+DIFFUSE = 2.2
+#: That first tenth then lies within this distance, or the second if the mild power ignores them.
+TAIL, NEAR_TAIL = 6.0, 4.5
+#: Strays are lopsided if this share of them lies on one side.
+ONE_SIDED = 0.85
+#: The residuals of the rows that count follow the predictors if those of neighbours correlate by
+#: this much, and by this many standard errors.
+CORRELATION, STANDARD_ERRORS = 0.3, 3.5
+
+
+def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Finding]:
+    """Yield a finding for each variable of which a fit leaves out many rows that may be right.
+
+    To raise the power against them takes plainer evidence than to go on with rows that are ignored already.
+    """
+    for part, residuals in () if rows.are_groups else rows.split(rows.residuals(mean)):
+        distances = np.abs(residuals)
+        is_stray = (distances > NEAR) & (distances < GROSS)
+        if (share := is_stray.mean()) <= MOST_IGNORED or part.width > 1:
+            continue
+        if _follow_predictors(part, residuals):
+            cause = "The residuals of the others follow the predictors, so these"
+            remedy = "Add the term that the model lacks, such as a curve, an interaction or a group"
+        elif _are_a_tail(residuals[is_stray], are_ignored):
+            cause = "They trail off from the others with no gap, so they"
+            remedy = "Use a likelihood with that skew or tail, or transform the response"
+        else:
+            continue
+        yield Finding(
+            "lack_of_fit",
+            f"The model fits {share:.0%} of the rows of {part.name!r} much worse than the rest. "
+            f"{cause} are not plainly errors, and the power of the loss was not raised to shut "
+            "them out.",
+            f"{remedy}. If you know them to be errors, leave them out or choose a higher power.",
+            part.name,
+            share,
+        )
+
+
+def _are_a_tail(strays: np.ndarray, are_ignored: bool) -> bool:
+    nearest, furthest = np.quantile(np.abs(strays), [0.1, 0.9])
+    is_lopsided = max(np.mean(strays > 0), np.mean(strays < 0)) > ONE_SIDED
+    is_near = nearest < NEAR_TAIL and is_lopsided if are_ignored else nearest < TAIL
+    return bool(is_near and furthest > DIFFUSE * nearest)
+
+
+def _follow_predictors(part: Part, residuals: np.ndarray) -> bool:
+    for tour in part.tours:
+        kept = stats.rankdata(residuals[tour][np.abs(residuals[tour]) < NEAR])
+        least = max(CORRELATION, STANDARD_ERRORS / np.sqrt(len(kept) + 1))
+        if least < 1 and np.corrcoef(kept[1:], kept[:-1])[0, 1] > least:
+            return True
+    return False
