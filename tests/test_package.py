@@ -23,6 +23,23 @@ NEW_DEFAULTS = {
     ("GVIApproximation.sample", f"{name}=False"): f"{name}=None"
     for name in ("resample", "correct", "calibrate")
 }
+NEW_DEFAULTS |= {
+    (name, "calibrate=False"): "calibrate='auto'"
+    for name in (
+        "gvi.sample",
+        "gvi.sweep",
+        "gvi.estimators.GVIRegressor",
+        "gvi.estimators.GVIClassifier",
+    )
+}
+NEW_DEFAULTS |= {
+    (f"{module}.{name}Loss", f"{name.lower()}=1.25"): f"{name.lower()}='auto'"
+    for module in ("gvi", "gvi.losses")
+    for name in ("Beta", "Gamma")
+}
+NEW_DEFAULTS["gvi.models.logistic_regression", "standardize_binary=True"] = (
+    "standardize_binary=False"
+)
 LAYERS = [
     {"plots", "estimators"},
     {"workflow"},

@@ -56,15 +56,17 @@ def test_a_right_hierarchy_is_left_as_it_was():
             assert sds(idata, name) == pytest.approx(sds(plain, name), rel=0.15)
 
 
-def test_overdispersed_counts_warn_until_they_are_calibrated():
+@pytest.mark.parametrize("calibrate", ["auto", True])
+def test_overdispersed_counts_are_widened_and_their_miss_is_not_hidden(calibrate):
     rng = np.random.default_rng(0)
     y = rng.poisson(rng.gamma(2, 5, 200))
     with pm.Model() as model:
         pm.Poisson("y", pm.math.exp(pm.Normal("level", 0, 5)), observed=y)
         with pytest.warns(gvi.ConvergenceWarning, match=r"too narrow.*'level'.*calibrate=True"):
-            plain = gvi.sample(loss=gvi.BetaLoss(), **QUIET)
-        idata = gvi.sample(loss=gvi.BetaLoss(), calibrate=True, **QUIET)
-    assert idata.posterior.attrs["converged"] == 1
+            plain = gvi.sample(loss=gvi.BetaLoss(1.25), calibrate=False, **QUIET)
+        with pytest.warns(gvi.ConvergenceWarning, match=r"moves 'level'.*negative binomial"):
+            idata = gvi.sample(loss=gvi.BetaLoss(1.25), calibrate=calibrate, **QUIET)
+    assert idata.posterior.attrs["findings"] == "off_centre"
     assert sds(idata, "level") > 1.5 * sds(plain, "level")
     scores = [gvi.loo(x, model, random_seed=0).elpd for x in (plain, idata)]
     assert scores[0] == pytest.approx(scores[1])

@@ -93,7 +93,7 @@ def test_a_breakdown_names_the_rows_and_a_power_that_holds(seed):
     X, y, clean = shifted(seed)
     model = regression(X, y)
     with pytest.warns(gvi.ConvergenceWarning, match=r"broken down.*case 0, case 1") as caught:
-        broken = gvi.sample(model=model, loss=gvi.BetaLoss(), **QUIET)
+        broken = gvi.sample(model=model, loss=gvi.BetaLoss(1.25), **QUIET)
     assert broken.posterior.attrs["findings"] == "breakdown"
     assert "calibrate" not in str(caught[0].message)
     table = gvi.report(broken, model).findings

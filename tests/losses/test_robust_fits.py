@@ -265,11 +265,14 @@ def test_a_scale_far_too_small_warns_that_most_rows_are_ignored():
         assert "Most rows of 'y'" in warnings_of(loss=gvi.BetaLoss(1.5))
 
 
-def test_divergent_integral_is_refused():
+def test_a_pole_is_refused_by_the_formula_and_fitted_on_the_log_scale():
     y = stats.gamma(0.1).rvs(300, random_state=0)
-    with pm.Model(), pytest.raises(gvi.GVIError, match=r"'y'.*diverges"):
+    with pm.Model():
         pm.Gamma("y", pm.HalfNormal("shape"), pm.HalfNormal("rate"), observed=y)
-        gvi.fit(loss=gvi.BetaLoss(1.5), random_seed=0)
+        with pytest.raises(gvi.GVIError, match=r"'y'.*diverges"):
+            gvi.fit(loss=gvi.BetaLoss(1.5, weight=1), random_seed=0)
+        shape = gvi.sample(loss=gvi.BetaLoss(1.5), random_seed=0).posterior["shape"].values
+    assert shape.mean() == pytest.approx(stats.gamma.fit(y, floc=0)[0], abs=2 * shape.std())
 
 
 @pytest.mark.parametrize("loss", [HuberLoss(), QuantileLoss(), ScoreMatchingLoss()], ids=repr)

@@ -54,7 +54,9 @@ def calibrate(fit: Fit, rng: np.random.Generator) -> Fit:
         "Pool rare categories, or model the dependence with group effects.",
         "".join(weak[:1]),
     )
-    return _recorded(fit, found, found.mapped(fit.draws.thetas), unit, (warning,) * bool(weak))
+    mapped = found.mapped(fit.draws.thetas)
+    findings = *[warning] * bool(weak), *_off_centre(fit, fit.draws.thetas, mapped, found.columns)
+    return _recorded(fit, found, mapped, unit, findings)
 
 
 @untimed()
@@ -96,7 +98,8 @@ def _off_centre(
 
     One Newton step shows where the log loss of all but the gross outliers would put it.
     """
-    if not fit.problem.has_gradient:
+    is_robust = any(x.loss.redescends for x in fit.data.values())
+    if not (is_robust and fit.verdict.about("spread") and fit.problem.has_gradient):
         return
     centre = thetas.mean(axis=0)
 
@@ -107,8 +110,6 @@ def _off_centre(
         lowest = own.loss_weights(centre[None]).reshape(own.rows.size, -1).min(axis=1)
         return plain.on_rows(own.rows.times(lowest > GROSS ** (4 * (own.loss.power - 1))))
 
-    if not any(x.loss.redescends for x in fit.data.values()):
-        return
     some = thetas[:: len(thetas) // 16][:16] - centre
     some = centre + np.vstack([some, -some])
     slopes = fit.problem.plain.each(on_near_rows).energy(some)[1] - fit.target.energy(some)[1]

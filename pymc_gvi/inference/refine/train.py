@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from pymc_gvi.families.base import Params
 from pymc_gvi.families.functions import flatten
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.fit import Fit, Steps
+from pymc_gvi.inference.locate.outliers.misfit import are_lone_errors
+from pymc_gvi.inference.locate.outliers.rows import Rows
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.refine.descend import run_adam, step_noise
+from pymc_gvi.inference.runtime import relayed
 from pymc_gvi.numerics.solvers.adam import Schedule
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.verdict import Finding
@@ -21,6 +25,8 @@ from pymc_gvi.verdict import Finding
 NETWORK_GAIN = 0.02
 #: Epochs for which the weights' hyperparameters stay put. They would shrink to fit the cold start.
 WARM_UP = 3
+#: Epochs in which a robust loss finds the rows that are plainly errors.
+SCOUTING = 4
 #: Inputs or weights beyond this size show that a network's data were not standardised.
 MAX_SIZE = 20
 
@@ -121,10 +127,40 @@ class NetworkSteps:
 
 
 def train(fit: Fit, rng: np.random.Generator) -> Steps:
+    problem = fit.problem
+    is_cold = not (fit.is_located or fit.is_warm or problem.partitions)
+    if is_cold and not problem.structure.has_inducing_points:
+        fit = yield from _without_errors(fit, rng)
+    return (yield from _epochs(fit, rng))
+
+
+def _without_errors(fit: Fit, rng: np.random.Generator) -> Steps:
+    """Find the lone errors in a few epochs, and then train on all other rows under the log loss.
+
+    A robust loss alone gives up the rows that a network is slow to learn, and never gets them back.
+    """
+    plain = fit.problem.plain
+    parts = [x for x in Rows.of(plain, fit.target).parts if x.loss.is_tailored]
+    if not (parts := [x for x in parts if not x.is_count and len(x.shape) == 1]):
+        return fit
+    for step in islice(_epochs(fit, rng), SCOUTING):
+        yield (fit := step or fit)
+    target, mean = fit.target, fit.draw(np.zeros((1, len(fit.problem.family.noise.order))))
+    for part in parts:
+        errors = part.rows[are_lone_errors(part, target.complete(mean)[0])]
+        rows = part.robust.rows
+        rows = rows.times(np.isin(np.arange(rows.size), errors, invert=True))
+        fit = fit.but(target=fit.target.with_data([plain.data[part.name].on_rows(rows)]))
+    # If the fit is stopped here, it has to be under the loss that was asked for.
+    fit = yield from relayed(_epochs(fit, rng), lambda x: x and x.but(target=target))
+    return fit.but(target=target, is_optimal=False)
+
+
+def _epochs(fit: Fit, rng: np.random.Generator) -> Steps:
     problem, pattern = fit.problem, fit.problem.family.noise
     recipe, steps = _recipe(problem), NetworkSteps(problem)
     gain = max(recipe.schedule.gain, NETWORK_GAIN * problem.family.size)
-    batches = batches_of(problem.target, problem.graph.batch_size or recipe.batch_size, rng)
+    batches = batches_of(fit.target, problem.graph.batch_size or recipe.batch_size, rng)
 
     def estimate(fit: Fit, params: Params) -> tuple[float, np.ndarray]:
         objective = problem.objective(fit.target.on_samples(next(batches)))

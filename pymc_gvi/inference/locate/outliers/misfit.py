@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from scipy import stats
+from scipy.spatial import KDTree
 
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
 from pymc_gvi.verdict import Finding
@@ -12,7 +13,7 @@ from pymc_gvi.verdict import Finding
 MOST_IGNORED = 0.1
 #: A row this far out, which for a Normal is in sds, is an error whatever the others show.
 GROSS = 20.0
-#: Strays trail off from the other rows if their last tenth is this many times as far as their first.
+#: Strays trail off from the rest if their last tenth is this many times as far as their first.
 DIFFUSE = 2.2
 #: That first tenth then lies within this distance, or the second if the mild power ignores them.
 TAIL, NEAR_TAIL = 6.0, 4.5
@@ -21,12 +22,15 @@ ONE_SIDED = 0.85
 #: The residuals of the rows that count follow the predictors if those of neighbours correlate by
 #: this much, and by this many standard errors.
 CORRELATION, STANDARD_ERRORS = 0.3, 3.5
+#: A row is a lone error if it lies beyond ``TAIL``, and this many times as far out as the better
+#: fitted of its neighbours. Those are so many, from a sample of this size.
+LONE, NEIGHBOURS, MOST_SEARCHED = 3.0, 8, 2000
 
 
 def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Finding]:
     """Yield a finding for each variable of which a fit leaves out many rows that may be right.
 
-    To raise the power against them takes plainer evidence than to go on with rows that are ignored already.
+    It takes plainer evidence to raise the power against rows than to leave them ignored.
     """
     for part, residuals in () if rows.are_groups else rows.split(rows.residuals(mean)):
         distances = np.abs(residuals)
@@ -50,6 +54,19 @@ def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Fin
             part.name,
             share,
         )
+
+
+def are_lone_errors(part: Part, theta: np.ndarray) -> np.ndarray:
+    """Mark the rows that a fit misses by far, though it meets the rows that are most like them."""
+    distances = part.distances(theta[None])[0]
+    is_error, table = distances > TAIL, part.predictors
+    if is_error.any() and table.size and len(table) > NEIGHBOURS:
+        some = np.random.default_rng(0).permutation(len(table))[:MOST_SEARCHED]
+        nearest = some[KDTree(table[some]).query(table[is_error], NEIGHBOURS + 1)[1]]
+        is_error[is_error] = distances[is_error] > LONE * np.quantile(
+            distances[nearest], 0.25, axis=1
+        )
+    return is_error
 
 
 def _are_a_tail(strays: np.ndarray, are_ignored: bool) -> bool:

@@ -102,7 +102,7 @@ class Part:
         return not isinstance(rv.owner.op, MIXTURES) or bool(atoms(rv))
 
     @cached_property
-    def _predictors(self) -> np.ndarray:
+    def predictors(self) -> np.ndarray:
         if len(self.shape) > 1:
             return np.zeros((0, 0))
         table = np.column_stack([self.term.predictors(self.rows), *[self.rows] * self.is_in_order])
@@ -114,10 +114,10 @@ class Part:
 
         The first is by all the predictors at once, and the others are by one each.
         """
-        if not self._predictors.size:
+        if not self.predictors.size:
             return np.zeros((0, 0), dtype=int)
         chosen = np.random.default_rng(0).permutation(len(self.rows))[:MOST_TOURED]
-        table = self._predictors[chosen]
+        table = self.predictors[chosen]
         by_all = [hierarchy.leaves_list(hierarchy.ward(table))] if table.shape[1] > 1 else []
         return chosen[np.vstack([*by_all, table.T.argsort(kind="stable")])]
 
@@ -127,7 +127,7 @@ class Part:
         if not self.tours.size:
             return np.linspace(0, 1, np.prod(self.shape), endpoint=False)
         tour = self.tours[0]
-        nearest = vq(self._predictors, self._predictors[tour], check_finite=False)[0]
+        nearest = vq(self.predictors, self.predictors[tour], check_finite=False)[0]
         nearest[tour] = np.arange(len(tour))
         return nearest / len(tour)
 
