@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import stats
+from scipy import ndimage, stats
 from scipy.spatial import KDTree
 
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
@@ -57,16 +57,22 @@ def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Fin
 
 
 def are_lone_errors(part: Part, theta: np.ndarray) -> np.ndarray:
-    """Mark the rows that a fit misses by far, though it meets the rows that are most like them."""
+    """Mark the rows that a fit misses by far, though it meets the rows that are most like them.
+
+    Those are the nearest in all the predictors at once, and the nearest in each.
+    """
     distances = part.distances(theta[None])[0]
-    is_error, table = distances > TAIL, part.predictors
-    if is_error.any() and table.size and len(table) > NEIGHBOURS:
-        some = np.random.default_rng(0).permutation(len(table))[:MOST_SEARCHED]
-        nearest = some[KDTree(table[some]).query(table[is_error], NEIGHBOURS + 1)[1]]
-        is_error[is_error] = distances[is_error] > LONE * np.quantile(
-            distances[nearest], 0.25, axis=1
-        )
-    return is_error
+    is_far, table = distances > TAIL, part.predictors
+    if not (is_far.any() and table.size and len(table) > NEIGHBOURS):
+        return is_far
+    shuffled, around = np.random.default_rng(0).permutation(len(table)), np.zeros(len(table))
+    some = shuffled[:MOST_SEARCHED]
+    nearest = some[KDTree(table[some]).query(table[is_far], NEIGHBOURS + 1)[1]]
+    around[is_far] = np.quantile(distances[nearest], 0.25, axis=1)
+    for order in shuffled[table[shuffled].T.argsort(kind="stable")]:
+        beside = ndimage.percentile_filter(distances[order], 25, NEIGHBOURS + 1, mode="constant")
+        around[order] = np.maximum(around[order], beside)
+    return is_far & (distances > LONE * around)
 
 
 def _are_a_tail(strays: np.ndarray, are_ignored: bool) -> bool:
