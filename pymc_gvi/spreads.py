@@ -49,11 +49,11 @@ def _reach(distances: np.ndarray) -> float:
             break
         levels, gap = np.unique(kept[:start]), gaps[start - 1]
         spread, last_step = levels[-1] / kept[start // 2], levels[-1] / levels[-2:][0]
-        # Doses that rise tenfold at every step are tied and far apart too.
-        is_code = end - start > 1 and kept[end - 1] < 1.25 * kept[start] and spread < SKEWED
-        is_code = is_code and gap > min(WIDE_GAP, LEAST_GAP * last_step)
+        is_code = end - start > 1 and kept[end - 1] < 1.05 * kept[start] and spread < SKEWED
         is_apart = count - start <= most_far and gap > spread
-        if gap > WIDE_GAP / np.sqrt(len(levels)) and (is_code or is_apart):
+        # Doses that rise tenfold at every step are tied and far apart too.
+        least = np.clip(LEAST_GAP * last_step, WIDE_GAP / np.sqrt(len(levels)), WIDE_GAP)
+        if gap > least and (is_code or is_apart):
             end = start
     if end < count:
         return float(np.sqrt(kept[end - 1] * kept[end]))

@@ -12,9 +12,10 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import LogSoftmax, Softmax
-from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi.compat import GATHER_OPS
 from pymc_gvi.graph.distributions import (
@@ -30,10 +31,9 @@ from pymc_gvi.graph.distributions import (
     weights_of,
 )
 from pymc_gvi.graph.observation import FarRows, Observation
-from pymc_gvi.graph.rows import RowSlicer
 from pymc_gvi.graph.structure.roles import is_dot
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import is_elementwise, split_checks
+from pymc_gvi.numerics.execute.rewrites import is_elementwise, split_checks, substitute
 from pymc_gvi.spreads import are_far
 
 LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc, ps.Tanh)
@@ -46,32 +46,26 @@ def far_rows(observation: Observation) -> FarRows | None:
     if observation.distribution is None or weights.size < 2:
         return None
     found = dict(_parameters(observation.rv))
-    graphs, are_linear = split_checks(list(found))[0], tuple(found.values())
-    examples = {x: y[0] for x, y in layout.read(observation.anchor[None]).items()}
-    examples[observation.value] = observation.data
-    slicer = RowSlicer(graphs, examples)
-    slicer.rows = weights.size
-    graphs = [slicer.slice(x) for x in graphs]
-    if not (products := _products(graphs, are_linear, slicer.columns[1:], list(examples))):
+    given = {x: y[0] for x, y in layout.read(observation.anchor[None]).items()}
+    given[observation.value] = observation.data
+    products = _products(split_checks(list(found))[0], tuple(found.values()), list(given))
+    if not products:
         return None
-    table, typical = (
-        slicer.table(),
-        weights.sample(MOST_ROWS, np.random.default_rng(0)).written_out(),
-    )
+    typical = weights.sample(MOST_ROWS, np.random.default_rng(0)).written_out()
     is_far, coefficients, names = np.zeros(weights.size, bool), [], []
-    for place, column in enumerate(slicer.columns):
-        if column not in products:
+    arrays = Program(list(given), list(products))(*given.values())
+    for (column, product), array in zip(products.items(), arrays, strict=True):
+        if weights.size not in array.shape:
             continue
-        marks = are_far(table.matrix(place).astype(float), typical)[weights.index]
+        table = np.moveaxis(array, axis := array.shape.index(weights.size), 0)
+        marks = are_far(table.reshape(len(table), -1).astype(float), typical)[weights.index]
         is_far[weights.index] |= marks.any(axis=1)
         for j in np.flatnonzero(marks.any(axis=0)):
-            row = table.select(typical[:1])
-            row[place] = (
-                np.eye(1, row[place].size, j).reshape(row[place].shape).astype(column.dtype)
-            )
-            given = examples | dict(zip(slicer.columns, row, strict=True))
-            coefficients.append(_coefficient(observation, products[column], given))
-            names.append(slicer.name_of(column))
+            one = np.zeros(table.shape, array.dtype)
+            one.flat[j] = 1
+            alone = substitute([product], {column: pt.constant(np.moveaxis(one, 0, axis))})[0]
+            coefficients.append(_coefficient(observation, alone, given))
+            names.append(_name(column))
     return FarRows(np.flatnonzero(is_far), tuple(coefficients), tuple(names))
 
 
@@ -92,43 +86,51 @@ def _parameters(rv: Variable) -> Iterator[tuple[Variable, bool]]:
 
 
 def _products(
-    graphs: list[Variable],
-    are_linear: tuple[bool, ...],
-    columns: list[Variable],
-    free: list[Variable],
+    graphs: list[Variable], are_linear: tuple[bool, ...], free: list[Variable]
 ) -> dict[Variable, Variable]:
-    """Map each column that is a predictor to the product in which a parameter scales it."""
+    """Map each array that may hold predictors to the product in which a parameter scales it."""
     varying = set(free)
     for node in toposort(graphs):
         if not isinstance(node.op, Shape | Shape_i) and not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
-    found: dict[Variable, Variable] = {}
+    found, seen = dict[Variable, Variable](), set()
     stack: list[tuple[Variable, bool, Variable | None]] = [
         (x, is_linear, None) for x, is_linear in zip(graphs, are_linear, strict=True)
     ]
-    seen = set()
     while stack:
         variable, is_linear, product = stack.pop()
-        if variable in columns and product is not None:
-            found[variable] = product
+        if variable not in varying:
+            if product is not None and not all(getattr(variable.type, "broadcastable", ())):
+                found[variable] = product
+            continue
         if variable.owner is None or (key := (variable, is_linear, product is None)) in seen:
             continue
         seen.add(key)
         op, inputs = variable.owner.op, variable.owner.inputs
-        if isinstance(op, (Shape, Shape_i, Subtensor, *GATHER_OPS)):
-            inputs = inputs[: not isinstance(op, Shape | Shape_i)]
-        elif is_elementwise(variable, (ps.Switch, ps.TrueDiv, ps.Pow)):
+        if isinstance(op, GATHER_OPS):
+            continue  # What it picks from has groups, and no rows.
+        if is_elementwise(variable, (ps.Switch, ps.TrueDiv, ps.Pow)):
             # A condition is no predictor, nor is a divisor or an exponent.
             passive = inputs[0 if is_elementwise(variable, ps.Switch) else 1]
             inputs = [x for x in inputs if x is not passive or x in varying]
+        elif not (isinstance(op, Elemwise | Join) or is_dot(variable)):
+            inputs = [x for x in inputs if x in varying]
         is_linear |= is_elementwise(variable, LINKS) or isinstance(op, Softmax | LogSoftmax)
-        is_product = is_dot(variable) or (
-            is_linear and is_elementwise(variable, (ps.Mul, ps.TrueDiv))
-        )
+        is_linear &= not is_elementwise(variable, ps.Log)
+        is_product = is_linear and is_elementwise(variable, (ps.Mul, ps.TrueDiv))
         for x in inputs:
-            is_scaled = is_product and any(y in varying for y in inputs if y is not x)
+            is_scaled = (is_product or is_dot(variable)) and any(
+                y in varying for y in inputs if y is not x
+            )
             stack.append((x, is_linear, variable if is_scaled else product))
     return found
+
+
+def _name(column: Variable) -> str:
+    """Return the name of the one data container behind an array, or an empty string."""
+    leaves = (x for x in ancestors([column]) if not x.owner and isinstance(x, pt.TensorVariable))
+    names = {x.name for x in leaves if x.name and x.ndim}
+    return names.pop() if len(names) == 1 else ""
 
 
 def _coefficient(observation: Observation, product: Variable, given: dict) -> int:

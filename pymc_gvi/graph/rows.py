@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from pytensor.compile.ops import TypeCastingOp
-from pytensor.graph import Apply, Variable, ancestors
+from pytensor.graph import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.blockwise import Blockwise
@@ -68,17 +68,6 @@ class RowSlicer:
         taken = pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape[1:]))
         return self._done.setdefault((variable, 0), taken)
 
-    def name_of(self, column: Variable) -> str:
-        """Return the name of the one data container behind a column, or an empty string."""
-        source, _ = self._sources[self.columns.index(column) - 1]
-        leaves = (
-            x
-            for x in ancestors([source])
-            if not x.owner and isinstance(x, pt.TensorVariable) and x.ndim
-        )
-        names = {x.name for x in leaves if x.name and x not in self._examples}
-        return names.pop() if len(names) == 1 else ""
-
     def table(self) -> "Table":
         """Compute, once, all that the sliced graphs need of the data."""
         sources = [variable for variable, _ in self._sources]
@@ -138,6 +127,8 @@ class RowSlicer:
         if isinstance(op, Dot):
             return rebuild({axis: axis})
         core = getattr(op, "core_op", op)
+        if isinstance(core, Dot):
+            return rebuild({axis - out.ndim + 2: axis})
         if isinstance(core, compat.SolveTriangular | compat.CholeskySolve) and core.b_ndim == 2:
             return rebuild({1: axis}) if axis == out.ndim - 1 else None
         if isinstance(op, Join):
@@ -197,11 +188,6 @@ class Table:
 
     def select(self, rows: RowIndex) -> list[np.ndarray]:
         return [array[(*[ALL_ROWS] * axis, rows)] for array, axis in self._arrays]
-
-    def matrix(self, place: int) -> np.ndarray:
-        """Return one of the arrays with a row for each row."""
-        array, axis = self._arrays[place]
-        return np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
 
     def side_by_side(self, rows: np.ndarray) -> np.ndarray:
         """Return the distinct columns that vary over these rows, as one matrix."""

@@ -23,6 +23,7 @@ CHOICES = {
     "lowrank": {"family": gvi.families.LowRank(2), "divergence": gvi.KL(2)},
     "conditional": {"family": "conditional", "loss": gvi.BetaLoss(1.25)},
     "weighted": {"loss": gvi.BetaLoss("auto"), "sample_weight": np.arange(40) % 3},
+    "coded": {"loss": gvi.BetaLoss()},
 }
 
 
@@ -58,7 +59,19 @@ def build_walk():
     return model
 
 
-MODELS = dict.fromkeys(CHOICES, build) | {"slopes": build_slopes, "sparse": build_walk}
+def build_coded():
+    """Positive data of two spreads, with a code in a predictor."""
+    group, x = np.arange(40) % 2, np.cos(np.arange(40.0))
+    y = np.exp(x + (0.2 + group) * np.sin(np.arange(40.0) ** 2))
+    with pm.Model() as model:
+        mu, tau = pm.Normal("mu", 0, 5), pm.LogNormal("tau", -1, 1, shape=2)
+        mean = mu + pm.Normal("effect") * np.where(np.arange(40) < 2, 9999, x)
+        pm.LogNormal("y", mean, tau[group] * pm.LogNormal("sigma", 0, 0.1), observed=y)
+    return model
+
+
+MODELS = dict.fromkeys(CHOICES, build)
+MODELS |= {"slopes": build_slopes, "sparse": build_walk, "coded": build_coded}
 
 
 def fit(model=None, **choices):

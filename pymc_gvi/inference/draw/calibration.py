@@ -8,15 +8,14 @@ import numpy as np
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.fit import Draws, Fit
-from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.runtime import untimed
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.verdict import Finding
 
 #: A row is a gross outlier if a power of 1.25 gives it less weight than this: 4.5 sds of a Normal.
 GROSS = 0.09
-#: The shift of a centre, in its calibrated sds, that is worth a warning.
-OFF_CENTRE = 1.0
+#: The shift of a centre, in its calibrated sds and in its own errors, that is worth a warning.
+OFF_CENTRE, STANDARD_ERRORS = 1.0, 3.0
 
 
 def clusters_of(fit: Fit) -> sandwich.Clusters | None:
@@ -98,24 +97,33 @@ def _off_centre(
 
     One Newton step shows where the log loss of all but the gross outliers would put it.
     """
-    is_robust = any(x.loss.redescends for x in fit.data.values())
-    if not (is_robust and fit.verdict.about("spread") and fit.problem.has_gradient):
-        return
-    centre = thetas.mean(axis=0)
-
-    def on_near_rows(plain: Scored) -> Scored:
-        own = fit.data[plain.name]
-        if not own.loss.redescends:
-            return plain
-        lowest = own.loss_weights(centre[None]).reshape(own.rows.size, -1).min(axis=1)
-        return plain.on_rows(own.rows.times(lowest > GROSS ** (4 * (own.loss.power - 1))))
-
-    some = thetas[:: len(thetas) // 16][:16] - centre
-    some = centre + np.vstack([some, -some])
-    slopes = fit.problem.plain.each(on_near_rows).energy(some)[1] - fit.target.energy(some)[1]
+    robust = [
+        x for name, x in fit.data.items() if x.loss.redescends and name in fit.graph.observations
+    ]
     columns = np.setdiff1d(columns, sandwich.noise_scales(fit))
-    shifts = np.abs((thetas - centre)[:, columns].T @ ((thetas - centre) @ slopes.mean(axis=0)))
-    shifts /= len(thetas) * wider[:, columns].std(axis=0)
+    if not (robust and fit.verdict.about("spread") and columns.size):
+        return
+    centre, sums = thetas.mean(axis=0), np.zeros((2, len(columns)))
+    sds = thetas[:, columns].std(axis=0)
+    steps = (
+        (thetas[:, columns] - centre[columns]).T @ (thetas - centre) / len(thetas) / sds[:, None]
+    )
+    for own in robust:
+        rows = own.rows.sample(sandwich.BATCH // len(steps) // 4, np.random.default_rng(0))
+        weights = own.loss_weights(centre[None], rows.index).ravel()
+        is_near = weights > GROSS ** (4 * (own.loss.power - 1))
+        plain, pulls = (
+            x.weight * sandwich.differences(x, centre, steps, rows.index)[0]
+            for x in (fit.problem.plain.data[own.name], own)
+        )
+        gaps, counts = (
+            np.where(is_near, plain, 0) - pulls,
+            rows.counts.repeat(len(weights) // len(rows)),
+        )
+        sums += [rows.scale * gaps @ counts, rows.scale**2 * gaps**2 @ counts]
+    # Noise that is only wide moves the two centres apart by chance.
+    is_real = sums[0] ** 2 > STANDARD_ERRORS**2 * sums[1]
+    shifts = is_real * np.abs(sums[0]) * sds / wider[:, columns].std(axis=0)
     if shifts.max(initial=0) > OFF_CENTRE:
         name, size = fit.graph.label_at(columns[shifts.argmax()]), float(shifts.max())
         yield Finding(

@@ -265,11 +265,11 @@ def _by_row(
         for part in np.array_split(np.arange(len(rows)), count):
             index, repeats = rows.index[part], rows.repeats[part].repeat(width)
             factors = scored.weight * rows.counts[part].repeat(width) / repeats
-            bends = factors * _differences(scored, centre, random, index)[1].mean(axis=0)
+            bends = factors * differences(scored, centre, random, index)[1].mean(axis=0)
             leverage = np.nan_to_num(bends / numbers).clip(0, MAX_LEVERAGE)
             leverages += [min(leverage.mean(), MAX_CLUSTER_LEVERAGE)] * has_effects
             for base in bases:
-                slopes, bends = factors * _differences(scored, base, own, index)
+                slopes, bends = factors * differences(scored, base, own, index)
                 slopes = (slopes[:k] / np.sqrt(1 - leverage * (not has_effects))).T
                 if when is not None:
                     np.add.at(
@@ -283,7 +283,7 @@ def _spaced(thetas: np.ndarray, count: int) -> np.ndarray:
     return thetas[:: max(len(thetas) // count, 1)][:count]
 
 
-def _differences(
+def differences(
     scored: Scored, base: np.ndarray, steps: np.ndarray, index: np.ndarray
 ) -> np.ndarray:
     """Return each loss's first and second difference along each step."""

@@ -44,7 +44,8 @@ def check_likelihood(fit: Fit, rng: np.random.Generator) -> Fit:
 
 
 def _misfit(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
-    target = replace(fit.target, groups=()).thinned(MOST_ROWS, rng)
+    rows = {name: fit.data[name] for name in fit.problem.plain.data}
+    target = replace(fit.target, data=rows, groups=()).thinned(MOST_ROWS, rng)
     centre = fit.draw(np.zeros((1, len(fit.problem.family.noise.order))))
     if max(target.ignored(centre).values(), default=0) > MOST_IGNORED:
         plain = fit.problem.plain.each(lambda x: x.on_sample(target.data[x.name].sample))

@@ -39,14 +39,15 @@ def hold(
         others = sorted((x for x in others if x.evidence > -np.inf), key=lambda x: -x.evidence)
         others = [x for x in others if not any(map(x.is_outvoted_by, others))]
     best = chosen or (others.pop(0) if others else own)
-    misfits = [] if chosen or _holds(usual, best) else list(lack_of_fit(rows, best.q.mean, False))
-    if misfits and _is_sound(usual):
-        return usual, (Reference(own, None, tuple(misfits)),)
     graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
     if best is not own:
         found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
         if _is_sound(usual) and not _is_sound(found) and _holds(usual, best):
             found = usual
+    misfits = () if chosen or _holds(usual, best) else tuple(lack_of_fit(rows, best.q.mean, False))
+    if misfits and _is_sound(usual):
+        found, best = (found, best) if _holds(found, best) and _is_sound(found) else (usual, own)
+        return _fenced(fitter, found, best, elsewhere), (Reference(best, None, misfits),)
     found, holds_at = _fenced(fitter, found, best, elsewhere), None
     odd = [part for part, x in rows.split(best.distances > NEAR) if x.any()]
     is_automatic = all(part.loss.chooses_power for part in odd)
