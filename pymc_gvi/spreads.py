@@ -11,6 +11,8 @@ LEAST_GAP, WIDE_GAP = 3.0, 12.0
 MOST_CODED, MOST_FAR = 1 / 3, 1 / 4
 #: A column that spans more than this factor is skewed, and its ties are no sign of a code.
 SKEWED = 1e4
+#: Within this many sds on the log scale, a large value is a part of the skew.
+LOG_SDS = 5.0
 #: A vast value lies this many times further from the median than most.
 VAST = 15.0
 #: Columns with fewer rows are not judged.
@@ -22,7 +24,23 @@ def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
     centres = np.median(table[typical], axis=0)
     distances = np.abs(table - centres)
     reaches = [_reach(x) for x in np.sort(distances[typical], axis=0).T]
-    return distances > np.array(reaches)
+    marks = distances > np.array(reaches)
+    for j in np.flatnonzero(marks.any(axis=0)):
+        marks[marks[:, j], j] = ~_are_skew(
+            table[marks[:, j], j], table[typical, j], marks[typical, j]
+        )
+    return marks
+
+
+def _are_skew(values: np.ndarray, column: np.ndarray, is_far: np.ndarray) -> np.ndarray:
+    """Say which far values of a positive column are ordinary on the log scale, and are not tied."""
+    kept = column[~is_far]
+    if kept.min() < 0 or not kept.any():
+        return np.zeros(len(values), bool)
+    logs = np.log(kept[kept > 0])
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    is_near = np.log(values.clip(1e-300)) < logs.mean() + LOG_SDS * logs.std()
+    return is_near & (values > kept.max()) & (counts[places] == 1)
 
 
 def are_vast(table: np.ndarray, typical: np.ndarray) -> np.ndarray:

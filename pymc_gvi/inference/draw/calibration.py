@@ -101,7 +101,7 @@ def _off_centre(
         x for name, x in fit.data.items() if x.loss.redescends and name in fit.graph.observations
     ]
     columns = np.setdiff1d(columns, sandwich.noise_scales(fit))
-    if not (robust and fit.verdict.about("spread") and columns.size):
+    if fit.verdict.about("fit") or not (robust and fit.verdict.about("spread") and columns.size):
         return
     centre, sums = thetas.mean(axis=0), np.zeros((2, len(columns)))
     sds = thetas[:, columns].std(axis=0)

@@ -77,6 +77,10 @@ class Scored:
         return "height" in self.term.names
 
     @property
+    def is_tethered(self) -> bool:
+        return bool(self.anchor and self.anchor.is_tethered)
+
+    @property
     def setting(self) -> Power:
         return self.held or self.loss.power
 
@@ -117,13 +121,12 @@ class Scored:
         That is infinite if no weight could be found, and it was left as it was.
         """
         scored, change = self, 0.0
-        if "log_pull" in self.term.names:
+        if "log_pull" in self.term.names and not self.is_tethered:
             log_pulls, level = self._log_pulls(centre)
             before = self.held.arrays["row_scale"][self._typical] if self.held else 1.0
             moves = np.abs(np.nan_to_num(level - log_pulls).clip(-WIDEST, WIDEST) - np.log(before))
             if moves.max() > STALE:
-                is_tethered = bool(self.anchor and self.anchor.is_tethered)
-                scored, change = self.tethered(is_tethered, centre), float(moves.max())
+                scored, change = self.tethered(False, centre), float(moves.max())
         # The rule draws other data, to which the tethers do not belong.
         arrays = scored.held.arrays if scored.held else {}
         scales = {name: x for name, x in arrays.items() if name == "row_scale"}

@@ -142,9 +142,11 @@ class Target:
         return replace(target, groups=tuple(groups))
 
     def tethered(self, mean: np.ndarray) -> "Target":
-        """Tie the weight of each row to the one that it has at this mean."""
+        """Tie the weight of each row to the one that it has at this mean, unless it is tied."""
         theta, groups = self.complete(mean[None])[0], {x.name for x in self.groups}
-        return self.each(lambda x: x if x.name in groups else x.tethered(True, theta))
+        return self.each(
+            lambda x: x if x.name in groups or x.is_tethered else x.tethered(True, theta)
+        )
 
     def untethered(self) -> "Target":
         """Set the rows' weights free, for work that moves far from the fit."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from pymc_gvi.inference.locate.fitter import Fitter, Optimum
 from pymc_gvi.inference.locate.outliers import wording
-from pymc_gvi.inference.locate.outliers.explanations import Explanation, explain
+from pymc_gvi.inference.locate.outliers.explanations import PULLING, Explanation, explain
 from pymc_gvi.inference.locate.outliers.misfit import lack_of_fit
 from pymc_gvi.inference.locate.outliers.rows import NEAR, Part, Rows
 from pymc_gvi.inference.locate.outliers.wording import Reference
@@ -23,6 +23,8 @@ from pymc_gvi.numerics.solvers.gaussian import Gaussian
 POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
 #: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
 RIVAL_GAP = 3.0
+#: Outliers that count for this many rows in all may move a fit, and by this many sds they must not.
+LEAST_PULL, MOST_SHIFT = 0.3, 1.5
 
 #: Finds the explanations that contest the one given, and the user's choice if there is one.
 Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]
@@ -51,8 +53,10 @@ def hold(
     found, holds_at = _fenced(fitter, found, best, elsewhere), None
     odd = [part for part, x in rows.split(best.distances > NEAR) if x.any()]
     is_automatic = all(part.loss.chooses_power for part in odd)
-    if odd and (not _holds(found, best) or (is_automatic and _barrier(found) < RIVAL_GAP)):
-        harsher = _harsher(fitter, found, best, odd, elsewhere)
+    if odd and (not _holds(found, best) or (is_automatic and not _is_firm(found, best))):
+        harsher = _harsher(fitter, found, best, odd, elsewhere, False)
+        if not harsher and is_automatic and not (_holds(found, best) or rows.are_groups):
+            harsher = _harsher(fitter, found, best, odd, elsewhere, True)
         if harsher and is_automatic:
             found = harsher
         elif not _holds(found, best):
@@ -74,16 +78,21 @@ def _harsher(
     best: Explanation,
     parts: list[Part],
     elsewhere: list[Gaussian],
+    is_tethered: bool,
 ) -> Optimum | None:
-    """Return the fit at the lowest higher power that holds firmly, or else at the firmest."""
+    """Return the fit at the lowest higher power that holds firmly, or else at the firmest.
+
+    A loss that ``is_tethered`` to the explanation cannot take its outliers back in.
+    """
     holding = []
     for power in (x for x in POWERS if x > min(part.loss.power for part in parts)):
         raised = {part.name: max(part.loss.power, power) for part in parts}
         target = replace(found.target, fences=()).at_powers(raised)
+        target = target.tethered(best.q.mean) if is_tethered else target
         trial = _fenced(fitter, finish(fitter.anchored(target, best.q)), best, elsewhere)
         if _holds(trial, best) and _is_sound(trial):
             holding.append(trial)
-            if _barrier(trial) > RIVAL_GAP:
+            if _is_firm(trial, best):
                 break
     return max(holding, key=_barrier, default=None)
 
@@ -110,6 +119,22 @@ def _fenced(
 
 def _holds(optimum: Optimum, explanation: Explanation) -> bool:
     return not explanation.taken_in(optimum.q.mean).any()
+
+
+def _is_firm(optimum: Optimum, explanation: Explanation) -> bool:
+    """Say whether a high ridge bars the way to the outliers, and they hardly pull on the fit."""
+    rows, q = explanation.rows, optimum.q
+    is_out = explanation.distances > PULLING
+    if _barrier(optimum) < RIVAL_GAP or not is_out.any() or rows.are_groups:
+        return _barrier(optimum) >= RIVAL_GAP
+    full = rows.target.complete(q.mean[None])
+    weights = np.hstack(
+        [optimum.target.data[x.name].loss_weights(full, x.rows).ravel() for x in rows.parts]
+    )
+    if (pulling := is_out * weights * (weights > 1e-4)).sum() < LEAST_PULL:
+        return True
+    slopes = rows.loss(pulling[None])(q.mean[None])[1]
+    return not (np.abs(q.scale(q.pattern.join(*q.whiten(slopes)))) > MOST_SHIFT * q.sd).any()
 
 
 def _barrier(optimum: Optimum) -> float:
