@@ -109,7 +109,7 @@ def sweep(
         for value in grid
     }
     # A sweep is meant to reach settings that are too mild, and those fits are still right.
-    mild = ("breakdown", "too_narrow")
+    mild = ("breakdown", "too_narrow", "off_centre")
     warn_of({key: [str(x) for x in each if x.kind not in mild] for key, each in said.items()})
     for kind in mild:
         if seen := {key: x for key, each in said.items() for x in each if x.kind == kind}:
