@@ -355,7 +355,7 @@ class Term:
         if program.one_by_one:
             # What an Op does inside cannot be counted, so a slow one is told by the clock.
             run = partial(program, *self._arguments(self._theta, 1.5, slice(1)))
-            own = SLOW_OP * (min(repeat(run, number=1, repeat=2)) > 2e-3 + 2e-5 * self.calls)
+            own = SLOW_OP * (min(repeat(run, number=1, repeat=2)) > 7e-4 + 2e-5 * self.calls)
         if self.rows <= 1:
             return own, *program.work(*self._arguments(self._theta, 1.5, ALL_ROWS))
         few, more = (

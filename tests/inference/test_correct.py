@@ -15,6 +15,7 @@ from pytensor.tensor.random.op import RandomVariable
 from scipy import integrate, special, stats
 
 import pymc_gvi as gvi
+from pymc_gvi.api.storage import record
 from pymc_gvi.compat import from_arviz
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.runtime import TimeUp
@@ -174,9 +175,22 @@ def test_a_robust_meta_analysis_matches_quadrature(seed):
     with pm.Model():
         spread = pt.sqrt(pm.HalfNormal("tau", 1) ** 2 + errors**2)
         pm.Normal("y", pm.Normal("mu", 0, 2), spread, observed=y)
-        posterior = gvi.sample(loss=gvi.BetaLoss(1.25), random_seed=seed).posterior
+        idata = gvi.sample(loss=gvi.BetaLoss(1.25), random_seed=seed)
+    posterior, (log_tau, centre) = (
+        idata.posterior,
+        record.read(idata).settings["row_anchors"]["y"][0],
+    )
     mu, tau = np.meshgrid(np.linspace(-2, 2.5, 300), np.arange(0.5, 300) * 0.012)
-    loss = beta_loss(y, mu[..., None], np.hypot(tau[..., None], errors)).sum(axis=-1)
+    # The automatic target, as the manual states it.
+    at_fit = stats.norm(centre, np.hypot(np.exp(log_tau), errors))
+    rows = stats.norm(mu[..., None], np.hypot(tau[..., None], errors))
+    standard = integrate.quad(lambda z: stats.norm.pdf(z) ** 1.25, -9, 9)[0]
+    u = rows.logpdf(y)
+    v = u.clip(at_fit.logpdf(y) - 3, at_fit.logpdf(y) + 3)
+    scales = at_fit.std() ** 0.25 / np.median(at_fit.std() ** 0.25)
+    weights = at_fit.pdf(y) ** 0.25 / (standard * at_fit.std() ** -0.25)
+    scales *= np.minimum(weights / 0.01, 1)
+    loss = (standard * rows.std() ** -0.25 / 1.25 - np.exp(v / 4) * (4 + u - v)) @ scales
     logp = stats.norm(0, 2).logpdf(mu) + stats.halfnorm.logpdf(tau)
     mass = special.softmax(logp - json.loads(posterior.attrs["weights"])["y"] * loss)
     assert_sd(posterior["mu"], mu, mass)

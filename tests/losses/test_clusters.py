@@ -1,6 +1,7 @@
 """Outliers that come in clusters. The right answer is always a plain fit to the good rows alone."""
 
 import json
+import re
 
 import cloudpickle
 import numpy as np
@@ -62,7 +63,8 @@ def test_a_cluster_of_leverage_is_passed_over_though_its_optimum_is_lower(seed):
     assert_allclose(mean(idata), clean, atol=0.1)
     assert gvi.observation_weights(idata)["y"][:20].max() < 0.01
     assert idata.posterior.attrs["findings"] == ""
-    assert "objective is lower" in idata.posterior.attrs["cautions"]
+    # A cluster that is as tight as a code is left out beforehand.
+    assert re.search("objective is lower|far beyond all", idata.posterior.attrs["cautions"])
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=slow) for x in (1, 2))])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pymc_gvi.errors import quoted
 from pymc_gvi.inference.draw.accuracy import Error, errors_against
 from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains
 from pymc_gvi.inference.fit import Fit
@@ -50,6 +51,9 @@ def unmixed(fit: Fit, short: ShortChains) -> Finding:
     share = short.diverging if short.has_draws else 0.0
     diverged = f", and {share:.0%} of their transitions diverged" * (share > 0.01)
     remedy = "Try tighter priors, the other parameterisation (centred or not), or pm.sample."
+    structure = fit.problem.structure
+    if fit.references and (noises := sorted(structure.scales - set(structure.group_scales))):
+        remedy += f" If the loss has drawn {quoted(noises)} to zero, use an InverseGamma prior."
     return Finding(
         "not_mixed",
         f"The chains that check the fit did not mix: {name!r} is still uncertain by about "

@@ -120,6 +120,7 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
         name: x[0] for name, x in target.on_samples({}).ignored(centre[:, : layout.size]).items()
     }
     is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
+    is_troubled = is_troubled or (bool(ignored) and fit.problem.is_saturated)
     if fit.log_loss_fit is not None:
         for name in sorted(fit.problem.structure.scales):
             rise = np.min((centre[0, : layout.size] - fit.log_loss_fit.mean)[layout[name].columns])

@@ -133,8 +133,9 @@ def _ends(
     q = main.q
     if not count:
         return np.zeros((0, layout.size))
-    # The joint density is highest in a funnel's neck, so such scales stay where they are.
-    held = structure.group_scales if isinstance(q, Member) else structure.centred_scales
+    # The joint density is highest in a funnel's neck, so such scales stay where they are. A
+    # series can follow its rows, which gives the scale of the noise a neck too.
+    held = structure.scales if isinstance(q, Member) else structure.centred_scales
     is_free = np.isin(np.arange(layout.size), layout.indices(held), invert=True)
 
     def precondition(slopes: np.ndarray) -> np.ndarray:

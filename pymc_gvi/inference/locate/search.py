@@ -75,7 +75,9 @@ class Search:
         problem, fitter, fit = self._problem, self._fitter, self._fit
         plain = yield from self._plain(steps)
         main, references = yield from self._under_loss(plain)
-        found = self._modes(main, references)
+        # A Gaussian that can meet every row slides into the neck of the noise, which is no mode.
+        may_collapse = references and problem.is_saturated and isinstance(fitter, GaussianFitter)
+        found = modes.Modes([main]) if may_collapse else self._modes(main, references)
         if found.has_moved and references:
             # The rows were chosen in a poor mode, and so are chosen again.
             plain = yield from fitter.settle(plain.target, found.modes[0].q)
@@ -100,7 +102,7 @@ class Search:
         ]
         if is_sparse := isinstance(fitter, SparseFitter):
             fences += fitter.floors(main.q) if references else ()
-        if not (others or problem.blocks):
+        if not (others or problem.blocks or may_collapse):
             main = replace(main, target=main.target.tethered(main.q.mean))
         is_settled = main.settled and not problem.without_gradient
         return fit.but(

@@ -74,7 +74,7 @@ class SparseFitter(Fitter):
         is_optimal = is_settled = False
         for attempt in range(MAX_ROUNDS):
             target, change = target.reweighted(self.draws(q))
-            if is_settled := is_optimal and change < WEIGHT_TOLERANCE:
+            if is_settled := bool(is_optimal and change < WEIGHT_TOLERANCE):
                 break
             was_optimal = is_optimal or not attempt
             is_optimal = yield from relayed(search.run(target), partial(Step, target, q))

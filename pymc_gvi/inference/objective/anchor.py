@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_gvi.graph.term import Setting, Term
+from pymc_gvi.losses.automatic_weight import IGNORED
 
 #: A row's weight follows its log density for this many nats either side of the fit.
 TETHER = 3.0
@@ -30,12 +31,14 @@ class Anchor:
     is_tethered: bool = False
 
     def setting(self, term: Term, power: float) -> Setting:
-        names = ["log_pull"] * ("log_pull" in term.names) + ["height"] * self.is_tethered
+        names = ["log_pull"] * ("log_pull" in term.names) + ["height", "weight"] * self.is_tethered
         values = term.pointwise(names, np.array([self.theta]), power) if names else []
         found, arrays = {x: y[0] for x, y in zip(names, values, strict=True)}, {}
         if "log_pull" in found:
             gaps = np.nan_to_num(self.level - found["log_pull"])
-            arrays["row_scale"] = np.exp(gaps.clip(-WIDEST, WIDEST))
+            # An ignored row still pulls through its integral, and a scale must not add to that.
+            say = np.minimum(np.nan_to_num(found.get("weight", 1.0)) / IGNORED, 1)
+            arrays["row_scale"] = say * np.exp(gaps.clip(-WIDEST, WIDEST))
         if self.is_tethered:
             arrays |= {"lowest": found["height"] - TETHER, "highest": found["height"] + TETHER}
         return Setting(power, arrays)

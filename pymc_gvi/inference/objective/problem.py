@@ -158,6 +158,14 @@ class Problem:
         return bool(self.without_gradient) or self.structure.is_network
 
     @property
+    def is_saturated(self) -> bool:
+        """Whether the fit could pass through every row, as a latent series can."""
+        data = self.plain.data.values()
+        return self.graph.layout.size >= sum(
+            x.rows.total * x.rows.scale * np.prod(x.term.shape[1:]) for x in data
+        )
+
+    @property
     def why_unchecked(self) -> str | None:
         """Why q has no posterior to be compared with, if that is so."""
         if self.blocks:

@@ -133,7 +133,7 @@ class Scored:
         weight = self.rule(centre, deviations, Setting(self.loss.power, scales))
         if not np.isfinite(weight):
             return scored, np.inf
-        return replace(scored, weight=weight), max(change, abs(np.log(weight / self.weight)))
+        return replace(scored, weight=weight), max(change, float(abs(np.log(weight / self.weight))))
 
     def anchored_at(self, theta: np.ndarray) -> "Scored":
         """Rebuild the loss, if it holds numbers from the fit."""

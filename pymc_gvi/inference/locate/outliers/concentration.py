@@ -87,8 +87,11 @@ class Concentration:
         if rows.are_groups:
             self._is_free = self._known_from_groups(problem)
         else:
-            # A point estimate of a group's scale would be zero.
+            # A point estimate of a group's scale would be zero, unless it is that of the noise too.
             held = {*structure.group_scales, *(structure.scales & set(structure.effects))}
+            held -= structure.centred_scales & {
+                x for part in rows.parts for x in part.term.variables
+            }
             self._is_free = ~np.isin(np.arange(len(q.mean)), layout.indices(held))
         #: The rows that a fit can pass through exactly.
         self.freedom = min(int((self._is_free & ~self._is_scale).sum()), rows.size // 2)

@@ -23,8 +23,8 @@ from pymc_gvi.numerics.solvers.gaussian import Gaussian
 POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
 #: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
 RIVAL_GAP = 3.0
-#: Outliers that count for this many rows in all may move a fit, and by this many sds they must not.
-LEAST_PULL, MOST_SHIFT = 0.3, 1.5
+#: Outliers that keep this weight may move a fit, and by this many sds they must not.
+LEAST_WEIGHT, MOST_SHIFT = 1e-5, 1.5
 
 #: Finds the explanations that contest the one given, and the user's choice if there is one.
 Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]
@@ -131,7 +131,7 @@ def _is_firm(optimum: Optimum, explanation: Explanation) -> bool:
     weights = np.hstack(
         [optimum.target.data[x.name].loss_weights(full, x.rows).ravel() for x in rows.parts]
     )
-    if (pulling := is_out * weights * (weights > 1e-4)).sum() < LEAST_PULL:
+    if not (pulling := is_out * weights * (weights > LEAST_WEIGHT)).any():
         return True
     slopes = rows.loss(pulling[None])(q.mean[None])[1]
     return not (np.abs(q.scale(q.pattern.join(*q.whiten(slopes)))) > MOST_SHIFT * q.sd).any()
