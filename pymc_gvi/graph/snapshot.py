@@ -242,6 +242,7 @@ class Snapshot:
             if is_data and variable not in self._frozen:
                 value = variable.get_value(borrow=True)
                 constant = as_sparse_variable(value) if issparse(value) else pt.constant(value)
+                constant.name = variable.name
                 self._frozen[variable] = with_dims_of(variable, constant)
 
     def _freeze(self, graphs: Sequence[Variable]) -> list[Variable]:

@@ -109,7 +109,9 @@ def influence(
         raise GVIError(reason)
     if values is None and fitted.is_kl:
         posterior, variables = importance.pointwise(fitted, observed, random_seed)
-        draws = _entries(as_reported(fitted.bambi, posterior), names)
+        posterior = as_reported(fitted.bambi, posterior)
+        # Bambi's predict adds to the posterior, and fresh draws lack what it added.
+        draws = _entries(posterior, [x for x in names if x in posterior or var_names is not None])
         return fitted.with_row_labels(_reweighted(draws, variables))
     if fitted.model is None or fitted.saved is None:
         raise GVIError(

@@ -52,6 +52,16 @@ def test_rows_with_a_code_are_left_out_and_the_column_is_named(code):
     assert "'b[heat]'" in " ".join(gvi.report(idata, model).findings["message"])
 
 
+def test_a_code_that_overflows_at_the_start_is_left_out():
+    counts = np.random.default_rng(0).poisson(np.exp(0.1 * CLEAN["heat"]))
+    with pm.Model():
+        rate = pm.math.exp(pm.HalfNormal("b", 0.2) * pm.Data("heat", coded(1e37)["heat"]))
+        pm.Poisson("y", rate, observed=counts)
+        posterior = gvi.sample(**ROBUST).posterior
+    assert float(posterior["b"].mean()) == pytest.approx(0.1, abs=0.01)
+    assert "the column of 'heat'" in posterior.attrs["cautions"]
+
+
 def test_a_number_as_the_weight_keeps_every_row():
     idata = gvi.sample(model=build(coded(-99)), loss=gvi.BetaLoss(1.5, weight=1), **QUIET)
     assert "far beyond" not in idata.posterior.attrs["cautions"]
@@ -98,6 +108,11 @@ def test_a_code_has_no_say_in_bambis_default_priors(formula, family, code):
     assert_same(gvi.restore(idata, model).sample(4000, random_seed=1), idata, ["heat", "Intercept"])
     assert "the column 'heat'" in " ".join(gvi.report(idata, model).findings["message"])
     assert gvi.loo(idata, model, random_seed=0).n_data_points == 150
+
+
+def test_tuning_sees_what_a_code_does_to_the_log_loss():
+    model = pytest.importorskip("bambi").Model("y ~ heat + wind", coded(9999))
+    assert gvi.tune([1, 1.25], model=model, **QUIET).loss == gvi.BetaLoss(1.25)
 
 
 def test_a_prior_that_the_user_gave_bambi_stays():

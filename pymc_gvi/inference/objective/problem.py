@@ -17,6 +17,7 @@ from pymc_gvi.families.meanfield import BoundMeanField
 from pymc_gvi.graph.discrete import joint_states
 from pymc_gvi.graph.distributions import is_truncated
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.predictors import far_rows
 from pymc_gvi.graph.prior import prior_term
 from pymc_gvi.graph.structure.roles import Structure, find_structure
 from pymc_gvi.graph.structure.series import find_sums
@@ -83,7 +84,7 @@ class Problem:
         structure = _routed(find_structure(graph), request.solver, graph.layout.size)
         q = FamilyFunctions(BoundMeanField(graph.layout.size))
         ordinary = cls(graph, Request(), partitions, labels, structure, plain, plain, q)
-        ordinary._check_start()
+        ordinary._check_start([name for name, x in scored.items() if x.is_tailored])
         if partitions:
             workers = Workers(partitions, graph, priors, request.backend)
             plain = replace(plain, data=workers.gathered(ordinary.stand_in_size))
@@ -160,10 +161,11 @@ class Problem:
     @property
     def is_saturated(self) -> bool:
         """Whether the fit could pass through every row, as a latent series can."""
-        data = self.plain.data.values()
-        return self.graph.layout.size >= sum(
-            x.rows.total * x.rows.scale * np.prod(x.term.shape[1:]) for x in data
+        sizes = (
+            x.rows.total * x.rows.scale * np.prod(x.term.shape[1:])
+            for x in self.plain.data.values()
         )
+        return bool(self.graph.layout.size >= sum(sizes))
 
     @property
     def why_unchecked(self) -> str | None:
@@ -289,10 +291,15 @@ class Problem:
         )[1]
         return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 
-    def _check_start(self) -> None:
+    def _check_start(self, bounded: list[str]) -> None:
+        """The rows of the ``bounded`` variables that are far out in a predictor will not count."""
         graph, plain = self.graph, self.plain
         start = graph.start[None, : graph.layout.size]
         if np.isfinite(plain.energy(start, gradient=False)[0]).all() and np.isfinite(start).all():
+            return
+        data = (plain.data[name] for name in bounded)
+        plain = plain.with_data(x.without(far_rows(x.observation)) for x in data)
+        if bounded and np.isfinite(np.c_[plain.energy(start, gradient=False)[0], start]).all():
             return
         broken = [x.name for x in graph.layout if not np.isfinite(graph.start[x.columns]).all()]
         raise GVIError(

@@ -24,7 +24,7 @@ POWERS = (1.25, 1.5, 1.75, 2.0, 2.5)
 #: Another explanation or optimum is a rival if it is within this many nats: over 5% as probable.
 RIVAL_GAP = 3.0
 #: Outliers that keep this weight may move a fit, and by this many sds they must not.
-LEAST_WEIGHT, MOST_SHIFT = 1e-5, 1.5
+LEAST_WEIGHT, MOST_SHIFT = 1e-5, 1.0
 
 #: Finds the explanations that contest the one given, and the user's choice if there is one.
 Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]

@@ -17,8 +17,8 @@ GROSS = 20.0
 DIFFUSE = 2.2
 #: That first tenth then lies within this distance, or the second if the mild power ignores them.
 TAIL, NEAR_TAIL = 6.0, 4.5
-#: Strays are lopsided if this share of them lies on one side.
-ONE_SIDED = 0.85
+#: The share of the strays that has to lie on one side, or to have one value.
+NEARLY_ALL = 0.85
 #: The residuals of the rows that count follow the predictors if those of neighbours correlate by
 #: this much, and by this many standard errors.
 CORRELATION, STANDARD_ERRORS = 0.3, 3.5
@@ -37,6 +37,9 @@ def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Fin
         is_stray = (distances > NEAR) & (distances < GROSS)
         if (share := is_stray.mean()) <= MOST_IGNORED or part.width > 1:
             continue
+        values = part.term.data[part.rows].ravel()[is_stray]
+        if stats.mode(values).count > NEARLY_ALL * len(values):
+            continue  # One value in nearly all of them is a code, however near it lies.
         if _follow_predictors(part, residuals):
             cause = "The residuals of the others follow the predictors, so these"
             remedy = "Add the term that the model lacks, such as a curve, an interaction or a group"
@@ -77,7 +80,7 @@ def are_lone_errors(part: Part, theta: np.ndarray) -> np.ndarray:
 
 def _are_a_tail(strays: np.ndarray, are_ignored: bool) -> bool:
     nearest, furthest = np.quantile(np.abs(strays), [0.1, 0.9])
-    is_lopsided = max(np.mean(strays > 0), np.mean(strays < 0)) > ONE_SIDED
+    is_lopsided = max(np.mean(strays > 0), np.mean(strays < 0)) > NEARLY_ALL
     is_near = nearest < NEAR_TAIL and is_lopsided if are_ignored else nearest < TAIL
     return bool(is_near and furthest > DIFFUSE * nearest)
 
