@@ -8,7 +8,7 @@ import numpy as np
 #: column of many distinct values, and the second for one of two.
 LEAST_GAP, WIDE_GAP = 3.0, 12.0
 #: The largest share of the rows that may have one code, and that may be far in other ways.
-MOST_CODED, MOST_FAR = 1 / 3, 1 / 4
+MOST_CODED, MOST_FAR = 1 / 3, 1 / 8
 #: A column that spans more than this factor is skewed, and its ties are no sign of a code.
 SKEWED = 1e4
 #: Within this many sds on the log scale, a large value is a part of the skew.

@@ -125,7 +125,9 @@ def _is_firm(optimum: Optimum, explanation: Explanation) -> bool:
     """Say whether a high ridge bars the way to the outliers, and they hardly pull on the fit."""
     rows, q = explanation.rows, optimum.q
     is_out = explanation.distances > PULLING
-    if _barrier(optimum) < RIVAL_GAP or not is_out.any() or rows.are_groups:
+    if rows.are_groups:
+        return True  # Groups are few, and a higher power would inflate their scale.
+    if _barrier(optimum) < RIVAL_GAP or not is_out.any():
         return _barrier(optimum) >= RIVAL_GAP
     full = rows.target.complete(q.mean[None])
     weights = np.hstack(
