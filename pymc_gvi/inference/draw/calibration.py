@@ -98,7 +98,7 @@ def _off_centre(
     One Newton step shows where the log loss of all but the gross outliers would put it.
     """
     robust = [
-        x for name, x in fit.data.items() if x.loss.redescends and name in fit.graph.observations
+        x for name, x in fit.data.items() if x.loss.is_tailored and name in fit.graph.observations
     ]
     columns = np.setdiff1d(columns, sandwich.noise_scales(fit))
     if fit.verdict.about("fit") or not (robust and fit.verdict.about("spread") and columns.size):

@@ -29,7 +29,7 @@ def far_rows(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
         )
         for column, label in zip(far.coefficients, labels, strict=True):
             is_pooled = column < 0 or graph.layout.name_at(column) in structure.effects
-            if not (is_pooled or structure.is_network) and _is_held(fit, thetas, column):
+            if not (is_pooled or fit.problem.why_unchecked) and _is_held(fit, thetas, column):
                 yield Finding(
                     "prior_conflict",
                     f"The prior of {label!r} holds it, since its predictor has little spread once "

@@ -153,7 +153,7 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
                 "were estimated, on the assumption that censoring is independent of the outcome.",
                 variable=name,
             )
-        for latent in _bounded_twins(fit.graph, name) if scored.loss.redescends else ():
+        for latent in _bounded_twins(fit.graph, name) if scored.loss != LogLoss() else ():
             yield Finding(
                 "latent_censoring",
                 f"{latent!r} looks like the censored rows of {name!r}, written as bounded latent "

@@ -102,7 +102,7 @@ class Search:
         ]
         if is_sparse := isinstance(fitter, SparseFitter):
             fences += fitter.floors(main.q) if references else ()
-        if not (others or problem.blocks or may_collapse):
+        if not (others or problem.why_unchecked or may_collapse):
             main = replace(main, target=main.target.tethered(main.q.mean))
         is_settled = main.settled and not problem.without_gradient
         return fit.but(
@@ -139,7 +139,7 @@ class Search:
         found, rest = (yield from self._fitter.first(target, warm, steps)), []
         for scored in target.data.values():
             rows, data = scored.scored_rows, scored.term.data
-            if self._problem.target.losses[scored.name].redescends and data.shape[:1] == (
+            if self._problem.target.losses[scored.name].is_tailored and data.shape[:1] == (
                 rows.size,
             ):
                 is_usual = ~are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
