@@ -15,6 +15,8 @@ SKEWED = 1e4
 LOG_SDS = 5.0
 #: A vast value lies this many times further from the median than most.
 VAST = 15.0
+#: Values that differ by less than this share are equal but for rounding.
+ROUNDING = 1e-13
 #: Columns with fewer rows are not judged.
 FEWEST_ROWS = 8
 
@@ -23,23 +25,23 @@ def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
     """Mark the entries of a matrix that are far out in their column, by its ``typical`` rows."""
     centres = np.median(table[typical], axis=0)
     distances = np.abs(table - centres)
+    distances[distances < ROUNDING * np.abs(centres).clip(1)] = 0
     reaches = [_reach(x) for x in np.sort(distances[typical], axis=0).T]
     marks = distances > np.array(reaches)
     for j in np.flatnonzero(marks.any(axis=0)):
-        marks[marks[:, j], j] = ~_are_skew(
-            table[marks[:, j], j], table[typical, j], marks[typical, j]
-        )
+        column, is_far = table[:, j], marks[:, j].copy()
+        marks[is_far, j] = ~_are_skew(column[is_far], column[typical][~is_far[typical]])
     return marks
 
 
-def _are_skew(values: np.ndarray, column: np.ndarray, is_far: np.ndarray) -> np.ndarray:
+def _are_skew(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Say which far values of a positive column are ordinary on the log scale, and are not tied."""
-    kept = column[~is_far]
     if kept.min() < 0 or not kept.any():
         return np.zeros(len(values), bool)
-    logs = np.log(kept[kept > 0])
+    # One sd of a Normal lies between these quantiles, and the lower tail has no say in them.
+    middle, upper = np.quantile(np.log(kept[kept > 0]), [0.5, 0.84])
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    is_near = np.log(values.clip(1e-300)) < logs.mean() + LOG_SDS * logs.std()
+    is_near = np.log(values.clip(1e-300)) < middle + LOG_SDS * (upper - middle)
     return is_near & (values > kept.max()) & (counts[places] == 1)
 
 
@@ -51,13 +53,13 @@ def are_vast(table: np.ndarray, typical: np.ndarray) -> np.ndarray:
 
 
 def without_codes(table: np.ndarray) -> np.ndarray:
-    """Put its column's median in the place of each such entry, so that it has no say in a scale."""
+    """Put its column's median in the place of each far entry, so that it has no say in a scale."""
     return np.where(are_far(table), np.median(table, axis=0), table)
 
 
 def _reach(distances: np.ndarray) -> float:
     """Return the distance beyond which a value is far, given those of a column in order."""
-    rows, kept = len(distances), distances[distances > 1e-12 * np.median(distances)]
+    rows, kept = len(distances), distances[distances > 0]
     if rows < FEWEST_ROWS or len(kept) < 2:
         return np.inf
     most_coded, most_far = MOST_CODED * rows, MOST_FAR * len(kept)

@@ -153,5 +153,6 @@ def test_columns_that_are_only_skewed_rare_or_spaced_keep_their_rows(rows):
     assert are_far(skewed).any(axis=0).mean() < 0.02
     steps = np.arange(rows)
     designed = [steps < 2, 10.0 ** (steps % 5), (steps % 4 == 0) * rng.exponential(size=rows)]
+    designed += [(steps % 5 == 0) + 1e-16 * rng.normal(size=rows)]
     designed += [np.exp(-((steps * 12 / rows) ** 2))]
     assert not are_far(np.column_stack(designed)).any()

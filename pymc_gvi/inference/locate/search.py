@@ -102,7 +102,7 @@ class Search:
         ]
         if is_sparse := isinstance(fitter, SparseFitter):
             fences += fitter.floors(main.q) if references else ()
-        if not (others or problem.why_unchecked or may_collapse):
+        if main.settled and not (others or problem.why_unchecked or may_collapse):
             main = replace(main, target=main.target.tethered(main.q.mean))
         is_settled = main.settled and not problem.without_gradient
         return fit.but(
@@ -139,9 +139,8 @@ class Search:
         found, rest = (yield from self._fitter.first(target, warm, steps)), []
         for scored in target.data.values():
             rows, data = scored.scored_rows, scored.term.data
-            if self._problem.target.losses[scored.name].is_tailored and data.shape[:1] == (
-                rows.size,
-            ):
+            has_rows = data.shape[:1] == (rows.size,)
+            if has_rows and self._problem.target.losses[scored.name].is_tailored:
                 is_usual = ~are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
                 change = scored.on_rows if scored.sample is None else scored.on_sample
                 rest += [] if is_usual[rows.index].all() else [change(rows.times(is_usual))]

@@ -35,7 +35,7 @@ class Scored:
     offered, rows
         The rows that the user counts, and those less the ones that are ``far`` out in a predictor.
     anchor, held
-        Where the rows' scales and tethers were taken, and those.
+        The draw at which the rows' scales and tethers were taken, and their values.
     sample
         The rows that are scored in place of all, if there are any.
     tilt
@@ -204,10 +204,8 @@ class Scored:
         found = [x if x.ndim > 1 else x[:, None] for x in found]
         if self.far:
             is_far = np.isin(np.arange(self.rows.size)[index], self.far.index)
-            for x in (
-                x for name, x in zip(names, found, strict=True) if name in ("loss", "weight")
-            ):
-                x[:, is_far] = 0
+            for name in {"loss", "weight"}.intersection(names):
+                found[names.index(name)][:, is_far] = 0
         return found
 
     def loss_weights(self, thetas: np.ndarray, index: RowIndex = ALL_ROWS) -> np.ndarray:
