@@ -23,11 +23,11 @@ FEWEST_ROWS = 8
 
 def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
     """Mark the entries of a matrix that are far out in their column, by its ``typical`` rows."""
-    centres = np.median(table[typical], axis=0)
-    distances = np.abs(table - centres)
+    centres = np.median(some := table[typical], axis=0)
+    distances = np.abs(some - centres)
     distances[distances < ROUNDING * np.abs(centres).clip(1)] = 0
-    reaches = [_reach(x) for x in np.sort(distances[typical], axis=0).T]
-    marks = distances > np.array(reaches)
+    reaches = np.array([_reach(x) for x in np.sort(distances.T)])
+    marks = (table > centres + reaches) | (table < centres - reaches)
     for j in np.flatnonzero(marks.any(axis=0)):
         column, is_far = table[:, j], marks[:, j].copy()
         marks[is_far, j] = ~_are_skew(column[is_far], column[typical][~is_far[typical]])

@@ -58,7 +58,8 @@ def far_rows(observation: Observation) -> FarRows | None:
         if weights.size not in array.shape:
             continue
         table = np.moveaxis(array, axis := array.shape.index(weights.size), 0)
-        marks = are_far(table.reshape(len(table), -1).astype(float), typical)[weights.index]
+        marks = are_far(table.reshape(len(table), -1).astype(float, copy=False), typical)
+        marks = marks if weights.is_whole else marks[weights.index]
         is_far[weights.index] |= marks.any(axis=1)
         for j in np.flatnonzero(marks.any(axis=0)):
             one = np.zeros(table.shape, array.dtype)
