@@ -52,7 +52,7 @@ class _PowerLoss(Loss):
             gain = pt.exp((power - 1) * height - pt.log(power - 1))
             return graphs | {"loss": self._loss(gain, log_integral, power)}
         # Between the bounds this is the same gain. Beyond them it is a weighted log density.
-        height = pt.maximum(height, -1e300)
+        height = pt.maximum(height, np.float64(-1e300))
         bounds = (observation.row_input(*x) for x in (("lowest", -np.inf), ("highest", np.inf)))
         held = disconnected_grad(pt.minimum(pt.maximum(height, next(bounds)), next(bounds)))
         gain = pt.exp((power - 1) * held) * (height - held + 1 / (power - 1))

@@ -12,7 +12,7 @@ from pymc_gvi.estimators import GVIClassifier
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.losses.integrals import density_and_integral
 
-pytestmark = pytest.mark.filterwarnings("error::pymc_gvi.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("error::pymc_gvi.ConvergenceWarning", "error:overflow")
 QUIET = {"random_seed": 0, "progressbar": False}
 slow = pytest.mark.slow
 
@@ -174,10 +174,11 @@ def test_a_curve_under_a_line_is_lack_of_fit_and_keeps_the_mild_power():
     assert attrs["powers"] == '{"y": 1.25}'
 
 
-def test_many_scattered_errors_are_no_lack_of_fit():
-    rng = np.random.default_rng(0)
-    x, noise = rng.normal(size=(2, 200))
-    found = robust(model=line(x, 2 * x + noise * np.where(np.arange(200) < 40, 12, 1)))
+@pytest.mark.parametrize(("count", "spread", "shift"), [(40, 12, 0), (20, 1, 10), (30, 1, 10)])
+def test_many_plain_errors_are_no_lack_of_fit(count, spread, shift):
+    x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    noise[:count] = spread * noise[:count] + shift
+    found = robust(model=line(x, 2 * x + noise))
     assert moments(found["b"])[0] == pytest.approx(2, abs=0.25)
 
 

@@ -11,6 +11,8 @@ from pymc_gvi.verdict import Finding
 
 #: Up to this share of the rows may be ignored without a reason.
 MOST_IGNORED = 0.1
+#: A right likelihood leaves up to two rows, and one in a hundred, between the cut and this.
+OWN_TAIL = 3.6
 #: A row this far out, which for a Normal is in sds, is an error whatever the others show.
 GROSS = 20.0
 #: Strays trail off from the rest if their last tenth is this many times as far as their first.
@@ -35,6 +37,9 @@ def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Fin
     for part, residuals in () if rows.are_groups else rows.split(rows.residuals(mean)):
         distances = np.abs(residuals)
         is_stray = (distances > NEAR) & (distances < GROSS)
+        # The likelihood's own tail reaches a little beyond the cut, and would bridge any gap.
+        own_tail = np.flatnonzero(is_stray & (distances < OWN_TAIL))
+        is_stray[own_tail[np.argsort(distances[own_tail])[: 2 + len(distances) // 100]]] = False
         if (share := is_stray.mean()) <= MOST_IGNORED or part.width > 1:
             continue
         values = part.term.data[part.rows].ravel()[is_stray]
