@@ -57,7 +57,7 @@ class _PowerLoss(Loss):
         held = disconnected_grad(pt.minimum(pt.maximum(height, next(bounds)), next(bounds)))
         gain = pt.exp((power - 1) * held) * (height - held + 1 / (power - 1))
         loss = self._loss(gain, log_integral, power)
-        if not all(log_integral.type.broadcastable):
+        if logp is not observation.logp or not all(log_integral.type.broadcastable):
             loss *= observation.row_input("row_scale", 1.0)
             graphs["log_pull"] = self._log_pull(log_integral, power) + zeros
         return graphs | {"loss": loss, "height": height}

@@ -189,7 +189,7 @@ def test_a_robust_meta_analysis_matches_quadrature(seed):
     v = u.clip(at_fit.logpdf(y) - 3, at_fit.logpdf(y) + 3)
     scales = at_fit.std() ** 0.25 / np.median(at_fit.std() ** 0.25)
     weights = at_fit.pdf(y) ** 0.25 / (standard * at_fit.std() ** -0.25)
-    scales *= np.minimum(weights / 0.01, 1)
+    scales *= np.minimum(weights / 0.1, 1) ** 2
     loss = (standard * rows.std() ** -0.25 / 1.25 - np.exp(v / 4) * (4 + u - v)) @ scales
     logp = stats.norm(0, 2).logpdf(mu) + stats.halfnorm.logpdf(tau)
     mass = special.softmax(logp - json.loads(posterior.attrs["weights"])["y"] * loss)

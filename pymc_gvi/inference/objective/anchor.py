@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_gvi.graph.term import Setting, Term
-from pymc_gvi.losses.automatic_weight import IGNORED
+from pymc_gvi.losses.base import LOWEST_POWER
 
 #: A row's weight follows its log density for this many nats either side of the fit.
 TETHER = 3.0
+#: A row's scale fades once the mildest power gives it less weight than this at the fit.
+FADING = 0.1
 #: No row's scale is further than this from the typical one, as a log.
 WIDEST = 100.0
 
@@ -36,8 +38,9 @@ class Anchor:
         found, arrays = {x: y[0] for x, y in zip(names, values, strict=True)}, {}
         if "log_pull" in found:
             gaps = np.nan_to_num(self.level - found["log_pull"])
-            # An ignored row still pulls through its integral, and a scale must not add to that.
-            say = np.minimum(np.nan_to_num(found.get("weight", 1.0)) / IGNORED, 1)
+            # An outlier keeps a pull that is small for a Normal, but not in a log's long tail.
+            mild = np.nan_to_num(found.get("weight", 1.0)) ** ((LOWEST_POWER - 1) / (power - 1))
+            say = np.minimum(mild / FADING, 1) ** 2
             arrays["row_scale"] = say * np.exp(gaps.clip(-WIDEST, WIDEST))
         if self.is_tethered:
             arrays |= {"lowest": found["height"] - TETHER, "highest": found["height"] + TETHER}
