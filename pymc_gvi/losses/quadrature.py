@@ -189,7 +189,12 @@ class Quadrature:
             width = (
                 (np.median(np.abs(typical - np.median(typical))) or 1.0) if domain == REAL else 1.0
             )
-            guess = pt.clip(domain.forward(point), -1e300 if domain == REAL else -30, 1e300), width
+            guess = (
+                pt.clip(
+                    domain.forward(point), *np.array([-1e300 if domain == REAL else -30, 1e300])
+                ),
+                width,
+            )
         centre, scale = guess
         for _ in range(passes + bool(bounds)):
             cuts = _ladder(rv, domain, centre, scale, ndim)

@@ -11,7 +11,7 @@ from pymc_gvi.verdict import Finding
 
 #: Up to this share of the rows may be ignored without a reason.
 MOST_IGNORED = 0.1
-#: A right likelihood leaves up to two rows, and one in a hundred, between the cut and this.
+#: A right likelihood leaves up to three rows, and one in a hundred, between the cut and this.
 OWN_TAIL = 3.6
 #: A row this far out, which for a Normal is in sds, is an error whatever the others show.
 GROSS = 20.0
@@ -38,8 +38,8 @@ def lack_of_fit(rows: Rows, mean: np.ndarray, are_ignored: bool) -> Iterator[Fin
         distances = np.abs(residuals)
         is_stray = (distances > NEAR) & (distances < GROSS)
         # The likelihood's own tail reaches a little beyond the cut, and would bridge any gap.
-        own_tail = np.flatnonzero(is_stray & (distances < OWN_TAIL))
-        is_stray[own_tail[np.argsort(distances[own_tail])[: 2 + len(distances) // 100]]] = False
+        if np.sum(is_stray & (distances < OWN_TAIL)) <= 3 + len(distances) // 100:
+            is_stray &= distances >= OWN_TAIL
         if (share := is_stray.mean()) <= MOST_IGNORED or part.width > 1:
             continue
         values = part.term.data[part.rows].ravel()[is_stray]
