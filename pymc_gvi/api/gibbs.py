@@ -29,6 +29,7 @@ from pymc_gvi.inference.request import Labels, LossChoice, Request
 from pymc_gvi.inference.run import solved
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.numerics.execute.rewrites import substitute
+from pymc_gvi.numerics.execute.tabulated import untabulated
 from pymc_gvi.verdict import warn_of_each
 
 
@@ -123,7 +124,8 @@ def gibbs_model(
             pm.Potential(f"{name}_doubt", ratio)
         flat = pt.concatenate([inputs[x.input].ravel().astype("float64") for x in graph.layout])
         for name, addend in target.addends.items():
-            pm.Potential(name, -addend.graph(flat[: graph.layout.size], flat[graph.layout.size :]))
+            energy = addend.graph(flat[: graph.layout.size], flat[graph.layout.size :])
+            pm.Potential(name, -untabulated([energy])[0])
     return gibbs
 
 

@@ -1,5 +1,6 @@
 """Facts about PyMC's distributions that the layout and the losses need."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -12,7 +13,7 @@ from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.pytensorf import constant_fold
 from pytensor.compile.ops import TypeCastingOp
-from pytensor.graph import Constant, Variable, ancestors
+from pytensor.graph import Apply, Constant, Variable, ancestors
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
@@ -26,7 +27,7 @@ MIXTURES = (MixtureRV, HurdleRV)
 CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
 
 #: Families on the real line, with the places of the location and the scale in their parameters.
-_LOCATION_SCALE = {
+LOCATION_SCALE = {
     pm.Normal.rv_type: (0, 1),
     pm.StudentT.rv_type: (1, 2),
     pm.Cauchy.rv_type: (0, 1),
@@ -110,7 +111,7 @@ def parameters(rv: Variable) -> tuple[Variable, ...]:
 
 
 def location_and_scale(rv: Variable) -> tuple[Variable, Variable] | None:
-    places = _LOCATION_SCALE.get(type(rv.owner.op))
+    places = LOCATION_SCALE.get(type(rv.owner.op))
     return places and (parameters(rv)[places[0]], parameters(rv)[places[1]])
 
 
@@ -179,3 +180,28 @@ def _is_infinite(bound: Variable) -> bool:
 def is_label(rv: Variable | None) -> bool:
     """Say whether each value is one of some classes."""
     return rv is not None and (is_a(rv, pm.Bernoulli) or is_a(rv, pm.Categorical))
+
+
+def with_parameters(rv: Variable, values: Sequence[Variable | None]) -> Variable:
+    """Invert :func:`parameters` for all but mixtures. The shape follows from the values."""
+    op = rv.owner.op
+    if limits(rv):
+        base = with_parameters(base_of(rv), values[:-2])
+        if not isinstance(op, TruncatedRV):
+            return (pm.Censored if isinstance(op, CensoredRV) else pm.Truncated).dist(
+                base, *values[-2:]
+            )
+        # PyMC is slow to build the sampler of a truncated variable, so this one cannot be drawn.
+        ends = (
+            pt.as_tensor(y if x is None else x)
+            for x, y in zip(values[-2:], (-np.inf, np.inf), strict=True)
+        )
+        return Apply(op, [*base.owner.inputs, *ends], [base.type()]).outputs[0]
+    if isinstance(op, RandomVariable):
+        return op.make_node(rv.owner.inputs[0], None, *values).default_output()
+    return op.rv_op(*values)
+
+
+def has_trials(rv: Variable) -> bool:
+    """Say whether it counts successes, in as many trials as its first parameter says."""
+    return is_a(rv, pm.Binomial) or is_a(rv, pm.BetaBinomial)

@@ -22,6 +22,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pymc_gvi import compat
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.interpreter import Program, evaluate
+from pymc_gvi.numerics.execute.tabulated import Lookup
 
 RowIndex = slice | np.ndarray
 ALL_ROWS = slice(None)
@@ -99,7 +100,7 @@ class RowSlicer:
             taken = [self._take(x, axes[i]) if i in axes else x for i, x in enumerate(inputs)]
             return op(*taken, return_list=True)[node.outputs.index(out)]
 
-        if isinstance(op, (Elemwise, *compat.ELEMENTWISE_GRAPHS)):
+        if isinstance(op, (Elemwise, Lookup, *compat.ELEMENTWISE_GRAPHS)):
             return rebuild(
                 {
                     i: axis - out.ndim + x.ndim

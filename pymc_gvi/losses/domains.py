@@ -14,6 +14,7 @@ from pymc_gvi.graph.distributions import (
     MIXTURES,
     base_of,
     components,
+    has_trials,
     is_a,
     is_discrete,
     limits,
@@ -87,7 +88,7 @@ def domain_of(rv: Variable) -> Domain:
             return COUNTS
         return POSITIVE if all(part in (POSITIVE, UNIT) for part in parts) else REAL
     if is_discrete(rv):
-        if is_a(rv, pm.Binomial) or is_a(rv, pm.BetaBinomial):
+        if has_trials(rv):
             return Domain(-0.5, parameters(rv)[0] + 0.5)
         if is_a(rv, pm.DiscreteUniform):
             return Domain(parameters(rv)[0] - 0.5, parameters(rv)[1] + 0.5)

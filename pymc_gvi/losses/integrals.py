@@ -12,6 +12,7 @@ from pymc_gvi.graph.distributions import (
     CUSTOM,
     MIXTURES,
     atoms,
+    has_trials,
     is_a,
     is_discrete,
     kind,
@@ -24,8 +25,10 @@ from pymc_gvi.graph.term import Term
 from pymc_gvi.losses.closed_forms import closed_form, closed_form_of_logs
 from pymc_gvi.losses.domains import POSITIVE, REAL, UNIT, Domain, domain_of
 from pymc_gvi.losses.quadrature import Quadrature, atom_masses
+from pymc_gvi.losses.tables import numerical_integral
+from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.random_kernels import sampler
-from pymc_gvi.numerics.execute.rewrites import depends_on
+from pymc_gvi.numerics.execute.rewrites import depends_on, split_checks
 
 #: A Binomial with at most this many trials is summed term by term.
 MAX_TRIALS = 40
@@ -99,7 +102,7 @@ def _log_integral(
         return known
     if observation.logp.ndim != observation.value.ndim:
         return _by_fixed_draws(observation, power)
-    if is_a(rv, pm.Binomial) or is_a(rv, pm.BetaBinomial):
+    if has_trials(rv):
         trials = parameters(rv)[0]
         is_fixed = not depends_on([trials], [slot.input for slot in observation.layout])
         if is_fixed and (most := observation.evaluate([trials])[0].max()) <= MAX_TRIALS:
@@ -112,7 +115,7 @@ def _log_integral(
             observation, parts[0][1], power, scale=scale
         )
     else:
-        total = Quadrature(observation, rv).nodes.on_scale(scale).log_integral(power)
+        total = numerical_integral(observation, rv, power, scale)
     total += (power - 1) * log_unit
     masses = [pt.exp(power * mass) - pt.exp(power * shared) for _, mass, shared in atom_masses(rv)]
     return pt.log(pt.add(pt.exp(total), *masses)) if masses else total
@@ -152,7 +155,7 @@ class Replicates:
         self._observation, self._rows = observation, rows
         op = observation.rv.owner.op
         is_plain = isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV)
-        self._grid: list[Variable] = []
+        self._grid: Program | None = None
         self._parameters: Term | None = None
         if is_plain and rows is not ALL_ROWS and not op.ndim_supp and not any(op.ndims_params):
             # The parameters of a few rows cost far less than draws of them all.
@@ -167,7 +170,8 @@ class Replicates:
                 (atom, pt.exp(mass) - pt.exp(shared))
                 for atom, mass, shared in atom_masses(observation.rv)
             ]
-            self._grid = [part for cell in cells for part in cell]
+            graphs = split_checks([pt.as_tensor(part) for cell in cells for part in cell])[0]
+            self._grid = Program([slot.input for slot in observation.layout], graphs)
 
     def __call__(self, theta: np.ndarray, count: int) -> np.ndarray:
         if (term := self._parameters) is None:
@@ -182,10 +186,10 @@ class Replicates:
 
     def _whole(self, theta: np.ndarray, count: int) -> np.ndarray:
         observation = self._observation.anchored_at(theta)
-        if not self._grid:
+        if self._grid is None:
             return _draw(observation, count)
         shape = observation.data.shape
-        parts = [x[0] for x in observation.evaluate(self._grid)]
+        parts = self._grid(*(x[0] for x in observation.layout.read(theta[None]).values()))
         parts = [np.broadcast_to(x, (len(x) if x.ndim > len(shape) else 1, *shape)) for x in parts]
         points, mass = np.concatenate(parts[::2]), np.nan_to_num(np.concatenate(parts[1::2]))
         cumulative = np.cumsum(mass, axis=0)

@@ -4,7 +4,7 @@ The support is cut into panels at set multiples of the row's spread about its ce
 gets a four-point Gauss rule: Legendre's for a density, and Gram's, its discrete twin, for counts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,7 @@ from pymc_gvi.graph.distributions import (
     components,
     is_a,
     is_discrete,
+    is_truncated,
     kind,
     limits,
     location_and_scale,
@@ -62,25 +63,33 @@ class Nodes:
 
 
 class Quadrature:
-    """Nodes for ``rv``, the likelihood of ``observation`` by default, that leave out its atoms."""
+    """Nodes for ``rv``, the likelihood of ``observation`` by default, that leave out its atoms.
 
-    def __init__(self, observation: Observation, rv: Variable | None = None) -> None:
-        self._observation = observation
+    Each panel is cut into ``splits`` parts.
+    """
+
+    def __init__(
+        self, observation: Observation, rv: Variable | None = None, splits: int = 1
+    ) -> None:
+        self._observation, self._splits = observation, splits
+        rv = shared_by_rows(observation, observation.rv) if rv is None else rv
         self._rv = observation.rv if rv is None else rv
-        lengths = set(observation.data.shape) - {1}
-        values = observation.evaluate(parameters(self._rv))
-        is_custom = isinstance(self._rv.owner.op, CUSTOM)
-        if not is_custom and not any(lengths & set(value.shape[1:]) for value in values):
-            # Every row has the same parameters, so one row's nodes serve all.
-            self._rv = change_dist_size(self._rv, (1,) * self._rv.ndim)
 
     @cached_property
     def nodes(self) -> Nodes:
         rv = self._rv
         domain = self._domain(rv)
         cuts = self._cuts(rv, domain, self._observation.value.ndim)
-        density = base_of(rv) if isinstance(rv.owner.op, CensoredRV) else rv
-        return _nodes(density, domain, cuts, guard=not _is_tame(rv), is_cut=bool(limits(rv)))
+        if self._splits > 1:
+            steps = (
+                cuts[:-1] + (cuts[1:] - cuts[:-1]) * i / self._splits for i in range(self._splits)
+            )
+            cuts = pt.sort(pt.concatenate([*steps, cuts[-1:]]), axis=0)
+        density = base_of(rv) if limits(rv) else rv
+        nodes = _nodes(density, domain, cuts, guard=not _is_tame(rv), is_cut=bool(limits(rv)))
+        return (
+            replace(nodes, logp=nodes.logp - nodes.log_integral(1.0)) if is_truncated(rv) else nodes
+        )
 
     def support(self) -> Domain:
         """Return the support of a CustomDist, which is the real line unless it cannot be."""
@@ -177,8 +186,8 @@ class Quadrature:
         data, typical, bounds = self._observation.data, self._typical, limits(rv)
         guess = _known_spread(base_of(rv)) if bounds else None
         passes = 1 if guess else 3
+        inner = base_of(rv) if bounds else rv  # The moments need no normaliser.
         if guess is None:
-            inner = base_of(rv) if bounds else rv
             shared = all(all(x.type.broadcastable) for x in parameters(inner))
             if not isinstance(inner.owner.op, CUSTOM):
                 point = pt.cast(support_point(inner), "float64")
@@ -200,7 +209,9 @@ class Quadrature:
             cuts = _ladder(rv, domain, centre, scale, ndim)
             if bounds:
                 cuts = _clip(cuts, domain, bounds, -0.5 * is_discrete(rv))
-            centre, scale = _moments(_nodes(rv, domain, cuts, guard=False), domain)
+            centre, scale = _moments(
+                _nodes(inner, domain, cuts, guard=False, is_cut=bool(bounds)), domain
+            )
         return centre, scale
 
 
@@ -329,3 +340,11 @@ def atom_masses(rv: Variable) -> list[tuple[Variable, Variable, Variable | float
         is_shared = isinstance(rv.owner.op, MIXTURES) and is_discrete(rv)
         masses.append((atom, mass, logp_between_atoms(rv, atom) if is_shared else -np.inf))
     return masses
+
+
+def shared_by_rows(observation: Observation, rv: Variable) -> Variable | None:
+    """Return the likelihood of one row, if every row has the same parameters."""
+    lengths, values = set(observation.data.shape) - {1}, observation.evaluate(parameters(rv))
+    if isinstance(rv.owner.op, CUSTOM) or any(lengths & set(x.shape[1:]) for x in values):
+        return None
+    return change_dist_size(rv, (1,) * rv.ndim)

@@ -22,6 +22,7 @@ from pymc_gvi.compat import DEFAULT_COMPILER
 from pymc_gvi.errors import GVIError, import_extra, log, quoted
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.rewrites import is_elementwise, rewrite
+from pymc_gvi.numerics.execute.tabulated import Lookup, untabulated
 
 Function = Callable[..., list[np.ndarray]]
 
@@ -51,6 +52,8 @@ def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable], is_double: b
     dispatch, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
 
     def convert(op: Op, node: Apply, **options: Any) -> Callable:
+        if isinstance(op, Lookup):
+            return op.tables.as_far_as_known
         node = node if is_double else _in_single_precision(node)
         return dispatch.jax_funcify(node.op, node=node, **options)
 
@@ -139,7 +142,7 @@ class _Compiled:
         with self._precision():
             self._function = pytensor.function(
                 self._inputs,
-                vectorize_graph(list(outputs), stacked),
+                vectorize_graph(untabulated(outputs), stacked),
                 mode=_LINKERS[backend],
                 on_unused_input="ignore",
             )

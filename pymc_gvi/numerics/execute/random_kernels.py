@@ -74,7 +74,15 @@ def _negative_binomial(rng: np.random.Generator, n: Any, p: Any, size: Any) -> n
     return _poisson(rng, rng.standard_gamma(n + 0 * p, size) * (1 - p) / p, size)
 
 
-_COUNTS: dict[type, Kernel] = {basic.PoissonRV: _poisson, basic.NegBinomialRV: _negative_binomial}
+def _binomial(rng: np.random.Generator, n: Any, p: Any, size: Any) -> np.ndarray:
+    return rng.binomial(np.asarray(n, int), p, size)
+
+
+_COUNTS: dict[type, Kernel] = {
+    basic.PoissonRV: _poisson,
+    basic.NegBinomialRV: _negative_binomial,
+    basic.BinomialRV: _binomial,
+}
 
 
 def sampler(op: Op) -> Kernel:
@@ -82,6 +90,7 @@ def sampler(op: Op) -> Kernel:
     return _COUNTS.get(type(op), op.rng_fn)
 
 
+@kernel.register(basic.BinomialRV)
 @kernel.register(basic.NegBinomialRV)
 @kernel.register(basic.PoissonRV)
 def _counts(op: Op, node: Apply, batched: Flags) -> Kernel | None:
