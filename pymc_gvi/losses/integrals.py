@@ -125,7 +125,7 @@ def _by_fixed_draws(observation: Observation, power: Variable) -> Variable:
     """Importance sampling from the likelihood at the anchor, for vector-valued rows."""
     rv = observation.rv
     rows = int(np.prod(observation.evaluate([observation.logp])[0].shape))
-    points = _draw(observation, int(np.clip(20_000 // rows, 64, 2000)))
+    points = _draw(observation, int(max(2000 // rows, 64)))
     try:
         logp = pm.logp(rv, pt.constant(points))
     except NotImplementedError as error:
@@ -170,8 +170,8 @@ class Replicates:
                 (atom, pt.exp(mass) - pt.exp(shared))
                 for atom, mass, shared in atom_masses(observation.rv)
             ]
-            graphs = split_checks([pt.as_tensor(part) for cell in cells for part in cell])[0]
-            self._grid = Program([slot.input for slot in observation.layout], graphs)
+            grid = split_checks([pt.as_tensor(part) for cell in cells for part in cell])[0]
+            self._grid = Program([slot.input for slot in observation.layout], grid)
 
     def __call__(self, theta: np.ndarray, count: int) -> np.ndarray:
         if (term := self._parameters) is None:

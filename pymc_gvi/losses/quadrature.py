@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import support_point
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.gradient import disconnected_grad
@@ -34,6 +33,7 @@ from pymc_gvi.graph.distributions import (
 )
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.domains import COUNTS, POSITIVE, REAL, UNIT, Domain, domain_of
+from pymc_gvi.numerics.execute.rewrites import equals
 
 _LIGHT_TAILS = [1.2, 2.6, 4.3, 7.0]
 _COUNT_TAILS = [0.7, 1.5, 2.4, 3.6, 5.5, 9.0]
@@ -151,11 +151,13 @@ class Quadrature:
     def _cuts(self, rv: Variable, domain: Domain, ndim: int) -> Variable:
         """Return the sorted ends of the panels on a leading axis, in ``domain``'s coordinates."""
         if bounds := limits(rv):
-            if isinstance(rv.owner.op, CensoredRV):
-                cuts, margin = self._cuts(base_of(rv), domain, ndim), 0.5
+            # A count that has lost only its zeros, as in a hurdle model, still lies where it did.
+            is_hurdle = is_discrete(rv) and bounds[1] is None and equals(bounds[0], 1)
+            if is_truncated(rv) and not is_hurdle:
+                cuts = self._leaf_cuts(rv, domain, ndim)
             else:
-                cuts, margin = self._leaf_cuts(rv, domain, ndim), -0.5
-            return _clip(cuts, domain, bounds, margin * is_discrete(rv))
+                cuts = self._cuts(base_of(rv), domain, ndim)
+            return _clip(cuts, domain, bounds, (0.5 - is_truncated(rv)) * is_discrete(rv))
         if not isinstance(rv.owner.op, MIXTURES):
             return self._leaf_cuts(rv, domain, ndim)
         parts = []

@@ -183,7 +183,9 @@ def _join(op: Op, node: Apply, batched: Flags) -> Kernel:
 
 @kernel.register(Split)
 def _split(op: Op, node: Apply, batched: Flags) -> Kernel | None:
-    if any(batched[1:]) or len(node.outputs) == 1:
+    if len(node.outputs) == 1:
+        return lambda x, *_: x
+    if any(batched[1:]):
         return None
 
     def run(*values: Any) -> list[np.ndarray]:

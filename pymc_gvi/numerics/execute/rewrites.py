@@ -133,13 +133,16 @@ def _bounds_a_sigmoid(condition: Variable) -> bool:
     if not is_elementwise(condition, (ps.LE, ps.GE)):
         return False
     low, high = condition.owner.inputs[:: 1 if is_elementwise(condition, ps.LE) else -1]
-    return (is_elementwise(high, ps.Sigmoid) and _equals(low, 0)) or (
-        is_elementwise(low, ps.Sigmoid) and _equals(high, 1)
+    return (is_elementwise(high, ps.Sigmoid) and equals(low, 0)) or (
+        is_elementwise(low, ps.Sigmoid) and equals(high, 1)
     )
 
 
-def _equals(variable: Variable, number: float) -> bool:
-    while variable.owner and isinstance(variable.owner.op, DimShuffle):
+def equals(variable: Variable, number: float) -> bool:
+    """Say whether a variable is plainly this constant."""
+    while variable.owner and (
+        isinstance(variable.owner.op, DimShuffle) or is_elementwise(variable, ps.Cast)
+    ):
         variable = variable.owner.inputs[0]
     return isinstance(variable, Constant) and bool(np.all(variable.data == number))
 
@@ -156,7 +159,7 @@ def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
             merged = _merged(*substitute(node.inputs, memo) if memo else node.inputs)
             if merged is not None and merged.type == node.outputs[0].type:
                 memo[node.outputs[0]] = merged
-        elif is_elementwise(node.outputs[0], ps.BetaInc) and _equals(node.inputs[1], 1):
+        elif is_elementwise(node.outputs[0], ps.BetaInc) and equals(node.inputs[1], 1):
             a, b, x = substitute(node.inputs, memo)
             memo[node.outputs[0]] = x ** (a * b)
     return substitute(outputs, memo) if memo else list(outputs)
@@ -176,7 +179,7 @@ def _merged(condition: Variable, yes: Variable, no: Variable) -> Variable | None
 def _signed(variable: Variable) -> tuple[np.float64, Variable]:
     """Split a minus sign off a variable."""
     inputs = variable.owner.inputs if variable.owner else []
-    is_minus = is_elementwise(variable, ps.Mul) and len(inputs) == 2 and _equals(inputs[0], -1)
+    is_minus = is_elementwise(variable, ps.Mul) and len(inputs) == 2 and equals(inputs[0], -1)
     if is_minus or is_elementwise(variable, ps.Neg):
         return np.float64(-1), inputs[-1]
     return np.float64(1), variable

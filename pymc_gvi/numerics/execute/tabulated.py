@@ -157,7 +157,7 @@ class Tables:
         )
 
 
-def interpolated(tables: Any, index: Any, strides: Sequence[int], shares: Sequence[Any]) -> Any:
+def interpolated(tables: Any, index: Any, strides: Any, shares: Sequence[Any]) -> Any:
     """Interpolate each row of ``tables`` by cubics, and append the first one's slopes.
 
     ``index`` is the knot before each point's cell, and ``shares`` say how far into that it lies.
