@@ -16,7 +16,10 @@ def energy(points, masks=MASKS):
 
 
 def test_each_start_reaches_the_optimum_of_its_own_rows():
-    found = minimise_each(energy, RNG.normal(0, 0.3, (5, 3)), lambda x: x / 100, 100)
+    def energy_of(places):
+        return lambda points: energy(points, MASKS[places])
+
+    found = minimise_each(energy_of, RNG.normal(0, 0.3, (5, 3)), lambda x, _: x / 100, 100)
     for point, mask in zip(found, MASKS, strict=True):
         best = optimize.minimize(lambda x, mask=mask: energy(x[None], mask)[0][0], [3, 0, 0])
         assert energy(point[None], mask)[0][0] - best.fun < 0.1

@@ -18,6 +18,8 @@ from pymc_gvi.inference.objective.target import Target
 
 #: The step, in sds, and the change of a log sd, within which the hyperparameters are at rest.
 TOLERANCE, MAX_STEPS = 0.25, 30
+#: Under a bounded loss the marginal may be jagged, and this many steps that gain nothing end it.
+PATIENCE = 5
 #: The first sd of each hyperparameter, and the most that a step moves a log scale.
 FIRST_SD, MAX_MOVE = 0.1, 1.5
 #: A search whose sd has fallen to this has failed.
@@ -63,6 +65,7 @@ class HyperSearch:
         self._centre = self._laplace.mode(target, self._centre.point, None)
         if self._centre.value == np.inf:
             return False
+        values, is_jagged = [np.inf] * PATIENCE, any(x.redescends for x in target.losses.values())
         for _ in range(MAX_STEPS):
             change = self._step(target)
             if (np.linalg.svdvals(self._root) < LEAST_SD).any():
@@ -70,7 +73,8 @@ class HyperSearch:
                 self._root = FIRST_SD * np.eye(len(self._root))
                 return False
             yield self.value
-            if change < TOLERANCE:
+            values.append(self._centre.value)
+            if change < TOLERANCE or (is_jagged and min(values[:-PATIENCE]) < min(values) + 0.5):
                 break
         return change < TOLERANCE
 

@@ -24,6 +24,8 @@ from pymc_gvi.verdict import Finding
 
 #: The most starts that are tried unasked, the steps from each, and the most that are then fitted.
 MOST_STARTS, STEPS, MOST_FITTED = 48, 40, 8
+#: The search ends once this many of those have led to nothing new.
+MOST_IN_VAIN = 2
 #: A mode whose Gaussian trails by this many nats is taken to hold under 1% of the mass.
 GAP = 7.0
 
@@ -86,12 +88,12 @@ def find_modes(
         # The data may have a mode of their own, far outside a doubted prior.
         vague = problem.prior(instead={x: wide / 100 for x, (_, wide) in problem.doubts.items()})
         add(finish(fitter.settle(replace(target, prior=vague), main.q)).q)
-    ends = _ends(problem, found, count, rng)
-    for _ in range(MOST_FITTED):
+    ends, known_before = _ends(problem, found, count, rng), len(found)
+    for tried in range(MOST_FITTED):
         for known in found if len(ends) else ():
             is_copy = _are_copies(problem, known.q, ends)
             ends, has_copies = ends[~is_copy], has_copies or any(is_copy)
-        if not len(ends):
+        if not len(ends) or tried - (len(found) - known_before) >= MOST_IN_VAIN:
             break
         add(fitter.moved(main.q, ends[0]))
         ends = ends[_are_apart(target, ends[0], ends)]
@@ -138,12 +140,14 @@ def _ends(
     held = structure.scales if isinstance(q, Member) else structure.centred_scales
     is_free = np.isin(np.arange(layout.size), layout.indices(held), invert=True)
 
-    def precondition(slopes: np.ndarray) -> np.ndarray:
+    def precondition(slopes: np.ndarray, _: np.ndarray) -> np.ndarray:
         return q.scale(q.pattern.join(*q.whiten(slopes * is_free))) * is_free
 
     starts = np.vstack([q.mean, *_starts(problem, known, rng, count)])[: count + 1]
     moves = is_free & _shared(problem)
-    ends = minimise_each(main.target.energy, np.where(moves, starts, q.mean), precondition, STEPS)
+    ends = minimise_each(
+        lambda _: main.target.energy, np.where(moves, starts, q.mean), precondition, STEPS
+    )
     ends = problem.graph.wrapped(ends, q.mean)
     energies = main.target.energy(ends, gradient=False)[0]
     # A lower mode may be far wider.

@@ -174,7 +174,9 @@ class Search:
         # From a series that has followed its outliers, a robust loss may take the noise to zero.
         known = fitter.explanations(rows, plain)
         usual = yield from fitter.anchored(target, known[0].q)
-        return (yield from hold(fitter, rows, plain.q, usual, partial(_near_best, known)))
+        return (
+            yield from hold(fitter, rows, plain.q, usual, partial(_near_best, known), known[0].q)
+        )
 
     def _of_groups(self, found: Optimum) -> Held:
         target = replace(found.target, groups=self._problem.target.groups)

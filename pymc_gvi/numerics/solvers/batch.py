@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,22 +14,37 @@ MIN_GAIN = 0.05
 
 
 def minimise_each(
-    energy: Energy, points: np.ndarray, precondition: Callable[[np.ndarray], np.ndarray], steps: int
+    energy_of: Callable[[np.ndarray], Energy],
+    points: np.ndarray,
+    precondition: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    steps: int,
 ) -> np.ndarray:
-    """Take each row of ``points`` downhill, in at most ``steps`` calls of ``energy``.
+    """Take each row of ``points`` downhill, in at most ``steps`` calls of the energy.
 
-    ``precondition`` multiplies gradients by a guess of the inverse curvature. A start whose step
-    fails stays where it is and tries a shorter one, while the others go on.
+    ``energy_of`` gives the energy of the starts at some places, since those that are done drop out.
+    ``precondition`` multiplies their gradients by a guess of the inverse curvature. A start whose
+    step fails stays where it is and tries a shorter one, while the others go on.
     """
     with np.errstate(all="ignore"):
-        values, slopes = energy(points)
+        ends, places = points.copy(), np.arange(len(points))
+        values, slopes = (energy := energy_of(places))(points)
         slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
         pairs: deque[tuple[np.ndarray, ...]] = deque(maxlen=MEMORY)
         sizes, lengths = np.ones((len(points), 1)), np.ones((len(points), 1))
         for _ in range(steps):
-            direction = _direction(slopes, pairs, lambda x, sizes=sizes: sizes * precondition(x))
-            if pairs and not (_dot(slopes, direction) < -2 * MIN_GAIN).any():
+            direction = _direction(
+                slopes, pairs, lambda x, sizes=sizes, places=places: sizes * precondition(x, places)
+            )
+            goes_on = (_dot(slopes, direction)[:, 0] < -2 * MIN_GAIN) | (not pairs)
+            if not goes_on.any():
                 break
+            if goes_on.mean() < 0.5:
+                state: tuple[Any, ...] = places, points, values, slopes, sizes, lengths, direction
+                places, points, values, slopes, sizes, lengths, direction = (
+                    x[goes_on] for x in state
+                )
+                pairs = deque((tuple(x[goes_on] for x in pair) for pair in pairs), MEMORY)
+                energy = energy_of(places)
             step = lengths * direction
             new_values, new_slopes = energy(points + step)
             slope, rise = _dot(slopes, step), (new_values - values)[:, None]
@@ -39,13 +55,15 @@ def minimise_each(
             if is_curved.any():
                 parts = step, change, 1 / curvature
                 pairs.append(tuple(np.where(is_curved, x, 0.0) for x in parts))
-                sizes = np.where(is_curved, curvature / _dot(change, precondition(change)), sizes)
+                sizes = np.where(
+                    is_curved, curvature / _dot(change, precondition(change, places)), sizes
+                )
             shorter = np.nan_to_num(-slope / (2 * (rise - slope))).clip(0.05, 0.5)
             lengths = np.where(is_curved, 1.0, lengths * np.where(is_better, 3, shorter))
-            points = np.where(is_better, points + step, points)
+            ends[places] = points = np.where(is_better, points + step, points)
             slopes = np.where(is_better, new_slopes, slopes)
             values = np.where(is_better[:, 0], new_values, values)
-    return points
+    return ends
 
 
 def inverse_curvatures(

@@ -4,6 +4,8 @@ Each start is refitted on the half of the rows that it explains best (the concen
 Rousseeuw and Van Driessen, 2006), and then takes back every row that is near.
 """
 
+from typing import Any
+
 import numpy as np
 
 from pymc_gvi.inference.locate.fitter import FEW_STEPS, Fitter
@@ -19,6 +21,7 @@ from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.runtime import finish
 from pymc_gvi.numerics.solvers.batch import inverse_curvatures, minimise_each
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
+from pymc_gvi.numerics.solvers.newton import Energy
 
 #: The most and the fewest starts that are tried unasked, and the elements of one batch of them.
 MOST_STARTS, FEWEST_STARTS, BATCH_COST = 32, 8, 2e6
@@ -194,19 +197,24 @@ class Concentration:
     ) -> np.ndarray:
         """Minimise in q's units. If it ``measures``, also in those of each mask's own curvature."""
         q, rows = self._q, self._rows
-        # The loss of groups has their effects integrated out, and the rest of the model has not.
-        energy = rows.loss(masks) if rows.are_groups else rows.counting(masks).energy
+
+        def energy_of(places: Any) -> Energy:
+            # The loss of groups has their effects integrated out, unlike the rest of the model.
+            return (
+                rows.loss(masks[places]) if rows.are_groups else rows.counting(masks[places]).energy
+            )
+
         # Without a row of great leverage, a slope may be a million times less certain than in q.
         columns = np.flatnonzero(is_free & ~self._is_effect)[: MOST_MEASURED * measures]
-        inverses = inverse_curvatures(energy, points, columns, q.sd[columns])
+        inverses = inverse_curvatures(energy_of(...), points, columns, q.sd[columns])
 
-        def precondition(slopes: np.ndarray) -> np.ndarray:
+        def precondition(slopes: np.ndarray, places: np.ndarray) -> np.ndarray:
             core, blocks = q.whiten(np.where(is_free, slopes, 0.0))
             steps = is_free * q.scale(np.hstack([core, blocks.reshape(-1, len(slopes)).T]))
-            steps[:, columns] += (inverses @ slopes[:, columns, None])[..., 0]
+            steps[:, columns] += (inverses[places] @ slopes[:, columns, None])[..., 0]
             return steps
 
-        return minimise_each(energy, points, precondition, STEPS)
+        return minimise_each(energy_of, points, precondition, STEPS)
 
     def _lowest(self, scores: np.ndarray, share: float) -> np.ndarray:
         """Keep this share of each part's rows, by each row of ``scores``."""

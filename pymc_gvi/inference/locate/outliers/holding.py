@@ -31,9 +31,17 @@ Contest = Callable[[Explanation], tuple[list[Explanation], Explanation | None]]
 
 
 def hold(
-    fitter: Fitter, rows: Rows, plain: Gaussian, usual: Optimum, contest: Contest
+    fitter: Fitter,
+    rows: Rows,
+    plain: Gaussian,
+    usual: Optimum,
+    contest: Contest,
+    began: Gaussian | None = None,
 ) -> Generator[Any, None, tuple[Optimum, tuple[Reference, ...]]]:
-    """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there."""
+    """``plain`` is the log-loss fit, and ``usual`` the optimum that the loss reaches from there.
+
+    If it ``began`` elsewhere, that start is not tried again.
+    """
     own = Explanation.of(rows, usual.q, fitter.draws(usual.q))
     others, chosen = contest(own)
     if others:
@@ -42,7 +50,7 @@ def hold(
         others = [x for x in others if not any(map(x.is_outvoted_by, others))]
     best = chosen or (others.pop(0) if others else own)
     graph, found, elsewhere = fitter.problem.graph, usual, [usual.q, plain, *(x.q for x in others)]
-    if best is not own:
+    if best is not own and best.q is not began:
         found = yield from fitter.anchored(usual.target, best.q, [usual] * usual.settled)
         if _is_sound(usual) and not _is_sound(found) and _holds(usual, best):
             found = usual

@@ -229,7 +229,7 @@ class Rows:
         """Keep a sample of each part that has far more rows than ``size``."""
         parts = tuple(
             replace(x, rows=np.sort(rng.choice(x.rows, size, replace=False)))
-            if len(x.rows) > 3 * size
+            if len(x.rows) > 1.5 * size
             else x
             for x in self.parts
         )
