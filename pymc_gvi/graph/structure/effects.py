@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pymc.distributions.timeseries import RandomWalkRV
 from pymc.distributions.transforms import log, logodds
 from pytensor.graph import Variable, ancestors
+from pytensor.tensor.elemwise import DimShuffle
 from scipy import fft
 
 from pymc_gvi.graph.distributions import as_distribution, is_a, location_and_scale, parameters
@@ -33,6 +34,8 @@ class Effect:
     ----------
     terms
         If it is over 1, ``root`` is a lower matrix that ties together the effect's ``axis``.
+    is_field
+        Whether ``root`` is a lower matrix over all the entries, as a Gaussian process's is.
     unit
         If given, the variable is w in this unit, and the model itself applies that matrix.
     waves
@@ -49,6 +52,7 @@ class Effect:
     waves: np.ndarray | None = None
     axis: int = -1
     unit: Variable | None = None
+    is_field: bool = False
 
     def widened(self, slack: Variable) -> "Effect":
         """Return the effect with the prior sd of each entry multiplied by ``slack``."""
@@ -70,6 +74,11 @@ def find_effects(graph: ModelGraph, structure: Structure) -> Iterator[Effect]:
         seen = [pt.constant(0.0), pt.constant(1.0)]
         later = [x.input for x in list(forms)[i:]]
         noise = _noise(graph, later)
+        if field := _field(graph, structure, slot, root, variables, later):
+            root, seen, unit = field
+            (mean,), _ = split_checks(graph.express([mean]))
+            yield Effect(slot, mean, root, seen[0], seen[1], noise, 1, unit=unit, is_field=True)
+            continue
         if not structure.involves[slot.name] and (
             found := _cholesky(graph, slot, variables, later)
         ):
@@ -78,7 +87,7 @@ def find_effects(graph: ModelGraph, structure: Structure) -> Iterator[Effect]:
             yield Effect(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, unit)
             continue
         if terms == 1 and graph.model.rvs_to_transforms[graph.free[slot.name]] is None:
-            seen = _as_seen(graph, slot, variables, later)
+            seen = _as_seen(graph, slot, slot.input, variables, later)
             if waves is not None:
                 seen = [(seen[0] / seen[1] * np.ones(slot.shape)) @ waves.T, pt.constant(1.0)]
             elif not seen[1].owner:
@@ -108,7 +117,11 @@ def prior_form(
         return pt.log(a / b), pt.sqrt(1 / a + 1 / b), None
     if is_a(rv, pm.ZeroSumNormal):
         return zero, parameters(rv)[0], None
-    if transform is None and is_a(rv, pm.MvNormal) and 1 < slot.shape[-1] <= MAX_TERMS:
+    if (
+        transform is None
+        and is_a(rv, pm.MvNormal)
+        and (slot.size > 1 == len(slot.shape) or 1 < slot.shape[-1] <= MAX_TERMS)
+    ):
         mean, cov = parameters(rv)
         return mean, pt.linalg.cholesky(cov) * np.ones((*slot.shape, 1)), None
     is_walk = isinstance(rv.owner.op, RandomWalkRV) and 1 < slot.shape[-1] <= MAX_WALK
@@ -124,10 +137,10 @@ def prior_form(
 
 
 def _as_seen(
-    graph: ModelGraph, slot: Slot, variables: list[Variable], later: list[Variable]
+    graph: ModelGraph, slot: Slot, seen: Variable, variables: list[Variable], later: list[Variable]
 ) -> list[Variable]:
     """Follow an effect through the sums and products that it enters, entry by entry."""
-    seen, offset, factor = slot.input, pt.constant(0.0), pt.constant(1.0)
+    offset, factor = pt.constant(0.0), pt.constant(1.0)
     steps = [x for x in variables if is_elementwise(x, (ps.Mul, ps.Add))]
     while (user := next((x for x in steps if x.owner.inputs.count(seen) == 1), None)) is not None:
         others = [x for x in user.owner.inputs if x is not seen]
@@ -139,6 +152,40 @@ def _as_seen(
             offset = pt.add(offset, *others)
         seen = user
     return split_checks([offset, factor])[0]
+
+
+def _field(
+    graph: ModelGraph,
+    structure: Structure,
+    slot: Slot,
+    root: Variable,
+    variables: list[Variable],
+    later: list[Variable],
+) -> tuple[Variable, list[Variable], Variable | None] | None:
+    """Return a long vector's lower matrix, how the data see it, and its unit if not centred."""
+    if len(slot.shape) != 1 or slot.size <= MAX_TERMS:
+        return None
+    (root,), _ = split_checks(graph.express([root]))
+    if root.ndim == 2:
+        return root, _as_seen(graph, slot, slot.input, variables, later), None
+
+    def views(of: Variable) -> list[Variable]:
+        shuffled = (x for x in variables if x.owner and isinstance(x.owner.op, DimShuffle))
+        return [of, *(x for x in shuffled if x.owner.inputs[0] is of)]
+
+    for product in () if structure.involves[slot.name] else filter(is_dot, variables):
+        matrix, own = product.owner.inputs[:2]
+        if matrix.ndim == 2 and own in views(slot.input) and not depends_on([matrix], later):
+            (matrix,), _ = split_checks([matrix])
+            (value,) = graph.observe([matrix], graph.start[: graph.layout.size] + 0.3)
+            if (
+                value.shape == (slot.size,) * 2
+                and not np.triu(value, 1).any()
+                and np.diag(value).all()
+            ):
+                seen = next((x for x in views(product) if x.ndim == 1), product)
+                return matrix * root, _as_seen(graph, slot, seen, variables, later), root
+    return None
 
 
 def _cholesky(

@@ -128,7 +128,11 @@ def _normal_prior(graph: ModelGraph, slot: Slot) -> tuple[Variable, Variable]:
     """Return the prior's mean, and a lower root for each entry or for each correlated row."""
     op, form = graph.free[slot.name].owner.op, prior_form(graph, slot)
     normals = tuple(x.rv_type for x in (pm.Normal, pm.LogNormal, pm.MvNormal))
-    if form is None or not isinstance(getattr(op, "core_op", op), normals):
+    if (
+        form is None
+        or (form[1].ndim > len(slot.shape) and slot.shape[-1] > MAX_TERMS)
+        or not isinstance(getattr(op, "core_op", op), normals)
+    ):
         raise _no_groups(slot.name, "its prior is not a Normal, a LogNormal or an MvNormal")
     mean, root = split_checks(graph.express(form[:2]))[0]
     root, width = (

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from pymc_gvi.inference.draw.compiled import compiled_path
+from pymc_gvi.inference.draw.compiled import compiling
 from pymc_gvi.inference.draw.frames import ModelFrame, frame_for
 from pymc_gvi.inference.draw.mixing import standard_error
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.runtime import seconds_left
 from pymc_gvi.numerics.execute.interpreter import CALL_COST
-from pymc_gvi.numerics.solvers.hamiltonian import Chains, State
+from pymc_gvi.numerics.solvers.hamiltonian import Chains, State, are_far_up
 
 #: The draws that the chains are judged on, even if fewer are wanted.
 DRAWS = 4000
@@ -18,8 +18,6 @@ DRAWS = 4000
 TOLERANCE, LIMIT = 0.06, 0.1
 #: The elements that they may compute, and those that take as long as compiling a path.
 BUDGET, COMPILER_COST = 2e11, 5e8
-#: NumPy takes the last step of every path, so compiling pays only for longer paths than this.
-FEWEST_STEPS = 3
 #: The transitions in each window of the warm-up. The last tunes the step size alone.
 WARM_UP = (6, 10, 6)
 
@@ -64,16 +62,19 @@ class ShortChains:
         best = np.clip(np.sqrt(draws * overhead / (sum(WARM_UP) * (cost + 1))), 16, 96)
         self.count = int(-(-best // multiple) * multiple)
         self.length, self._gradient_cost = -(-draws // self.count), overhead + self.count * cost
-        # A sample of the rows settles nearly every draw, for a small part of the work.
-        self._plateau_tests = [(fit.target, 0.5)]
-        if (few := fit.target.thinned(100, rng)).is_sampled:
-            self._plateau_tests.insert(0, (few, 0.3))
+        self._has_plateau = any(
+            x.loss.redescends and not x.is_tethered for x in fit.target.data.values()
+        )
         self.frame = frame = frame_for(fit)
         start = frame.start(self.count, rng)
         self.chains = Chains(frame.potential, frame.force, *start, rng, self._is_allowed)
         self._centre = np.median(self.chains.state.draws, axis=0)
         self._record: list[dict[str, np.ndarray]] = []
-        self._stride, self._may_compile = 1, fit.request.backend != "numpy" and bool(frame.force)
+        self._stride, self._compiling = 1, compiling(frame, self.chains)
+        self._may_compile, self._switch_at = (
+            fit.request.backend != "numpy" and bool(frame.force),
+            np.inf,
+        )
         #: A draw at which a chain has left for a far higher mode, if one has.
         self.escape: np.ndarray | None = None
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
@@ -166,8 +167,7 @@ class ShortChains:
                 yield
             # A chain that began on a wall, or far out, can neither mix nor show the spread. Later,
             # a slow one is evidence of a hard region, and stays.
-            low, middle, high = np.quantile(chains.state.values, [0.25, 0.5, 0.75])
-            is_stuck = (moves == 0) | (chains.state.values > middle + 4 * (high - low) + 5)
+            is_stuck = (moves == 0) | are_far_up(chains.state.values)
             chains.replace(is_stuck & is_first)
             # Even single steps can miss the tail of a small model's scale, until that is bent in.
             if chains.is_exact and is_first and not (is_bent and i < len(windows)):
@@ -181,13 +181,16 @@ class ShortChains:
 
     def _compile_if_it_pays(self, transitions: int) -> None:
         """Work is counted, and not timed, so that a seed gives the same draws."""
-        chains = self.chains
-        within = np.pi / 2 * chains.metric.longest / chains.step_size - 2
+        chains, compiler = self.chains, COMPILER_COST / self._gradient_cost
+        # NumPy still gives the value at the end of each path.
+        saved = np.pi / 2 * chains.metric.longest / chains.step_size - 1
         trust = min(chains.transitions / sum(WARM_UP[:2]), 1) ** 2  # the first steps are too short
-        work = chains.gradients + transitions * within * trust
-        is_worthwhile = within + 2 > FEWEST_STEPS and work * self._gradient_cost > COMPILER_COST
-        if self._may_compile and is_worthwhile and seconds_left() > 10:
-            chains.path, self._may_compile = compiled_path(self.frame, chains) or chains.path, False
+        work = chains.gradients + transitions * saved * trust * (1 + len(self._fit.modes))
+        if self._may_compile and saved > 0.5 and work > compiler and seconds_left() > 10:
+            self._may_compile, self._switch_at = False, chains.gradients + compiler / 3
+            next(self._compiling, None)
+        elif chains.gradients > self._switch_at:
+            next(self._compiling, None)
 
     def _transition(self) -> None:
         stats, (_, values, _, draws) = self.chains.transition(), self.chains.state
@@ -201,10 +204,6 @@ class ShortChains:
             self._record, self._stride = self._record[::-2][::-1], 2 * self._stride
 
     def _is_allowed(self, thetas: np.ndarray) -> np.ndarray:
-        """Also keep the chains off the plateau of a bounded loss, where most rows are ignored."""
-        is_off = np.zeros(len(thetas), bool)
-        for target, most in self._plateau_tests:
-            if not is_off.all():
-                shares = target.ignored(thetas).values()
-                is_off |= np.all([x <= most for x in shares], axis=0)
-        return is_off & self._region(thetas)
+        """With no tether, also keep the chains off the plateau where most rows are ignored."""
+        shares = self._fit.target.ignored(thetas).values() if self._has_plateau else ()
+        return np.all([self._region(thetas), *(x <= 0.5 for x in shares)], axis=0)

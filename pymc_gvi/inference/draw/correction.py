@@ -26,7 +26,7 @@ from pymc_gvi.verdict import Finding
 STATS = ("acceptance_rate", "diverging", "energy", "n_steps", "step_size")
 #: The transitions that give each mode's share roughly, to decide how much work it deserves.
 ROUGH_TRANSITIONS = 4
-MOST_MEASURED = 2000
+MOST_MEASURED = 500
 
 
 def check_request(fit: Fit) -> None:

@@ -11,7 +11,7 @@ from pymc_gvi.graph.structure.effects import Effect, find_effects
 from pymc_gvi.inference.draw.noncentring import Noncentring
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
-from pymc_gvi.numerics.solvers.hamiltonian import Force, Potential, State
+from pymc_gvi.numerics.solvers.hamiltonian import Force, Potential, State, are_far_up
 from pymc_gvi.numerics.solvers.metric import MAX_DENSE, Metric
 from pymc_gvi.numerics.solvers.newton import newton
 
@@ -39,10 +39,6 @@ class Frame:
     def learn(self, seen: State, now: State, rng: np.random.Generator) -> tuple[np.ndarray, Metric]:
         """Adapt to the states that were ``seen``. Return the present points, and a metric."""
         return now.points, Metric.fitted(seen.points, seen.slopes)
-
-    def through(self, force: Force) -> Force:
-        """Turn the force in the coordinates of :attr:`map` into that on the points."""
-        return force
 
 
 class ModelFrame(Frame):
@@ -91,12 +87,19 @@ class ModelFrame(Frame):
         self.map.learn(thetas, rng)
         return self.map.points(now.draws), Metric.fitted(*self._at(thetas))
 
+    def values(self, points: np.ndarray) -> Sequence[np.ndarray]:
+        """Return the potential and the draws, with no gradient."""
+        return self.map.values(self._mapped(points))
+
     def draws(self, points: np.ndarray) -> np.ndarray:
-        if base := self._base:
-            points = base.mean + base.scale(base.pattern.pad(points))
-        return self.map.draws(points)
+        return self.map.draws(self._mapped(points))
+
+    def _mapped(self, points: Any) -> Any:
+        base = self._base
+        return base.mean + base.scale(base.pattern.pad(points)) if base else points
 
     def through(self, force: Force) -> Force:
+        """Turn the force in the coordinates of :attr:`map` into that on the points."""
         if not self._base:
             return force
         return lambda points: self._on_base(points, lambda x: [force(x)], 0)[0]
@@ -112,7 +115,7 @@ class ModelFrame(Frame):
         """Call a function of the map's coordinates, whose result at ``place`` is a gradient."""
         assert self._base
         base, pattern = self._base, self._base.pattern
-        results = list(function(base.mean + base.scale(pattern.pad(points))))
+        results = list(function(self._mapped(points)))
         results[place] = pattern.join(*base.whiten(results[place]))[:, pattern.places]
         return results
 
@@ -123,7 +126,8 @@ class ModelFrame(Frame):
         if not self.force:
             # A Gaussian with the spread of these draws would have these gradients.
             slopes = np.linalg.pinv(points - points.mean(axis=0)).T * len(points)
-        is_inside = np.isfinite(values + slopes.sum(axis=1))
+        # One draw that lies up a wall would set the whole metric.
+        is_inside = np.isfinite(values + slopes.sum(axis=1)) & ~are_far_up(values)
         return (points[is_inside], slopes[is_inside]) if is_inside.any() else (points, points)
 
 

@@ -6,7 +6,7 @@ unit from its mean. This is centred where the data pin an effect down, and non-c
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,6 +16,7 @@ from pytensor.link.c.type import Generic
 
 from pymc_gvi.graph.layout import Layout, Slot
 from pymc_gvi.graph.structure.effects import Effect
+from pymc_gvi.inference.draw.fields import field_force, mapped_field
 from pymc_gvi.inference.draw.tails import bent, fitted_bend, no_bend, unbent
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.numerics.execute.callback import Callback
@@ -65,6 +66,14 @@ class Noncentring:
             return *self._target.energy(points, self._has_gradient), points
         return self._run(self._programs[0], points, self._target.energy)
 
+    def values(self, points: np.ndarray) -> Sequence[np.ndarray]:
+        energy = partial(self._target.energy, gradient=False)
+        return (
+            self._run(self._programs[3], points, energy)
+            if self.evidence
+            else (energy(points)[0], points)
+        )
+
     def force(self, points: np.ndarray) -> np.ndarray:
         def slopes(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return self._target.energy(thetas, "only")
@@ -82,7 +91,10 @@ class Noncentring:
         return self._run(self._programs[2], points, None)[0] if self.evidence else points
 
     def points(self, thetas: np.ndarray) -> np.ndarray:
-        return self._backward(thetas, *self.evidence)[0] if self.evidence else thetas
+        points = np.array(self._backward(thetas, *self.evidence)[0] if self._effects else thetas)
+        for slot, bend in zip(self._bounded, self.evidence[len(self._effects) :], strict=True):
+            points[:, slot.columns] = unbent(thetas[:, slot.columns], bend.reshape(4, -1))
+        return points
 
     def guess(self, thetas: np.ndarray) -> None:
         """Credit the data with all the precision of these draws, so that no first nudge is wild."""
@@ -98,15 +110,17 @@ class Noncentring:
         # An effect is the data of those that it depends on, so the last comes first.
         for i, effect in reversed(list(enumerate(self._effects))):
             self._version += 1
-            points, *parts = self._backward(thetas, *self.evidence)
+            points, parts = self.points(thetas), self._backward(thetas, *self.evidence)[1:]
             c, s, w, sd, noise, followed = (x.reshape(len(x), -1) for x in parts[6 * i : 6 * i + 6])
-            columns, nudges = effect.slot.columns, np.zeros_like(points)
+            force = partial(self._nudged, effect.slot.columns, points)
+            if effect.is_field:
+                force = partial(field_force, self._target, self._layout, effect, thetas, w)
             # A coordinate's sd given the others is the inverse of its gradient's.
-            steepness = np.fmax(np.nanmedian(abs(self.force(points[:64])[:, columns]), axis=0), 1)
-            nudges[:, columns] = rng.choice([-0.3, 0.3], w.shape) / steepness
+            steepness = np.fmax(np.nanmedian(abs(force(0 * w[:64])), axis=0), 1)
+            nudges = rng.choice([-0.3, 0.3], w.shape) / steepness
             with np.errstate(all="ignore"):
-                up, down = (self.force(points + x)[:, columns] for x in (nudges, -nudges))
-                excess = (up - down) / (2 * nudges[:, columns]) - sd**2
+                up, down = force(nudges), force(-nudges)
+                excess = (up - down) / (2 * nudges) - sd**2
                 # The other effects may matter more to this one's precision than the noise does.
                 fits = [_slope(sd**2 * s**2 / x, excess) for x in (1, noise**2)]
                 by_noise = int(fits[1][2].sum() < fits[0][2].sum())
@@ -117,6 +131,11 @@ class Noncentring:
             found = np.vstack([base, np.full_like(base, by_noise), line])
             self.evidence[i] = found.reshape(self.evidence[i].shape)
         self._version += 1
+
+    def _nudged(self, columns: slice, points: np.ndarray, nudges: np.ndarray) -> np.ndarray:
+        moved = points[: len(nudges)].copy()
+        moved[:, columns] += nudges
+        return self.force(moved)[:, columns]
 
     def _run(
         self, program: Program, points: np.ndarray, energy: Callable | None
@@ -129,7 +148,8 @@ class Noncentring:
         energy, slopes = Callback([log_volume, theta])(function, theta)
         gradient = pt.grad(-log_volume, self._point, known_grads={theta: slopes})
         inputs = [self._point, function, *self._symbols]
-        outputs = [energy - log_volume, gradient, theta], [gradient], [theta]
+        value = energy - log_volume
+        outputs = [value, gradient, theta], [gradient], [theta], [value, theta]
         return [Program(inputs, x, [self._point]) for x in outputs]
 
     @cached_property
@@ -142,14 +162,14 @@ class Noncentring:
         return Program([self._point, *self._symbols], [points, *parts], [self._point])
 
     def _mapped(self, back: bool) -> tuple[Variable, Variable, list[Variable]]:
-        """Return the draw, or going ``back`` the point; the log volume; and what learning needs."""
+        """Return the draw or ``back`` the unbent point, the log volume, and what learning needs."""
         given, log_volume = self._layout.split(self._point), pt.constant(0.0)
         parts: list[Variable] = []
         results = dict(given)
         values = given if back else results
-        for slot, bend in zip(self._bounded, self._symbols[len(self._effects) :], strict=True):
-            x = given[slot.input]
-            results[slot.input], log_stretch = (unbent(x, bend), 0) if back else bent(x, bend)
+        bends = zip(self._bounded, self._symbols[len(self._effects) :], strict=True)
+        for slot, bend in () if back else bends:
+            results[slot.input], log_stretch = bent(given[slot.input], bend)
             log_volume += log_stretch
         followed = [values[x.input].ravel() for x in self._plain or ()]
         for effect, evidence in zip(self._effects, self._symbols, strict=False):
@@ -185,6 +205,9 @@ def _mapped_effect(
     mean, root, offset, factor, noise = substitute(graphs, values)
     results, parts, log_stretch = [], [], pt.constant(0.0)  # type: ignore[var-annotated]
     precisions = evidence[0] * pt.switch(evidence[1].max() > 0, 1 / noise**2, 1.0)
+    if effect.is_field:
+        x, log_stretch, found = mapped_field(effect, values, precisions, estimate, x, back)
+        return x, log_stretch, [*found, noise]
     for k in range(effect.terms):
         centre, scale, own, precision, place = mean, root, x, precisions, estimate
         if effect.terms > 1:

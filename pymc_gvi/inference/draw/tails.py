@@ -1,46 +1,72 @@
-"""Bend a coordinate so that its tails are nearer to a Normal's (after Yeo and Johnson, 2000).
+"""Bend a coordinate so that its tails are nearer to a Normal's.
 
 The log of a scale that may be zero has an exponential tail on one side, and a wall on the other.
-A bend is a centre, a unit and a power for each side, stacked on the first axis.
+A bend is a line plus the log of each Normal tail, which would make an exponential tail exactly
+Normal. Its height and those three sizes are stacked on the first axis.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
+from scipy import optimize, special, stats
 
-POWERS = np.array([1.0, 0.5, 0.65, 0.8, 1.2, 1.45])
+#: The Normal scores at which the quantiles of the draws are matched.
+SCORES = np.linspace(-2.5, 2.5, 21)
 
 
 def no_bend(shape: tuple[int, ...]) -> np.ndarray:
-    return np.multiply.outer([0.0, 1, 1, 1], np.ones(shape))
+    return np.multiply.outer([0.0, 1, 0, 0], np.ones(shape))
 
 
 def bent(x: Variable, bend: Variable) -> tuple[Variable, Variable]:
     """Take Normal coordinates to the model's, and also return the log of the stretch."""
-    sign = pt.switch(x > 0, 1.0, -1.0)
-    power = pt.switch(x > 0, bend[3], bend[2])
-    logs = pt.log1p(power * sign * x)
-    stretch = (1 / power - 1) * logs + pt.log(bend[1])
-    return bend[0] + bend[1] * sign * pt.expm1(logs / power), stretch.sum()
+    values, slopes = _parts(
+        x, pt.exp, *(pt.log(pt.erfc(side * x / np.sqrt(2)) / 2) for side in (-1, 1))
+    )
+    theta, slope = (sum(bend[i] * y for i, y in enumerate(each)) for each in (values, slopes))
+    return theta, pt.log(slope).sum()
 
 
-def unbent(theta: Variable, bend: Variable) -> Variable:
-    z = (theta - bend[0]) / bend[1]
-    power = pt.switch(z > 0, bend[3], bend[2])
-    return pt.sign(z) * pt.expm1(power * pt.log1p(abs(z))) / power
+def unbent(thetas: np.ndarray, bend: np.ndarray) -> np.ndarray:
+    """Invert :func:`bent` by Newton's method."""
+    x = np.clip((thetas - bend[0]) / bend[1], -8, 8)
+    for _ in range(60):
+        values, slopes = ((y * bend[:, None]).sum(axis=0) for y in _at(x))
+        x = x - (step := (values - thetas) / slopes)
+        if not (np.abs(step) > 1e-10).any():
+            break
+    return x
 
 
 def fitted_bend(draws: np.ndarray) -> np.ndarray:
-    """Choose the powers by maximum likelihood. The draws are on the first axis."""
-    centre, unit = np.median(draws, axis=0), draws.std(axis=0) + 1e-12
-    z, powers = (draws - centre) / unit, POWERS.reshape(-1, *[1] * draws.ndim)
-    logs = np.log1p(np.abs(z))
-    x = np.sign(z) * np.expm1(powers * logs) / powers
-    parts = np.array([x, x**2, (powers - 1) * logs])
-    low, high = ((parts * side).mean(axis=2) for side in (z < 0, z > 0))
-    mean, square, log_slope = low[:, :, None] + high[:, None]
-    scores = log_slope - np.log(square - mean**2 + 1e-300) / 2
-    best = scores.reshape(-1, *centre.shape).argmax(axis=0)
-    lower, upper = POWERS[np.array(np.divmod(best, len(POWERS)))]
-    # Early draws understate the exponential tail of a scale towards zero, in which chains stick.
-    return np.stack([centre, unit, np.where(lower < 1, POWERS.min(), lower), upper])
+    """Match the quantiles, each as closely as it is known. The draws are on the first axis."""
+    levels, (values, slopes) = special.ndtr(SCORES), _at(SCORES)
+    precisions = stats.norm.pdf(SCORES) / np.sqrt(levels * (1 - levels))
+    bends = []
+    for found in np.quantile(draws.reshape(len(draws), -1), levels, axis=0).T:
+        # Tied quantiles, from a chain that did not move, must not make the map flat.
+        stretch = np.gradient(found, SCORES) + 1e-3 * np.ptp(found) + 1e-12
+        least = np.array([found[0] - 10 * np.ptp(found), stretch.min() / 4, 0, 0])
+        for _ in range(3):
+            weights = precisions / stretch
+            bend = (
+                least + optimize.nnls((values * weights).T, (found - least @ values) * weights)[0]
+            )
+            stretch = bend @ slopes
+        bends.append(bend)
+    return np.transpose(bends).reshape(4, *draws.shape[1:])
+
+
+def _at(x: np.ndarray) -> list[np.ndarray]:
+    found = _parts(x, np.exp, special.log_ndtr(x), special.log_ndtr(-x))
+    return [np.array(np.broadcast_arrays(*each)) for each in found]
+
+
+def _parts(x: Any, exp: Callable, log_below: Any, log_above: Any) -> tuple[list, list]:
+    """Return the four functions that a bend adds up, and their slopes."""
+    log_density = -(x**2 + np.log(2 * np.pi)) / 2
+    slopes = [exp(log_density - tail) for tail in (log_below, log_above)]
+    return [1.0, x, log_below, -log_above], [0.0, 1.0, *slopes]

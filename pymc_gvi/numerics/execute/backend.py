@@ -13,15 +13,16 @@ import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Apply, FunctionGraph, Op, Variable, vectorize_graph
+from pytensor.graph.traversal import graph_inputs
 from pytensor.link.utils import fgraph_to_python
 from pytensor.scan.op import Scan
-from pytensor.tensor import TensorType
+from pytensor.tensor import TensorConstant, TensorType
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gvi.compat import DEFAULT_COMPILER
 from pymc_gvi.errors import GVIError, import_extra, log, quoted
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import is_elementwise, rewrite
+from pymc_gvi.numerics.execute.rewrites import is_elementwise, rewrite, substitute
 from pymc_gvi.numerics.execute.tabulated import Lookup, untabulated
 
 Function = Callable[..., list[np.ndarray]]
@@ -47,8 +48,13 @@ def _jax_dispatch() -> Any:
     return dispatch
 
 
-def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable], is_double: bool) -> Callable:
-    """Return graphs as a function that JAX can trace, in double or in single precision."""
+def as_jax(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], is_double: bool
+) -> tuple[Callable, list[np.ndarray]]:
+    """Return graphs as a function that JAX can trace, in double or in single precision.
+
+    The data that it takes after its inputs come with it, so that one program serves other data.
+    """
     dispatch, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
 
     def convert(op: Op, node: Apply, **options: Any) -> Callable:
@@ -57,8 +63,11 @@ def as_jax(inputs: Sequence[Variable], outputs: Sequence[Variable], is_double: b
         node = node if is_double else _in_single_precision(node)
         return dispatch.jax_funcify(node.op, node=node, **options)
 
-    graph = FunctionGraph(list(inputs), outputs, clone=True)
-    return fgraph_to_python(graph, convert, type_conversion_fn=dispatch.jax_typify)
+    large = (x for x in graph_inputs(outputs) if isinstance(x, TensorConstant) and x.data.size > 64)
+    data = {x: x.type() for x in large if x.dtype != "bool"}
+    graph = FunctionGraph([*inputs, *data.values()], substitute(outputs, data), clone=True)
+    function = fgraph_to_python(graph, convert, type_conversion_fn=dispatch.jax_typify)
+    return function, [x.data for x in data]
 
 
 def _in_single_precision(node: Apply) -> Apply:

@@ -6,7 +6,6 @@ followed exactly, and only the rest of the force is taken in kicks (Casas, Sanz-
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,8 @@ from pymc_gvi.numerics.solvers.metric import Metric
 Potential = Callable[[np.ndarray], Sequence[np.ndarray]]
 #: Maps points to the gradient alone.
 Force = Callable[[np.ndarray], np.ndarray]
-#: :func:`travel`, with its first two arguments given.
-Path = Callable[[Metric, np.ndarray, np.ndarray, np.ndarray, int], Sequence[np.ndarray]]
+#: Takes all but the first two arguments of :func:`travel`. Gives the units, momenta and state.
+Path = Callable[..., tuple[np.ndarray, np.ndarray, "State"]]
 
 #: The share of proposals to accept. Each divergence counts as this many more rejections, since
 #: it marks a region that the steps are too long to enter.
@@ -51,23 +50,29 @@ def repeat(first: int, last: int, step: Callable, state: Any) -> Any:
 
 
 def travel(
-    loop: Callable, force: Force, metric: Metric, units: Any, momenta: Any, sizes: Any, steps: int
-) -> tuple[Any, Any]:
-    """Follow a path from after its first half kick to before its last, in NumPy or in JAX."""
+    loop: Callable,
+    force: Force,
+    metric: Metric,
+    units: Any,
+    momenta: Any,
+    sizes: Any,
+    kicks: Any,
+    steps: int,
+) -> tuple[Any, Any, Any]:
+    """Rotate and kick so many times, in NumPy or in JAX. Also return the last gradient."""
     xp = units.__array_namespace__()
-    cos, sin, kick = xp.cos(sizes), xp.sin(sizes), 2 * xp.tan(sizes / 2)
+    cos, sin = xp.cos(sizes), xp.sin(sizes)
 
-    def rotated(units: Any, momenta: Any) -> tuple[Any, Any]:
+    def step(_: int, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        units, momenta, _ = state
         units, momenta = units * cos + momenta * sin, momenta * cos - units * sin
         # A chain that has flown off waits at the centre, where nothing overflows, to be rejected.
         is_near = (units * units).sum(axis=1, keepdims=True) < 1e12
-        return xp.where(is_near, units, 0), xp.where(is_near, momenta, np.nan)
+        units, momenta = xp.where(is_near, units, 0), xp.where(is_near, momenta, np.nan)
+        slopes = force(metric.points(units))
+        return units, momenta - kicks * (metric.pull(slopes) - units), slopes
 
-    def step(_: int, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        units, momenta = state
-        return rotated(units, momenta - kick * (metric.pull(force(metric.points(units))) - units))
-
-    return loop(1, steps, step, rotated(units, momenta))
+    return loop(0, steps, step, (units, momenta, units))
 
 
 class Chains:
@@ -91,9 +96,9 @@ class Chains:
         is_allowed: Callable[[np.ndarray], np.ndarray] = lambda x: np.ones(len(x), bool),
     ) -> None:
         self._potential, self._rng, self._is_allowed = potential, rng, is_allowed
-        self._has_force, self.metric = force is not None, metric
-        #: It decides only how often proposals are accepted, so a rough one may take its place.
-        self.path: Path = partial(travel, repeat, force)  # type: ignore[arg-type]
+        self._force, self._has_force, self.metric = force, force is not None, metric
+        #: Its gradients decide only how often proposals are accepted, so they may be rough.
+        self.path: Path = self._path
         self.step_size, self.transitions = 0.7, 0
         #: The gradients that each chain has taken, and the chains that others have stood in for.
         self.gradients, self.replaced = 1, 0
@@ -128,10 +133,8 @@ class Chains:
             first, momenta = metric.units(start.points), rng.standard_normal(start.points.shape)
             before = start.values + (momenta**2).sum(axis=1) / 2
             momenta -= half_kicks * (metric.pull(start.slopes) - first)
-            units, momenta = self.path(metric, first, momenta, sizes, steps)
-            points = metric.points(units)
-            end = State(points, *self._potential(points))
-            momenta = momenta - half_kicks * (metric.pull(end.slopes) - units)
+            units, momenta, end = self.path(metric, first, momenta, sizes, 2 * half_kicks, steps)
+            momenta = momenta + half_kicks * (metric.pull(end.slopes) - units)
             error = end.values + (momenta**2).sum(axis=1) / 2 - before
             error = np.where(np.isfinite(error), error, np.inf)
             chance = np.exp(np.minimum(-error, 0))
@@ -163,7 +166,8 @@ class Chains:
             score = np.mean(stats["acceptance_rate"] - DIVERGENCE_PENALTY * stats["diverging"])
             wanted = ACCEPTANCE if self._has_force else ACCEPTANCE / 2
             self.step_size *= np.exp(1.5 * np.clip(score - wanted, -0.5, 1))
-            self.step_size = min(self.step_size, np.pi / 2)
+            # Steps that are all accepted say nothing of how much longer they could be.
+            self.step_size = min(self.step_size * (1 + 0.5 * (score > 0.98)), np.pi / 2)
             sizes.append(self.step_size)
             yield stats["accepted"]
         self.step_size = float(np.exp(np.log(sizes[transitions // 2 :]).mean()))
@@ -174,3 +178,24 @@ class Chains:
             others = self._rng.choice(np.flatnonzero(~is_bad), len(is_bad))
             self.state = self.state.take(np.where(is_bad, others, np.arange(len(is_bad))))
             self.replaced += int(is_bad.sum())
+
+    def _path(self, metric: Metric, *arguments: Any) -> tuple[np.ndarray, np.ndarray, State]:
+        """The last gradient comes with the value, in one call."""
+        (units, momenta, sizes, kicks, steps), ends = arguments, []
+
+        def last(points: np.ndarray) -> np.ndarray:
+            ends.append(State(points, *self._potential(points)))
+            return ends[0].slopes
+
+        if self._force:
+            units, momenta, _ = travel(
+                repeat, self._force, metric, units, momenta, sizes, kicks, steps - 1
+            )
+        units, momenta, _ = travel(repeat, last, metric, units, momenta, sizes, kicks, 1)
+        return units, momenta, ends[0]
+
+
+def are_far_up(values: np.ndarray) -> np.ndarray:
+    """Mark the potentials that lie far above those of the others."""
+    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75], method="lower")
+    return values > middle + 4 * (high - low) + 5

@@ -36,8 +36,12 @@ class Metric(NamedTuple):
         """The first half of the rows should come from other chains than the second."""
         centre, pull, size = points.mean(axis=0), slopes.mean(axis=0), points.shape[1]
         points, slopes, basis = points - centre, slopes - pull, None
+        # In an exponential tail the gradient is constant, and only its size tells of the spread.
+        spread = points.std(axis=0) + 1e-100
+        lack = (np.minimum(np.abs(pull), 1 / spread) / 2 - slopes.std(axis=0)).clip(0)
+        slopes = slopes + lack * points / spread
         # Chains that have not moved tell nothing, and a flat direction has no gradient.
-        scales = np.sqrt((points.std(axis=0) + 1e-100) / (slopes.std(axis=0) + 1e-100))
+        scales = np.sqrt(spread / (slopes.std(axis=0) + 1e-100))
         scales = np.where(points.any(axis=0) & slopes.any(axis=0), scales, 1.0)
         points, slopes = points / scales, slopes * scales
         if size > MAX_DENSE:
