@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from pymc_gvi.graph.labels import on_own_scale
 from pymc_gvi.graph.model import ModelGraph
@@ -13,8 +13,8 @@ from pymc_gvi.graph.model import ModelGraph
 MAX_ERROR = 0.2
 #: Half of that is harmless. An error counts only if it stands clear of this beyond its noise.
 SMALL_ERROR = MAX_ERROR / 2
-#: The 90% point of a standard Normal, and the density there.
-QUANTILE, DENSITY = 1.2816, 0.1755
+#: The quantiles that are compared, and the last of them for a standard Normal.
+LEVELS, QUANTILE = (0.1, 0.3, 0.5, 0.7, 0.9), 1.2816
 #: The share of each tail that is clipped, so that a variable with no variance has an sd too.
 CLIPPED = 0.005
 #: The chance that noise alone exceeds its allowance, in any entry of any variable.
@@ -71,6 +71,11 @@ def weighted_error(
         varies = _varies(draws, sds[0])
         errors = [means[1, varies] / sds[1, varies], np.log(sds[0, varies] / sds[1, varies])]
         worst = np.maximum(worst, np.abs(errors).max(initial=0))
+    # Two humps can have the mean and the sd of one.
+    standard = (thetas - own @ thetas) / np.sqrt(own @ (thetas - own @ thetas) ** 2)
+    for level in LEVELS:
+        gaps = (posterior - own) @ (standard < special.ndtri(level))
+        worst = np.maximum(worst, np.abs(gaps).max(initial=0) / np.sqrt(level * (1 - level)))
     return float(worst)
 
 
@@ -80,7 +85,7 @@ def errors_against(graph: ModelGraph, own: np.ndarray, batches: np.ndarray) -> l
     ours, theirs = (on_own_scale(graph, x) for x in (own, batches.reshape(count * length, size)))
     errors: list[Error] = []
     for name, draws in theirs.items():
-        margin = -special.stdtrit(count - 1, FALSE_ALARMS / (8 * len(theirs) * draws.shape[1]))
+        margin = -special.stdtrit(count - 1, FALSE_ALARMS / (14 * len(theirs) * draws.shape[1]))
         for part in np.array_split(np.arange(draws.shape[1]), draws.size // BLOCK + 1):
             errors += _worst(name, ours[name][:, part], draws[:, part], count, margin)
     return sorted(errors, key=lambda error: -error.at_least)
@@ -89,25 +94,25 @@ def errors_against(graph: ModelGraph, own: np.ndarray, batches: np.ndarray) -> l
 def _worst(
     name: str, own: np.ndarray, draws: np.ndarray, batches: int, margin: float
 ) -> Iterator[Error]:
-    low, lower, upper, high = np.quantile(draws, [CLIPPED, 0.1, 0.9, 1 - CLIPPED], axis=0)
+    ranked = np.sort(draws.T, axis=1).T
+    low, *cuts, high = ranked[(len(draws) * np.array([CLIPPED, *LEVELS, 1 - CLIPPED])).astype(int)]
     own, draws = own.clip(low, high), draws.clip(low, high)
     mean, sd = draws.mean(axis=0), draws.std(axis=0)
     if not (varies := _varies(draws, sd)).any():
         return
-    below, above = (
-        [(x < lower)[:, varies] for x in (own, draws)],
-        [(x > upper)[:, varies] for x in (own, draws)],
-    )
-    scores = [
-        special.ndtri(x[0].mean(axis=0).clip(1e-3, 1 - 1e-3)) + QUANTILE for x in (below, above)
-    ]
+    parts = []
+    for level, cut in zip(LEVELS, cuts, strict=True):
+        ours, theirs = (
+            (x < cut)[:, varies] / stats.norm.pdf(special.ndtri(level)) for x in (own, draws)
+        )
+        scores = (special.ndtri((x > 0).mean(axis=0).clip(1e-3, 1 - 1e-3)) for x in (theirs, ours))
+        parts.append((f"{level:.0%} point", np.subtract(*scores), ours, theirs))
     own, draws = (((x - mean) / np.where(varies, sd, 1))[:, varies] for x in (own, draws))
     shift, spread = own.mean(axis=0), np.maximum(own.std(axis=0), 1e-6)
     for kind, sizes, ours, theirs in (
         ("mean", shift, own, draws),
         ("sd", np.log(spread), ((own - shift) / spread) ** 2 / 2, draws**2 / 2),
-        ("10% point", -scores[0], below[0] / DENSITY, below[1] / DENSITY),
-        ("90% point", scores[1], above[0] / DENSITY, above[1] / DENSITY),
+        *parts,
     ):
         between = theirs.reshape(batches, -1, len(sizes)).mean(axis=1).var(axis=0, ddof=1)
         noise = margin * np.sqrt(between / batches + ours.var(axis=0) / len(ours))

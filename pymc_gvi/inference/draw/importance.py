@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from pymc_gvi.compat import smooth_weights
-from pymc_gvi.inference.draw.accuracy import SMALL_ERROR, weighted_error
+from pymc_gvi.inference.draw.accuracy import MAX_ERROR, SMALL_ERROR, weighted_error
 from pymc_gvi.inference.fit import Fit
 
 #: Above this Pareto k, importance sampling from q cannot be relied on (Vehtari et al., 2024).
@@ -46,8 +46,8 @@ def log_ratios(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return thetas, -fit.target.energy(thetas, gradient=False)[0] - logq
 
 
-def compare(fit: Fit, rng: np.random.Generator) -> Comparison:
-    count = int(np.clip(BUDGET / fit.cost, MIN_DRAWS, MAX_DRAWS))
+def compare(fit: Fit, rng: np.random.Generator, budget: float = BUDGET) -> Comparison:
+    count = int(np.clip(budget / fit.cost, MIN_DRAWS, MAX_DRAWS))
     width = len(fit.problem.family.noise.order)
     noise = rng.standard_normal((2 * count, width))
     if width:
@@ -75,4 +75,7 @@ def compare(fit: Fit, rng: np.random.Generator) -> Comparison:
     # A doubted prior may have a shoulder of mass that no draw of q reaches either.
     if (thetas[:count, scales].std(axis=0) > NECK).any() or fit.problem.doubts:
         error = np.inf
+    # Few draws add noise to the error, and more of them cost far less than chains would.
+    if SMALL_ERROR <= error < MAX_ERROR and count < MAX_DRAWS / 2 and budget == BUDGET:
+        return compare(fit, rng, 6 * count * fit.cost)
     return Comparison(thetas[:count], plain, pareto_k, error < NEAR_ERROR, error < SMALL_ERROR)

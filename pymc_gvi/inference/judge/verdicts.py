@@ -121,7 +121,7 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     }
     is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
     is_troubled = is_troubled or (bool(ignored) and fit.problem.is_saturated)
-    if fit.log_loss_fit is not None:
+    if fit.log_loss_fit is not None and not fit.request.is_bayes:
         for name in sorted(fit.problem.structure.scales):
             rise = np.min((centre[0, : layout.size] - fit.log_loss_fit.mean)[layout[name].columns])
             if (is_troubled and rise < -DEEP_FALL) or (rise < -FALL and _fits_exactly(fit, centre)):
