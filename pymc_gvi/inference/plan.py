@@ -14,6 +14,7 @@ from pymc_gvi.inference.judge import by_chains, likelihood, verdicts
 from pymc_gvi.inference.locate import search
 from pymc_gvi.inference.locate.fitter import FEW_STEPS, MAX_STEPS
 from pymc_gvi.inference.refine import anneal, descend, integrate, polish, train, weigh
+from pymc_gvi.inference.refine.regress import regress
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
 #: The most parameters for which a second fit, in the conditional family, is cheap enough.
@@ -186,7 +187,13 @@ def _refining(fit: Fit) -> Stage:
             "refine", "Fit the series by Laplace's method, or else in another family.", _integrate
         )
     if problem.is_stochastic:
-        return Stage("refine", "Run Adam on fresh draws at every step.", descend.descend)
+        purpose = "Run Adam on fresh draws at every step"
+        purpose += (
+            "."
+            if problem.has_gradient
+            else ", unless Newton's method on a fitted quadratic serves."
+        )
+        return Stage("refine", purpose, _descend)
     budget = polish.FIRST_BUDGET if correction.chains_follow(fit) else polish.LAST_BUDGET
     purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
     run: Callable[..., Steps] = partial(polish.polish, budget=budget)
@@ -200,6 +207,11 @@ def _refining(fit: Fit) -> Stage:
         return (yield from run((yield from weigh.weigh(fit, rng)), rng))
 
     return Stage("refine", purpose, refine)
+
+
+def _descend(fit: Fit, rng: np.random.Generator) -> Steps:
+    fit = yield from regress(fit, rng)
+    return fit if fit.is_optimal else (yield from descend.descend(fit, rng))
 
 
 def _integrate(fit: Fit, rng: np.random.Generator) -> Steps:
