@@ -9,7 +9,7 @@ from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.objective.partitioned import Partitioned, head_model
 from pymc_gvi.inference.objective.problem import Problem
 from pymc_gvi.inference.request import Request, parts_of
-from pymc_gvi.inference.runtime import fit_settings, untimed
+from pymc_gvi.inference.runtime import fit_settings, preparing
 
 
 def read_model(
@@ -34,7 +34,7 @@ def read_model(
     return graph, None
 
 
-@untimed()
+@preparing()
 @fit_settings()
 def problem_of(model: Any, request: Request) -> Problem:
     graph, partitions = read_model(model, request)

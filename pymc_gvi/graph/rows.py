@@ -28,6 +28,8 @@ RowIndex = slice | np.ndarray
 ALL_ROWS = slice(None)
 #: Equal rows are pooled if at most this share of the rows is left.
 MAX_DISTINCT = 0.7
+#: The rows that are looked at first.
+SAMPLE_ROWS = 50_000
 
 
 class RowSlicer:
@@ -200,13 +202,22 @@ class Table:
 
     def pooled(self, data: np.ndarray, weights: RowWeights) -> RowWeights:
         """Count each set of equal rows as its first one, if that leaves far fewer."""
-        rows = ALL_ROWS if len(weights) == weights.size else weights.index
-        labels = np.zeros(len(weights), dtype=int)
+        # Where even a sample has next to no repeats, the whole is not worth going through.
+        some = weights.index[:: len(weights) // SAMPLE_ROWS + 1]
+        if len(some) < len(weights) and self._labels(data, some, 0.995) is None:
+            return weights
+        if (labels := self._labels(data, weights.index, MAX_DISTINCT)) is None:
+            return weights
+        firsts = weights.index[np.unique(labels, return_index=True)[1]]
+        return replace(weights, index=firsts, counts=np.bincount(labels, weights.counts))
+
+    def _labels(self, data: np.ndarray, rows: np.ndarray, most: float) -> np.ndarray | None:
+        """Number the sets of equal rows, unless they are more than this share of the rows."""
+        labels = np.zeros(len(rows), dtype=int)
         for array, axis in [(data, 0), *self._arrays[1:]]:
             for column in np.moveaxis(array, axis, -1).reshape(-1, len(data)):
                 codes, levels = pd.factorize(column[rows], use_na_sentinel=False)
                 labels, sets = pd.factorize(labels * len(levels) + codes)
-                if len(sets) > MAX_DISTINCT * len(weights):
-                    return weights
-        firsts = weights.index[np.unique(labels, return_index=True)[1]]
-        return replace(weights, index=firsts, counts=np.bincount(labels, weights.counts))
+                if len(sets) > most * len(rows):
+                    return None
+        return labels

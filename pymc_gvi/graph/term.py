@@ -221,7 +221,7 @@ class Term:
         is_whole = is_own and len(rows) == self.rows
         chunks, count = self._chunks(len(thetas), ALL_ROWS if is_whole else rows.index)
         # With the same rows in every call, all that depends on the data alone is computed once.
-        same = (power, id(self.data)) if is_own and chunks[-1][2].start == 0 else None
+        same = (power, rows, id(self.data)) if chunks[-1][2].start == 0 else None
         if counts.ndim > 1:
             counts = counts.repeat(len(thetas) // len(counts), axis=0)
 

@@ -1,5 +1,6 @@
 """Process settings that hold while a fit runs."""
 
+import gc
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -13,7 +14,10 @@ import pytensor
 from threadpoolctl import ThreadpoolController
 
 from pymc_gvi.compat import TRANSIENT_FLAGS
-from pymc_gvi.errors import check_number
+from pymc_gvi.errors import GVIError, check_number
+
+#: About as many objects as the graphs of a small fit have.
+YOUNG_OBJECTS = 200_000
 
 _blas, _lock, _undo, _holders = Lock(), Lock(), ExitStack(), 0
 #: When the present call has to end. It is None unless the call can return what there is.
@@ -58,6 +62,23 @@ def check_time() -> None:
 
 
 @contextmanager
+def preparing() -> Iterator[None]:
+    """Refuse if the time ends before there is a fit. A small model is always given its second."""
+    started, deadline = monotonic(), _deadline.get()
+    _deadline.set(deadline and max(deadline, started + 1))
+    try:
+        yield
+    except TimeUp:
+        raise GVIError(
+            "The time_limit passed while the model was being read, before there was any fit. Raise "
+            "it, or join observed variables of one kind into one, which is read much sooner."
+        ) from None
+    finally:
+        # Writing the result takes about half as long as reading the model did.
+        _deadline.set(deadline and deadline - (monotonic() - started) / 2)
+
+
+@contextmanager
 def untimed() -> Iterator[None]:
     """Let the work that hands a result over run to its end."""
     token = _deadline.set(None)
@@ -90,6 +111,7 @@ def fit_settings() -> Iterator[None]:
     """Keep BLAS to one thread, since the chunks of a term run on threads of their own.
 
     PyTensor also stops storing a traceback with each new variable, which slows building graphs.
+    Python collects garbage less often, or every fit's graphs would set off a scan of all objects.
 
     The last thread to leave puts back the flags that the first one found. PyTensor
     changes those for a moment as it builds a graph, and threads that overlap undo that in the wrong
@@ -100,6 +122,9 @@ def fit_settings() -> Iterator[None]:
         if not _holders:
             flags = {name: getattr(pytensor.config, name) for name in TRANSIENT_FLAGS}
             _undo.enter_context(pytensor.config.change_flags(**flags | {"traceback__limit": 0}))
+            youngest, *older = gc.get_threshold()
+            _undo.callback(gc.set_threshold, youngest, *older)
+            gc.set_threshold(youngest and max(youngest, YOUNG_OBJECTS), *older)
         _holders += 1
     try:
         with _one_blas_thread():

@@ -31,6 +31,7 @@ from pymc_gvi.inference.objective.partitioned import Partitioned, Workers
 from pymc_gvi.inference.objective.scored import Scored
 from pymc_gvi.inference.objective.target import Addend, Target
 from pymc_gvi.inference.request import Request
+from pymc_gvi.inference.runtime import check_time
 from pymc_gvi.losses import CustomLoss, LogLoss
 
 #: The rows that stand in for all of large data: this many, or this many for each parameter.
@@ -315,7 +316,11 @@ def _prior_names(graph: ModelGraph, labels: Mapping[str, str]) -> list[str]:
 
 def _without_gradient(target: Target) -> list[str]:
     terms = {name: x.term for name, x in target.data.items()} | {"the prior": target.prior}
-    return [name for name, term in terms.items() if not term.differentiable]
+    lacking = []
+    for name, term in terms.items():
+        check_time()
+        lacking += [name] * (not term.differentiable)
+    return lacking
 
 
 def _routed(structure: Structure, solver: str, size: int) -> Structure:

@@ -15,6 +15,7 @@ from pymc_gvi.graph.rows import ALL_ROWS, RowIndex
 from pymc_gvi.graph.term import Gradient, Power, Setting, Term
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.objective.anchor import WIDEST, Anchor
+from pymc_gvi.inference.runtime import check_time
 from pymc_gvi.losses import Loss
 from pymc_gvi.losses.automatic_weight import WeightRule
 
@@ -61,6 +62,7 @@ class Scored:
 
     @classmethod
     def of(cls, observation: Observation, loss: Loss, backend: str = "numpy") -> "Scored":
+        check_time()
         # The copy notes whether this loss uses its anchor.
         own, power = observation.anchored_at(observation.anchor), pt.dscalar("power")
         graphs = loss.graphs(own, power) | {"logp": own.logp}

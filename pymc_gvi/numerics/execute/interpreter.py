@@ -162,10 +162,11 @@ class Program:
         if isinstance(found, Schedule):
             return found
         if len(self._special) > MAX_SCHEDULES:
-            self._special = {}
+            # Labels may never come up again, as those of minibatches do not.
+            self._special = dict([x for x in self._special.items() if x[0][0] is None][-8:])
         if found < CALLS_TO_SPECIALISE:
             self._special[key] = found + 1
-            return self._general
+            return self._general if same is None else self._schedule(arguments, None)
         values = [*arguments, *self._constants[len(arguments) :]]
         varying = [i for i in range(len(arguments)) if same is None or i in self._batched]
         schedule = self._special[key] = specialise(self._steps, self._outputs, values, varying)
