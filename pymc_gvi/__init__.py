@@ -5,6 +5,7 @@ from pymc_gvi.api.entry import fit, sample
 from pymc_gvi.api.gibbs import gibbs_model
 from pymc_gvi.api.gvi import GVI
 from pymc_gvi.api.restore import restore
+from pymc_gvi.api.sampler import as_sampler
 from pymc_gvi.divergences import KL, Doubt, Renyi
 from pymc_gvi.errors import ConvergenceWarning, GVIError
 from pymc_gvi.inference.objective.partitioned import Partitioned
@@ -37,6 +38,7 @@ __all__ = [
     "Partitioned",
     "Renyi",
     "anomalies",
+    "as_sampler",
     "compare",
     "conjugate",
     "divergences",

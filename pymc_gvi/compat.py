@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import scipy.special
 import xarray as xr
@@ -82,44 +83,54 @@ TRANSIENT_FLAGS = ("cxx", "optdb__max_use_ratio", "traceback__limit", "warn_floa
 
 #: An ``arviz.InferenceData`` under ArviZ 0.x, an ``xarray.DataTree`` under 1.x.
 ArviZData: TypeAlias = Any
-_ArviZData: Any = xr.DataTree if ARVIZ_1 else az.InferenceData
+OWN_GROUPS = ("variational", "observation_weights", "loss")
 
 
 def to_arviz(groups: Mapping[str, xr.Dataset]) -> ArviZData:
-    """Bundle datasets as the installed ArviZ expects them."""
-    is_plain = not any(_as_text(x) for x in groups.values())
-    kind = _ArviZData if is_plain else _SavedAsText
-    return kind.from_dict(dict(groups)) if ARVIZ_1 else kind(**groups)
+    """Bundle datasets as the installed ArviZ expects them, with labels that netCDF can hold."""
+    groups = {name: x.assign_coords(_as_text(x)) for name, x in groups.items()}
+    return xr.DataTree.from_dict(groups) if ARVIZ_1 else az.InferenceData(**groups)
 
 
-def _as_text(group: xr.Dataset) -> dict[Any, np.ndarray]:
+def _as_text(group: xr.Dataset) -> dict[Any, pd.Index]:
     """Return as text the labels that netCDF cannot hold, such as periods and zoned dates."""
     return {
-        dim: np.array([str(x) for x in index])
+        dim: pd.Index([_Label(x) for x in index], dtype=object)
         for dim, index in group.indexes.items()
         if np.asarray(index).dtype == object and index.inferred_type not in ("string", "empty")
     }
 
 
-class _SavedAsText(_ArviZData):
-    """In memory the labels stay as they are, since PyMC compares them with the model's."""
+class _Label(str):
+    """Text that equals the label it was made from.
 
-    def to_netcdf(self, *arguments: Any, **options: Any) -> Any:
-        plain = to_arviz({n: x.assign_coords(_as_text(x)) for n, x in from_arviz(self).items()})
-        plain.attrs = self.attrs
-        return plain.to_netcdf(*arguments, **options)
+    PyMC compares the labels of draws with the model's, and draws from the prior if they differ.
+    """
+
+    def __init__(self, label: Any) -> None:
+        self._label = label
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) if isinstance(other, str) else self._label == other
+
+    __hash__ = str.__hash__
 
 
 def from_arviz(idata: ArviZData) -> dict[str, xr.Dataset]:
     """Return the groups of either kind of ArviZ data, by name."""
     if isinstance(idata, xr.DataTree):
-        return {name: node.to_dataset() for name, node in idata.children.items()}
-    if ARVIZ_1 or not isinstance(idata, az.InferenceData):
+        groups = {name: node.to_dataset() for name, node in idata.children.items()}
+    elif ARVIZ_1 or not isinstance(idata, az.InferenceData):
         raise GVIError(
             f"Expected ArviZ data, got {type(idata).__name__}. Pass what gvi.sample, pm.sample, "
             "approx.sample() or arviz.from_netcdf returned."
         )
-    return {name: idata[name] for name in idata.groups()}
+    else:
+        groups = {name: idata[name] for name in idata.groups()}
+    # A builder that is fitted again by NUTS keeps the groups that only our fit had.
+    attrs = groups["posterior"].attrs if "posterior" in groups else {}
+    is_foreign = attrs.get("inference_library") != "pymc_gvi" and "created_at" in attrs
+    return {name: x for name, x in groups.items() if not (is_foreign and name in OWN_GROUPS)}
 
 
 def index_of(op: Op, indices: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,10 +1,13 @@
 """Hand a fit to a model builder of pymc-marketing or pymc-extras, as if its own ``fit`` had run."""
 
-from collections.abc import Callable
+import warnings
 from inspect import signature
 from typing import Any
+from unittest import mock
 
+import pandas as pd
 import pymc as pm
+import xarray as xr
 
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError
@@ -24,23 +27,31 @@ def built_model(builder: Any) -> pm.Model:
 
 def handed_over(builder: Any, idata: ArviZData) -> ArviZData:
     """Run the builder's own ``fit``, which stores what it needs, with these draws for NUTS's."""
-    parameters, arguments = signature(builder.fit).parameters, []
-    if "X" in parameters:
-        # A media-mix model keeps its target beside its other data.
-        held = getattr(builder, "xarray_dataset", {})
-        y = held["_target"].rename(builder.output_var) if "_target" in held else builder.y
-        arguments = [builder.X, y]
+    parameters = signature(builder.fit).parameters
+    arguments = _data_of(builder) if "X" in parameters else []
+    if any(x is None for x in arguments) or getattr(builder, "data", ...) is None:
+        warnings.warn(
+            f"This {type(builder).__name__} kept none of its data, so a file that it saves cannot "
+            "be loaded. If you need one, call its own fit inside `with gvi.as_sampler():`.",
+            stacklevel=4,
+        )
+        builder.idata, builder.is_fitted_ = builder.set_idata_attrs(idata), True
+        return builder.idata
     if "method" in parameters:  # pymc-marketing
-        return _fit_with(builder, "_fit_mcmc", lambda *_, **__: idata, *arguments, method="mcmc")
-    return _fit_with(
-        builder, "sample_model", lambda **_: builder.set_idata_attrs(idata), *arguments
-    )
+        with mock.patch.object(builder, "_fit_mcmc", return_value=idata):
+            return builder.fit(*arguments, method="mcmc")
+    with mock.patch.object(builder, "sample_model", return_value=builder.set_idata_attrs(idata)):
+        return builder.fit(*arguments)
 
 
-def _fit_with(builder: Any, name: str, sampler: Callable, *arguments: Any, **options: Any) -> Any:
-    """Fit this one builder with a sampler in the place of its method ``name``."""
-    setattr(builder, name, sampler)
-    try:
-        return builder.fit(*arguments, **options)
-    finally:
-        delattr(builder, name)
+def _data_of(builder: Any) -> list[Any]:
+    """Return X and y. A media mix keeps its target sorted, so that is matched by its labels."""
+    X, held = getattr(builder, "X", None), getattr(builder, "xarray_dataset", {})
+    if "_target" not in held:
+        return [X, getattr(builder, "y", None)]
+    target = held["_target"].rename(builder.output_var)
+    if not isinstance(X, pd.DataFrame):
+        return [X, target]
+    labels = {"date": pd.to_datetime(X[builder.date_column])} | {x: X[x] for x in builder.dims}
+    rows = target.sel({dim: xr.DataArray(x.to_numpy()) for dim, x in labels.items()})
+    return [X, pd.Series(rows.to_numpy(), X.index, name=builder.output_var)]

@@ -1,12 +1,15 @@
 """Draw from a fit, and return the draws as ArviZ data."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
-from pymc.util import RandomState
 
 from pymc_gvi.api.builders import handed_over, is_builder
+from pymc_gvi.api.keywords import as_choices
+from pymc_gvi.api.preparation import prepare
 from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.api.storage.writing import as_arviz, names_to_store
 from pymc_gvi.compat import ArviZData
@@ -15,8 +18,11 @@ from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.plan import before_draws, drawing, run_stages
 from pymc_gvi.inference.progress import progress_bar
 from pymc_gvi.inference.run import Run
-from pymc_gvi.inference.runtime import finish, fit_settings, untimed
+from pymc_gvi.inference.runtime import finish, fit_settings, stoppable, untimed
 from pymc_gvi.verdict import warn_of_each
+
+#: The arguments of ``sample`` that are no part of a request.
+OF_THE_CALL = ("model", "random_seed", "time_limit", "progressbar", "quiet")
 
 
 def check_draws(fit: Fit) -> None:
@@ -37,21 +43,37 @@ def drawn(
 
 @fit_settings()
 def draw(
-    fit: Fit, rng: np.random.Generator, is_judged: bool = False, progressbar: bool = False
+    fit: Fit,
+    rng: np.random.Generator,
+    is_judged: bool = False,
+    progressbar: bool = False,
+    started: float | None = None,
 ) -> ArviZData:
-    """The caller gives the warnings that the draws record."""
+    """The caller gives the warnings that the draws record, and says when it ``started``."""
+    started = started or perf_counter()
     check_draws(fit)
     fit = drawn(fit, rng, is_judged, progressbar)
     with untimed():
-        return as_arviz(fit, rng)
+        return as_arviz(fit, rng, perf_counter() - started)
 
 
-def sampled(fit: Fit, model: Any, random_seed: RandomState, progressbar: bool) -> ArviZData:
-    """Take a fit that has not begun through all the stages of ``sample``."""
-    check_draws(fit)
-    fit.problem.describe()
-    run = Run(fit, before_draws(fit), random_seed)
-    fit = run.advance(progressbar=progressbar)
-    idata = draw(fit, np.random.default_rng(run.seed), True, progressbar)
+def sample_quietly(options: Mapping[str, Any], begin: Callable[..., Fit] = prepare) -> ArviZData:
+    """Run ``sample`` up to its warnings. ``begin`` turns the model and the choices into a fit."""
+    started, (choices, labels) = perf_counter(), as_choices(options)
+    model, seed, time_limit, progressbar, quiet = (choices.pop(x, None) for x in OF_THE_CALL)
+    progressbar = options.get("progressbar", True) and not quiet
+    with stoppable(time_limit):
+        fit = begin(model, **choices)
+        fit.graph.relabel(**labels)
+        check_draws(fit)
+        if not quiet:
+            fit.problem.describe()
+        run = Run(fit, before_draws(fit), seed)
+        fit = run.advance(progressbar=progressbar)
+        return draw(fit, np.random.default_rng(run.seed), True, progressbar, started)
+
+
+def handed_out(idata: ArviZData, model: Any) -> ArviZData:
+    """Give the warnings that the draws record, and leave a builder as its own ``fit`` would."""
     warn_of_each(findings_of(idata), stacklevel=3)
     return handed_over(model, idata) if is_builder(model) else idata

@@ -10,7 +10,7 @@ from pymc.util import RandomState
 from pymc.variational.opvi import Approximation
 
 from pymc_gvi.api.approximation import GVIApproximation
-from pymc_gvi.api.drawing import sampled
+from pymc_gvi.api.drawing import handed_out, sample_quietly
 from pymc_gvi.api.preparation import prepare
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError, quoted
@@ -92,7 +92,7 @@ def sample(
     random_seed: RandomState = None,
     sample_weight: ArrayLike | Mapping[str, ArrayLike] | None = None,
     time_limit: float | None = None,
-    chains: int = 4,
+    chains: int | None = 4,
     var_names: Sequence[str] | None = None,
     log_likelihood: bool = False,
     resample: bool = False,
@@ -130,7 +130,8 @@ def sample(
         observed variable, rows that share a label may also depend on each other. ``"auto"`` only
         widens, under a loss with an automatic weight, if the intervals are found too narrow.
     sample_weight, time_limit, progressbar, **choices
-        As in :func:`fit`.
+        As in :func:`fit`. The keywords of ``pm.sample`` are taken too: those that only tune NUTS
+        are ignored, ``initvals`` and ``idata_kwargs`` are honoured, and the rest are refused.
 
     Returns
     -------
@@ -146,6 +147,6 @@ def sample(
     choices |= {"loss": loss, "divergence": divergence, "family": family, "draws": draws}
     choices |= {"chains": chains, "var_names": var_names, "log_likelihood": log_likelihood}
     choices |= {"resample": resample, "correct": correct, "calibrate": calibrate}
-    with stoppable(time_limit):
-        start = prepare(model, sample_weight=sample_weight, **choices)
-        return sampled(start, model, random_seed, progressbar)
+    choices |= {"model": model, "random_seed": random_seed, "sample_weight": sample_weight}
+    idata = sample_quietly(choices | {"time_limit": time_limit, "progressbar": progressbar})
+    return handed_out(idata, model)

@@ -44,5 +44,5 @@ def _is_left_out(name: str, value: Any) -> bool:
 def _problem(model: Any, request: Request) -> Problem:
     problem = problem_of(model, request)
     if not problem.graph.bambi and hides_centring(problem.graph.model):
-        warnings.warn(CENTRED, stacklevel=4)
+        warnings.warn(CENTRED, stacklevel=5)
     return problem

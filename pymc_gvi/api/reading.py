@@ -1,5 +1,6 @@
 """Read any kind of model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pymc_gvi.api.bambi_codes import as_given, far_rows_of, without_codes
@@ -13,7 +14,7 @@ from pymc_gvi.inference.runtime import fit_settings, preparing
 
 
 def read_model(
-    model: Any, request: Request, skips_codes: bool | None = None
+    model: Any, request: Request, skips_codes: bool | None = None, order: Sequence[str] = ()
 ) -> tuple[ModelGraph, Partitioned | None]:
     """Return the graph of the model, which for a partitioned one holds only its first rows.
 
@@ -28,7 +29,7 @@ def read_model(
         skips_codes = is_robust if skips_codes is None else skips_codes
         model = without_codes(model) if skips_codes else as_given(model)
     weights = request.sample_weight, request.has_survey_weights
-    graph = ModelGraph(pymc_model(model), request.start, *weights)
+    graph = ModelGraph(pymc_model(model), request.start, *weights, order)
     if is_bambi(model):
         graph.bambi, graph.far = model, far_rows_of(model, graph)
     return graph, None

@@ -36,8 +36,9 @@ class ModelGraph(Snapshot):
         start: Mapping[str, Any] | None = None,
         sample_weight: Any = None,
         is_survey: bool = False,
+        order: Sequence[str] = (),
     ) -> None:
-        super().__init__(model, start)
+        super().__init__(model, start, order)
         self._sample_weight, self.is_survey = sample_weight, is_survey
         #: As for an :class:`Observation`. Set them before the observations are read.
         self.is_tailored, self.far = True, dict[str, FarRows]()

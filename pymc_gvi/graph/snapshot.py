@@ -54,9 +54,13 @@ class Snapshot:
         Is read, and never changed.
     start
         Values that override the model's initial point.
+    order
+        The unconstrained variables of a saved fit. A copy of a model may list them differently.
     """
 
-    def __init__(self, model: pm.Model, start: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, model: pm.Model, start: Mapping[str, Any] | None = None, order: Sequence[str] = ()
+    ) -> None:
         self.model = model = _with_counts_untransformed(model)
         #: The Bambi model that it was built by, if draws are to follow Bambi's conventions.
         self.bambi: Any = None
@@ -81,6 +85,10 @@ class Snapshot:
         #: Missing responses that nothing depends on. They are drawn afterwards, not fitted.
         self.imputed = [rv.name for rv in model.free_RVs if self._is_missing_response(rv)]
         self.free = {rv.name: rv for rv in model.free_RVs if rv.name not in self.imputed}
+        places = {name: i for i, name in enumerate(order)}
+        self.free = dict(
+            sorted(self.free.items(), key=lambda x: places.get(model.rvs_to_values[x[1]].name, 0))
+        )
         if not self.free:
             raise GVIError(
                 "The model has no free variable, so there is no posterior to fit. "
@@ -203,6 +211,11 @@ class Snapshot:
                 return slot.name
             parts.append(str(labels[i] if len(labels) == length else i))
         return f"{slot.name}[{', '.join(parts)}]" if parts else slot.name
+
+    def relabel(self, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Sequence]) -> None:
+        """Add to the dims and coords that the draws will have. The model keeps its own."""
+        self.labels.named_vars_to_dims |= {name: tuple(x) for name, x in dims.items()}
+        self.labels.coords |= {name: tuple(x) for name, x in coords.items()}
 
     def wrapped(self, thetas: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""

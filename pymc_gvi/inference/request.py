@@ -65,7 +65,7 @@ class Request:
             raise GVIError(
                 f"GVI has no argument {quoted(unknown)}. Its arguments are "
                 f"{quoted(['model', 'random_seed', *known])}, where "
-                "start holds initial values. It needs no tuning and no step count, though "
+                "start holds initial values. It needs no step count, though "
                 "GVI(...).fit(n) caps the steps."
             )
         return replace(self, **changes)

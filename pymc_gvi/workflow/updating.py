@@ -7,14 +7,14 @@ import pymc as pm
 import xarray as xr
 from pymc.util import RandomState
 
-from pymc_gvi.api.drawing import sampled
+from pymc_gvi.api.drawing import OF_THE_CALL, handed_out, sample_quietly
+from pymc_gvi.api.keywords import as_choices
 from pymc_gvi.api.reading import problem_of
 from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import GVIError
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.partitioned import Partitioned
-from pymc_gvi.inference.runtime import stoppable
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.workflow.draws import stacked
 from pymc_gvi.workflow.fitted import Fitted
@@ -47,7 +47,9 @@ def update(
         Any arguments of :func:`sample`, which override the earlier ones.
     """
     saved = record.read(idata)
-    request = saved.request(**options)
+    request = saved.request(
+        **{n: x for n, x in as_choices(options)[0].items() if n not in OF_THE_CALL}
+    )
     by_row = [x for x in ("sample_weight", "calibrate") if isinstance(getattr(request, x), dict)]
     if not set(by_row) <= set(options):
         raise GVIError(
@@ -55,21 +57,20 @@ def update(
             "as sample_weight= or calibrate=."
         )
     fitted = Fitted(idata, model)
-    if request.start and "start" not in options:
+    if request.start and {"start", "initvals"}.isdisjoint(options):
         same = {
             name
             for name, shape in fitted.graph.layout.shapes
             if [name, shape] in saved.settings["model"]["variables"]
         }
         request = request.but(start={name: x for name, x in request.start.items() if name in same})
-    with stoppable(time_limit):
+
+    def begin(model: Any, **choices: Any) -> Fit:
         fit = Fit.first(problem_of(model, request))
-        return sampled(
-            fit if "start" in options else _warm(fit, fitted.posterior),
-            model,
-            random_seed,
-            progressbar,
-        )
+        return fit if "start" in choices else _warm(fit, fitted.posterior)
+
+    options |= {"model": model, "random_seed": random_seed, "time_limit": time_limit}
+    return handed_out(sample_quietly(options | {"progressbar": progressbar}, begin), model)
 
 
 def _warm(fit: Fit, posterior: xr.Dataset) -> Fit:

@@ -32,8 +32,9 @@ def restore_fit(idata: ArviZData, model: Any, **choices: Any) -> Fit:
     """Rebuild the fit, and refuse a model or data other than those that were fitted."""
     saved = record.read(idata)
     (request, family), settings = saved.as_fitted(**choices), saved.settings
+    order = [name for name, _ in settings["model"]["variables"]]
     graph, partitions = read_model(
-        model, request.but(calibrate=settings["is_survey"]), settings["skips_codes"]
+        model, request.but(calibrate=settings["is_survey"]), settings["skips_codes"], order
     )
     graph.is_tailored, far = settings["is_tailored"], saved.by_variable("far")
     names = graph.model.observed_RVs

@@ -32,7 +32,7 @@ def names_to_store(fit: Fit) -> list[str]:
     return stored_names(graph, var_names, request.draws * request.chains, per_row)
 
 
-def as_arviz(fit: Fit, rng: np.random.Generator) -> ArviZData:
+def as_arviz(fit: Fit, rng: np.random.Generator, seconds: float) -> ArviZData:
     graph, draws, request, chains = fit.graph, fit.draws, fit.request, fit.request.chains
     assert draws is not None
     is_kept = np.arange(len(draws.thetas)) % (len(draws.thetas) // chains) < request.draws
@@ -43,14 +43,17 @@ def as_arviz(fit: Fit, rng: np.random.Generator) -> ArviZData:
         arrays = {slot.value_name: slot.read(thetas) for slot in graph.layout} | arrays
     posterior = labelled(graph.labels, arrays, chains)
     posterior.attrs = attributes(fit, fit.verdict_on_draws)
-    posterior.attrs |= {"resampled": 0, "corrected": 0} | draws.attributes
+    posterior.attrs |= {"resampled": 0, "corrected": 0, "sampling_time": seconds} | draws.attributes
     if fit.problem.doubts:
         posterior.attrs["chance_wrong"] = json.dumps(_chances_wrong(fit, draws.thetas))
     if graph.bambi:
         posterior = as_bambi_reports(graph.bambi, posterior)
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, draws.thetas)
-    if stats := {name: x[kept] for name, x in draws.stats.items()}:
-        groups["sample_stats"] = labelled(pm.Model(model=None), stats, chains)
+    stats = {"diverging": np.zeros(len(thetas), bool)} | {
+        n: x[kept] for n, x in draws.stats.items()
+    }
+    groups["sample_stats"] = labelled(pm.Model(model=None), stats, chains)
+    groups["sample_stats"].attrs["sampling_time"] = seconds
     if request.log_likelihood:
         groups |= pointwise_groups(
             graph, fit.target, draws.thetas[kept] if request.may_calibrate else thetas, chains
@@ -64,5 +67,6 @@ def _chances_wrong(fit: Fit, thetas: np.ndarray) -> dict[str, float]:
     for name, (right, wide) in fit.problem.doubts.items():
         (odds,) = graph.evaluate([wide - right], thetas[:, : graph.layout.size])
         found = labelled(graph.labels, {name: special.expit(odds).mean(axis=0)})[name]
-        chances |= dict(zip(entry_labels(found), found.to_numpy().ravel().tolist(), strict=True))
+        entries = zip(entry_labels(found), found.to_numpy().flat, odds[0].flat, strict=True)
+        chances |= {label: float(x) for label, x, first in entries if first > -np.inf}
     return chances
