@@ -10,16 +10,18 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Ordered
+from pytensor.graph import Variable
 from scipy import stats
 
-from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData
-from pymc_gvi.divergences.block import Factor
 from pymc_gvi.families.sparse_density import BoundSparse
+from pymc_gvi.graph.distributions import is_a
 from pymc_gvi.graph.labels import entry_labels, labelled
 from pymc_gvi.graph.layout import Slot
+from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.graph.snapshot import MAY_BE_FLAT
+from pymc_gvi.graph.structure.effects import prior_form
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.sparse_fitter import fitter_for
 from pymc_gvi.inference.runtime import finish, fit_settings
@@ -40,6 +42,8 @@ MAX_ENTRIES = 200
 BUDGET = 1e10
 #: The draws from each prior, and the smallest tail that they measure.
 DRAWS, RARE = 4000, 2e-3
+#: This far on, a log or a logit has come to the end of its range.
+EDGE = 15.0
 COLUMNS = ["prior", "data", "posterior", "conflict", "prior_sensitivity", "loss_sensitivity"]
 
 
@@ -49,7 +53,7 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None, **choices: A
     Parameters
     ----------
     idata
-        What :func:`sample` returned.
+        A fit by any method.
     model
         The model that was fitted. By default, the model in context.
     **choices
@@ -58,7 +62,7 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None, **choices: A
     Returns
     -------
     DataFrame
-        A row for each entry of each top-level variable of up to 200 entries.
+        A row for each entry of each variable that pools no groups, if it has up to 200.
 
         ``prior``, ``data``, ``posterior``
             The prior's median, the estimate under the fitted loss with no top-level priors, and
@@ -72,15 +76,16 @@ def prior_conflict(idata: ArviZData, model: pm.Model | None = None, **choices: A
         ``chance_wrong``
             Only under :class:`Doubt`: the posterior probability that the prior is wrong.
     """
-    record.read(idata)
-    return conflict_table(fitted := Fitted(idata, model, **choices), fitted.many_thetas())
+    if not (fitted := Fitted(idata, model, **choices)).saved:
+        fitted.check_rows()
+    return conflict_table(fitted, fitted.many_thetas())
 
 
 @fit_settings()
 def conflict_table(fitted: Fitted, thetas: np.ndarray) -> pd.DataFrame:
     fit, attributes = fitted.fit, fitted.posterior.attrs
     graph, target = fit.graph, fit.target
-    top_level = [x for x in graph.layout.continuous if x.name not in fit.problem.structure.effects]
+    top_level = [x for x in graph.layout.continuous if x.name not in fit.problem.structure.pooled]
     slots = [slot for slot in top_level if 0 < slot.size <= MAX_ENTRIES]
     if not slots or fit.problem.structure.is_network:
         return pd.DataFrame(columns=COLUMNS, dtype=float)
@@ -90,12 +95,16 @@ def conflict_table(fitted: Fitted, thetas: np.ndarray) -> pd.DataFrame:
     # A prior that counts twice is the square of its density on the variable's own scale.
     rvs = [graph.free[slot.name] for slot in top_level]
     logps = graph.express(graph.model.logp(rvs, jacobian=False, sum=False))
-    (prior,) = graph.evaluate([pt.add(*(x.sum() for x in logps))], draws[some])
+    doubts = [pt.softplus(wide - right) for right, wide in fit.problem.doubts.values()]
+    (prior,) = graph.evaluate([pt.add(*(x.sum() for x in (*logps, *doubts)))], draws[some])
     losses = sum(x.total(thetas[some], False)[0] for x in target.data.values()) / target.temperature
     energies = np.stack([-prior, losses])
     energies -= energies.mean(axis=1, keepdims=True)
     energies *= 1 if fitted.is_kl else np.nan
-    table = pd.concat([_rows(fit, x, draws[some], alone, has_say, energies) for x in slots])
+    densities = dict(zip((x.name for x in top_level), logps, strict=True))
+    table = pd.concat(
+        _rows(fit, x, densities[x.name], draws[some], alone, has_say, energies) for x in slots
+    )
     if "chance_wrong" in attributes:
         chances = json.loads(attributes["chance_wrong"])
         table["chance_wrong"] = [
@@ -122,7 +131,7 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
     target = replace(target, prior=problem.prior(instead=vague), temperature=1.0)
     pattern, sharpness = problem.family.pilot, 1.0
     q = Gaussian.independent(pattern, mean, draws.std(axis=0) / 3)
-    if problem.structure.effects or isinstance(problem.family, BoundSparse):
+    if problem.structure.pooled or isinstance(problem.family, BoundSparse):
         q = finish(fitter_for(problem, rng).settle(target, q)).q
     else:
         # The peak of a likelihood, unlike its mean, is the same on any scale.
@@ -140,6 +149,7 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
 def _rows(
     fit: Fit,
     slot: Slot,
+    density: Variable,
     draws: np.ndarray,
     alone: np.ndarray,
     has_say: np.ndarray,
@@ -148,19 +158,23 @@ def _rows(
     """Compare on the unconstrained scale, or on the variable's own if that mixes up the entries."""
     graph, name = fit.graph, slot.name
     (one,) = graph.observe([graph.constrained[name]])
-    prior = Prior(graph, [name])
-    is_plain = one.shape == slot.shape and prior.factorises
+    prior, is_learnt = Prior(graph, [name]), bool(fit.problem.structure.involves[name])
+    is_plain = one.shape == slot.shape and (
+        density.ndim == one.ndim if is_learnt else prior.factorises
+    )
+    # A wrong prior inflates the noise that it is scaled by, and would hide behind that.
+    parents = np.where(has_say, alone[0], draws.mean(axis=0))
 
-    def own(values: np.ndarray) -> np.ndarray:
-        thetas = np.tile(draws.mean(axis=0), (len(values), 1))
+    def own(values: np.ndarray, of: Variable = graph.constrained[name]) -> np.ndarray:
+        thetas = np.tile(parents, (len(values), 1))
         thetas[:, slot.columns] = values
-        return graph.evaluate([graph.constrained[name]], thetas)[0].reshape(len(values), -1)
+        return graph.evaluate([of], thetas)[0].reshape(len(values), -1)
 
     # Short steps carry the data's sd to that scale, where whole ones could overflow.
     near = alone[0] + (alone - alone[0]) / 100
     before, data, after = (
         x if is_plain else own(x)
-        for x in (_prior_draws(fit, name), near[:, slot.columns], draws[:, slot.columns])
+        for x in (_prior_draws(fit, name, parents), near[:, slot.columns], draws[:, slot.columns])
     )
     says = has_say[slot.columns] if is_plain else has_say[slot.columns].all()
     estimate, centre = np.where(says, data[0], np.nan), np.median(after, axis=0)
@@ -169,14 +183,14 @@ def _rows(
         # Data that only bound a variable may still have dragged it far from its prior.
         dragged = _against_prior(before, centre, after.std(axis=0))[1]
         conflict = np.where(says, conflict, np.where(abs(dragged) > CONFLICT, dragged, np.nan))
-        if is_plain and (normal := Factor(prior).quadratic):
-            median = normal.centre.round(12)
+        if is_plain and (mu := _normal_centre(graph, slot)) is not None:
+            median = np.broadcast_to(graph.observe([mu], parents)[0], slot.shape).ravel()
         places = np.stack([median, np.where(says, estimate, centre), centre])
         if is_plain:
-            # A value is no surprise where the prior is about as dense as at its median.
-            points = np.nan_to_num(places[:2])
-            stretch = np.log(abs(own(points + 1e-4) - own(points)))
-            fall = np.diff(prior.coordinate_energies(points) + stretch, axis=0)[0]
+            # A value is no surprise where the prior is as dense as at its median, out to its end.
+            points = np.nan_to_num([*places[:2], places[1] + EDGE * np.sign(conflict)])
+            heights = own(points, density)
+            fall = heights[0] - np.fmin(*heights[1:])
             conflict = np.sign(conflict) * np.fmin(abs(conflict), np.sqrt(2 * fall.clip(0)))
             places = np.where(np.isnan(places), np.nan, own(np.nan_to_num(places)))
         standard = (after - after.mean(axis=0)) / varying_sd(after)
@@ -185,6 +199,13 @@ def _rows(
     columns = np.vstack([places, conflict, np.log(2) * np.hypot(*slopes)])
     index = entry_labels(labelled(graph.labels, {name: one})[name])
     return pd.DataFrame(columns.T, index, COLUMNS)
+
+
+def _normal_centre(graph: ModelGraph, slot: Slot) -> Variable | None:
+    """Return the exact median of a prior that is Normal on the unconstrained scale."""
+    rv, form = graph.free[slot.name], prior_form(graph, slot)
+    is_normal = is_a(rv, pm.Normal) or is_a(rv, pm.LogNormal)
+    return graph.express([form[0]])[0] if form and is_normal else None
 
 
 def _against_prior(draws: np.ndarray, data: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -198,7 +219,7 @@ def _against_prior(draws: np.ndarray, data: np.ndarray, sd: np.ndarray) -> tuple
     return median, np.where(is_beyond, np.sign(scores) * np.maximum(beyond, abs(scores)), scores)
 
 
-def _prior_draws(fit: Fit, name: str) -> np.ndarray:
+def _prior_draws(fit: Fit, name: str, parents: np.ndarray) -> np.ndarray:
     """Return unconstrained draws from a prior, or NaN if it may be flat."""
     graph, slot = fit.graph, fit.graph.layout[name]
     rv, transform = graph.free[name], graph.model.rvs_to_transforms[graph.free[name]]
@@ -209,7 +230,5 @@ def _prior_draws(fit: Fit, name: str) -> np.ndarray:
         fresh = pt.sort(fresh)
     free = transform.forward(fresh, *rv.owner.inputs) if transform else fresh
     graphs = split_checks(graph.express([pt.as_tensor(getattr(free, "values", free))]))[0]
-    (draws,) = graph.evaluate(
-        graphs, np.broadcast_to(graph.start[: graph.layout.size], (DRAWS, graph.layout.size))
-    )
+    (draws,) = graph.evaluate(graphs, np.broadcast_to(parents, (DRAWS, graph.layout.size)))
     return draws.reshape(DRAWS, -1)

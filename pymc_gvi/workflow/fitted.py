@@ -75,8 +75,15 @@ class Fitted:
         return self.saved is None or self.saved.is_log_loss
 
     @property
+    def is_bayes(self) -> bool:
+        """Whether the fit is an ordinary posterior."""
+        return self.is_log_loss and self.is_kl and self.fit.request.is_bayes
+
+    @property
     def can_be_restored(self) -> bool:
-        return bool(self.model and self.saved and set(self.saved.lacking) <= set(self._choices))
+        return bool(self.model) and set(self.saved.lacking if self.saved else ()) <= set(
+            self._choices
+        )
 
     @cached_property
     def fit(self) -> Fit:
@@ -85,7 +92,7 @@ class Fitted:
             return restore_fit(self.idata, self._source or self.model, **self._choices).asking(
                 calibrate=False
             )
-        return Fit.first(problem_of(self.model, Request(correct="auto")))
+        return Fit.first(problem_of(self.bambi or self.model, Request(correct="auto")))
 
     @cached_property
     def graph(self) -> ModelGraph:
@@ -139,7 +146,8 @@ class Fitted:
     def many_thetas(self) -> np.ndarray:
         """Return enough full draws of the posterior to measure it by, before any calibration."""
         has_chains, sizes = self.posterior.attrs.get("corrected"), self.posterior.sizes
-        if has_chains and not self.is_calibrated and sizes["chain"] * sizes["draw"] >= DRAWS / 2:
+        is_enough = not self.is_calibrated and sizes["chain"] * sizes["draw"] >= DRAWS / 2
+        if not self.saved or (has_chains and is_enough):
             return self.stored_thetas(self.fit.graph)
         count = DRAWS if has_chains else int(np.clip(2e7 // self.fit.cost, DRAWS, 10 * DRAWS))
         draws = drawn(self.fit.asking(draws=count, chains=1), np.random.default_rng(0)).draws

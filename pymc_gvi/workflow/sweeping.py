@@ -18,6 +18,7 @@ from pymc_gvi.api.storage.choices import is_ours
 from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.divergences import KL, Renyi
+from pymc_gvi.divergences.doubt import Doubt
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.plan import before_draws, solving
@@ -35,7 +36,12 @@ SETTINGS: dict[str, tuple[str, str, Any]] = {
     "weight": ("loss", "weight", LogLoss()),
     "alpha": ("divergence", "alpha", Renyi(0.5)),
     "kl_weight": ("divergence", "weight", KL()),
+    "chance": ("divergence", "chance", Doubt()),
 }
+
+
+#: The values at which the package's own choices become the log loss or KL.
+LIMITS = {"beta": 1, "gamma": 1, "alpha": 1, "chance": 0}
 
 
 class Sweep(dict[float, ArviZData]):
@@ -51,7 +57,7 @@ class Sweep(dict[float, ArviZData]):
 
 
 def sweep(
-    parameter: Literal["beta", "gamma", "weight", "alpha", "kl_weight"],
+    parameter: Literal["beta", "gamma", "weight", "alpha", "kl_weight", "chance"],
     values: ArrayLike,
     *,
     draws: int = 1000,
@@ -74,11 +80,12 @@ def sweep(
     Parameters
     ----------
     parameter
-        ``"beta"``, ``"gamma"`` or ``"weight"`` of the loss, or ``"alpha"`` or ``"kl_weight"`` of
-        the divergence. In a dict of losses or divergences, it is set in each that has it. If that
-        choice is left out, it is ``BetaLoss``, ``GammaLoss``, ``LogLoss``, ``Renyi`` or ``KL``.
+        ``"beta"``, ``"gamma"`` or ``"weight"`` of the loss, or ``"alpha"``, ``"kl_weight"`` or
+        ``"chance"`` of the divergence. In a dict of losses or divergences, it is set in each that
+        has it. If that choice is left out, it is ``BetaLoss``, ``GammaLoss``, ``LogLoss``,
+        ``Renyi``, ``KL`` or ``Doubt``.
     values
-        A beta or gamma of 1 is the log loss, and an alpha of 1 is KL.
+        A beta or gamma of 1 is the log loss, and an alpha of 1 or a chance of 0 is KL.
     draws, chains, var_names, log_likelihood, resample, correct, calibrate
         As in :func:`sample`.
     progressbar, random_seed, **choices
@@ -100,7 +107,7 @@ def sweep(
     """
     check_client(client)
     grid, seed = as_grid("values", values), shared_seed(random_seed)
-    usual = [x for x in grid if x != 1 or parameter.endswith("weight")] or grid
+    usual = [x for x in grid if x != LIMITS.get(parameter)] or grid
     choices |= {"draws": draws, "chains": chains, "var_names": var_names, "correct": correct}
     choices |= {"log_likelihood": log_likelihood, "resample": resample, "calibrate": calibrate}
     path = Path(parameter, grid, usual[(len(usual) - 1) // 2], **choices)
@@ -186,7 +193,10 @@ def _with(choice: Any, field: str, value: float) -> Any:
         return {key: _with(part, field, value) for key, part in choice.items()}
     if not hasattr(choice, field):
         return choice
-    # At 1, the package's own powers reach a limit that has a class of its own.
-    if value != 1 or field == "weight" or not is_ours(type(choice)):
+    if value != LIMITS.get(field) or not is_ours(type(choice)):
         return replace(choice, **{field: value})
-    return KL() if field == "alpha" else LogLoss(1 if choice.weight == "auto" else choice.weight)
+    return (
+        KL()
+        if field in ("alpha", "chance")
+        else LogLoss(1 if choice.weight == "auto" else choice.weight)
+    )

@@ -13,6 +13,7 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.compat import SOLVES, Cholesky
+from pymc_gvi.graph.distributions import location_and_scale
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.numerics.execute.interpreter import simulate
@@ -51,6 +52,9 @@ class Structure:
         For each free variable and Potential, the other free variables in its log density.
     effects
         Group effects, centred or not, each with the variables that set its location or spread.
+    pooled
+        The effects whose prior pools groups. A single number's does not, nor does one that follows
+        the noise alone, as a conjugate prior does.
     scales
         The variables that are constrained to be positive or to lie in an interval.
     scaled_by
@@ -70,6 +74,7 @@ class Structure:
 
     involves: dict[str, Names]
     effects: dict[str, Names]
+    pooled: Names
     scales: Names
     scaled_by: np.ndarray
     is_network: bool
@@ -139,9 +144,17 @@ def find_structure(graph: ModelGraph) -> Structure:
         if not involves[name] and name not in scales and len(parents & scales) == 1:
             for column, part in _scaled_columns(layout[name], layout[min(parents & scales)]):
                 scaled_by[part] = column
+    rvs = (x.distribution for x in graph.observations.values() if x.distribution is not None)
+    noises = NONE.union(*(uses.get(x[1], NONE) for x in map(location_and_scale, rvs) if x))
+    pooled = (
+        x
+        for x, parents in effects.items()
+        if layout[x].size > 1 and (x in noises or parents - noises)
+    )
     return Structure(
         involves,
         effects,
+        frozenset(pooled),
         scales,
         scaled_by,
         is_network,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytensor.tensor as pt
 from scipy import special
 
 from pymc_gvi.families.sparse_density import Member
@@ -86,7 +87,10 @@ def find_modes(
 
     if problem.doubts:
         # The data may have a mode of their own, far outside a doubted prior.
-        vague = problem.prior(instead={x: wide / 100 for x, (_, wide) in problem.doubts.items()})
+        parts = problem.doubts.items()
+        vague = problem.prior(
+            instead={n: pt.switch(pt.isinf(y), x, y / 100) for n, (x, y) in parts}
+        )
         add(finish(fitter.settle(replace(target, prior=vague), main.q)).q)
     ends, known_before = _ends(problem, found, count, rng), len(found)
     for tried in range(MOST_FITTED):
@@ -163,9 +167,9 @@ def _distance(problem: Problem, one: Gaussian, other: Gaussian) -> float:
 
 
 def _shared(problem: Problem) -> np.ndarray:
-    """Mark the coordinates other than group effects."""
-    layout = problem.graph.layout
-    return np.isin(np.arange(layout.size), layout.indices(problem.structure.effects), invert=True)
+    """Mark the coordinates other than group effects, of which a doubted variable is none."""
+    layout, effects = problem.graph.layout, set(problem.structure.effects) - set(problem.doubts)
+    return np.isin(np.arange(layout.size), layout.indices(effects), invert=True)
 
 
 def _starts(

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from pytensor.graph import Variable
 
 from pymc_gvi.divergences import KL, Divergence, Doubt
 from pymc_gvi.divergences.block import BlockPrior
+from pymc_gvi.divergences.doubt import mixture
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
@@ -135,17 +137,37 @@ def doubted_priors(
     graph: ModelGraph, structure: Structure, divergence: DivergenceChoice
 ) -> dict[str, tuple[Variable, Variable]]:
     """Return the two parts of the mixture that stands for each doubted prior."""
-    plan = _by_variables(graph, structure, divergence).items()
-    doubts = {name: x for names, x in plan if isinstance(x, Doubt) for name in names}
-    flat = [name for name in doubts if Prior(graph, [name]).improper]
-    if effects := [name for name in doubts if structure.involves[name]]:
+    chances: dict[str, np.ndarray] = {}
+    for names, choice in _by_variables(graph, structure, divergence).items():
+        for name, entry in (_entry(graph, x) for x in names if isinstance(choice, Doubt)):
+            chances.setdefault(name, np.zeros(graph.layout[name].shape)).flat[entry] = choice.chance
+    flat = [name for name in chances if Prior(graph, [name]).improper]
+    if effects := [
+        name for name in chances if name in structure.pooled and structure.involves[name]
+    ]:
         raise GVIError(
             f"The prior of {quoted(effects)} is learnt from other variables, so Doubt belongs on "
             "those. To let single groups stray, give the effect a loss, such as BetaLoss()."
         )
     if flat and not isinstance(divergence, Doubt):
         raise GVIError(f"The prior of {quoted(flat)} is flat, so there is nothing to doubt.")
-    return {name: x.parts(graph, name) for name, x in doubts.items() if name not in flat}
+    return {
+        n: mixture(graph, n, x, bool(structure.involves[n]))
+        for n, x in chances.items()
+        if n not in flat
+    }
+
+
+def _entry(graph: ModelGraph, label: str) -> tuple[str, Any]:
+    """Return the variable that a name or a label such as ``b[age]`` stands for, and the place."""
+    for slot in graph.layout.continuous:
+        if label == slot.name:
+            return label, slice(None)
+        if isinstance(label, str) and label.startswith(f"{slot.name}["):
+            labels = [graph.label_at(slot.start + i) for i in range(slot.size)]
+            if label in labels:
+                return slot.name, labels.index(label)
+    return "", None
 
 
 def _by_variables(
@@ -155,7 +177,8 @@ def _by_variables(
         return {}
     continuous = [slot.name for slot in graph.layout.continuous]
     if isinstance(divergence, Divergence):
-        top_level = tuple(name for name in continuous if name not in structure.effects)
+        kept = structure.pooled if isinstance(divergence, Doubt) else structure.effects
+        top_level = tuple(name for name in continuous if name not in kept)
         if not top_level:
             raise GVIError(f"{divergence!r} needs a continuous top-level variable. Use KL().")
         divergence = {top_level: divergence}
@@ -163,13 +186,15 @@ def _by_variables(
     plan: dict[tuple[str, ...], Divergence] = {}
     for key, choice in divergence.items():
         names = tuple(getattr(x, "name", x) for x in (key if isinstance(key, tuple) else (key,)))
-        if unknown := [name for name in names if name not in continuous]:
+        owners = [_entry(graph, name)[0] if isinstance(choice, Doubt) else name for name in names]
+        if unknown := [x for x, name in zip(names, owners, strict=True) if name not in continuous]:
             raise GVIError(
                 f"divergence names {quoted(unknown)}, but the continuous free variables are "
-                f"{quoted(continuous)}."
+                f"{quoted(continuous)}. Doubt also takes one entry, labelled as in gvi.report."
             )
         named = [name for block in (*plan, names) for name in block]
-        if twice := sorted({name for name in names if named.count(name) > 1}):
+        named += {_entry(graph, x)[0] for x in named if x not in continuous}
+        if twice := sorted({name for name in named if named.count(name) > 1}):
             raise GVIError(f"divergence names {quoted(twice)} twice. Give each variable one.")
         plan[names] = choice
     return {names: choice for names, choice in plan.items() if names and choice != KL()}
