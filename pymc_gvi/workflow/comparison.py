@@ -10,6 +10,7 @@ import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
+from scipy import special
 
 from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData, Scores, from_arviz
@@ -87,6 +88,9 @@ def compare(
             no model and no fit holds a log likelihood.
         ``"evidence"``
             ``log`` and ``se``, and against the reference ``log_bayes_factor`` and its ``dse``.
+            ``probability`` is that of each model, if all were as likely beforehand. A robust fit
+            has no evidence, so its cells are empty, and the first fit that has one is the
+            reference in its place.
 
     Warns
     -----
@@ -139,13 +143,17 @@ def _fitted(key: Any, idata: ArviZData, model: Any, choices: Mapping[str, Any]) 
 
 
 def _evidence_table(fits: Mapping[Any, Fitted], reference: Any, seed: int) -> pd.DataFrame:
-    found = {key: marginal.evidence_of(x, seed) for key, x in fits.items()}
-    base = found[reference]
-    rows = [
-        [x.log, x.se, x.log - base.log, np.hypot(x.se, base.se) * (x is not base)]
-        for x in found.values()
-    ]
-    return pd.DataFrame(rows, columns=["log", "se", "log_bayes_factor", "dse"]).T
+    """Only an ordinary posterior has an evidence. With no such fit, the first one says why."""
+    keys = [key for key, x in fits.items() if x.is_bayes] or list(fits)
+    found = {key: marginal.evidence_of(fits[key], seed) for key in keys}
+    base = found.get(reference, found[keys[0]])
+    shares = dict(zip(keys, special.softmax([x.log for x in found.values()]), strict=True))
+    rows = {
+        key: [x.log, x.se, x.log - base.log, np.hypot(x.se, base.se) * (x is not base), shares[key]]
+        for key, x in found.items()
+    }
+    columns = ["log", "se", "log_bayes_factor", "dse", "probability"]
+    return pd.DataFrame([rows.get(key, [np.nan] * 5) for key in fits], columns=columns).T
 
 
 def _model_of_each(fits: Fits, model: Any) -> Mapping[Any, pm.Model]:
@@ -219,15 +227,12 @@ def _score_table(
 
 
 def _ranks(rows: dict[int, np.ndarray], plain: list[int], tally: Tally) -> pd.Series:
-    """Rank by total, but keep the best ``plain`` fit ahead of any that lead it by chance."""
+    """Rank by total, but keep each ``plain`` fit ahead of any other that leads it by chance."""
     totals = {place: (tally.total(x), 0.0) for place, x in rows.items()}
-    if plain:
-        best = rows[max(plain, key=totals.__getitem__)]
-        for place, x in rows.items():
-            if place not in plain and 0 <= (lead := tally.total(x - best)) < CLEAR * tally.se(
-                x - best
-            ):
-                totals[place] = tally.total(best), -1 / (1 + lead)
+    for place in set(rows) - set(plain):
+        for gaps, total in ((rows[place] - rows[x], totals[x][0]) for x in plain):
+            if 0 <= (lead := tally.total(gaps)) < CLEAR * tally.se(gaps):
+                totals[place] = min(totals[place], (total, -1 / (1 + lead)))
     return pd.Series({i: sum(other > x for other in totals.values()) for i, x in totals.items()})
 
 

@@ -60,7 +60,7 @@ def evidence(
 
 def evidence_of(fitted: Fitted, random_seed: RandomState) -> Evidence:
     rng = as_generator(random_seed)
-    if not (fitted.is_log_loss and fitted.is_kl and fitted.fit.request.is_bayes):
+    if not fitted.is_bayes:
         attrs = fitted.posterior.attrs
         raise GVIError(
             f"This fit has the loss {attrs['loss']} and the divergence {attrs['divergence']}, and "

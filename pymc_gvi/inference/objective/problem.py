@@ -254,8 +254,13 @@ class Problem:
                 f"A loss on the groups of {quoted(on_groups)} needs the gradient of the model and "
                 "of the other losses. Use ones that have it, or give the loss to the rows."
             )
+        # In a balanced design, a group's intercept and slope would seem to share no rows.
+        uneven = partial(np.random.default_rng(0).uniform, 0.5, 1.5)
+        probed = plain.each(
+            lambda x: x if x.remote else x.on_sample(x.rows.times(uneven(x.rows.size)))
+        )
         found = group_losses(
-            graph, self.structure, on_groups, lambda x: plain.energy(x)[1], self.nearby[0]
+            graph, self.structure, on_groups, lambda x: probed.energy(x)[1], self.nearby[0]
         )
         return replace(problem, target=replace(target, groups=found))
 
