@@ -9,6 +9,7 @@ from pymc_gvi.axes import (
     Axes,
     axes_or_new,
     by_name,
+    draw_forest,
     finish,
     interval,
     interval_title,
@@ -29,8 +30,8 @@ from pymc_gvi.workflow.draws import (
     template,
 )
 
-#: The most entries that a forest plot labels, and its greatest height in inches.
-MAX_LABELS, MAX_HEIGHT = 50, 11.0
+#: The most entries of a variable that a forest plot labels.
+MAX_LABELS = 50
 
 
 def posterior(fits: Fits | ArviZData, var_name: str, *, ax: "Axes | None" = None) -> Axes:
@@ -73,6 +74,8 @@ def forest(
 ) -> Axes:
     """Draw the median and a central interval of each entry, under several fits.
 
+    Each variable gets axes of its own, within the place of ``ax``. The top ones are returned.
+
     Parameters
     ----------
     fits
@@ -85,19 +88,12 @@ def forest(
         The axes to draw on, by default new ones.
     """
     tables = draw_tables(by_name(fits, "posterior"), var_names)
-    labels = dict.fromkeys(label for table in tables.values() for label in table.columns)
-    place = {label: i for i, label in enumerate(labels)}
-    ax = axes_or_new(ax, np.clip(1 + len(labels) * (0.15 + 0.08 * len(tables)), 2.5, MAX_HEIGHT))
-    every = -(-len(labels) // MAX_LABELS)
-    offsets = 0.7 * ((np.arange(len(tables)) + 0.5) / len(tables) - 0.5)
-    for (key, table), offset in zip(tables.items(), offsets, strict=True):
-        low, median, high = interval(table, prob)
-        heights = offset + np.array([place[label] for label in table.columns])
-        (line,) = ax.plot(median, heights, "o", markersize=4 / every**0.5, label=plain(key))
-        ax.hlines(heights, low, high, color=line.get_color(), linewidth=1.5 / every**0.5)
-    ax.set_yticks(range(0, len(labels), every), [plain(label) for label in list(labels)[::every]])
-    ax.set_ylim(len(labels) - 0.5, -0.5)
-    return finish(ax, interval_title(prob), "variable", getattr(fits, "parameter", None))
+    bands = {key: pd.DataFrame(interval(x, prob).T, x.columns) for key, x in tables.items()}
+    axes = draw_forest(bands, ax, MAX_LABELS)
+    axes[-1].set_xlabel(interval_title(prob))
+    title = getattr(fits, "parameter", None)
+    axes[0].legend(title=title, loc="upper left", bbox_to_anchor=(1, 1))
+    return axes[0]
 
 
 def predictive(

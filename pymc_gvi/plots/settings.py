@@ -2,8 +2,17 @@
 
 import numpy as np
 
-from pymc_gvi.axes import Axes, axes_or_new, finish, interval, interval_title, plain
-from pymc_gvi.errors import GVIError
+from pymc_gvi.axes import (
+    Axes,
+    axes_or_new,
+    by_variable,
+    finish,
+    interval,
+    interval_title,
+    panels,
+    plain,
+)
+from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.workflow import Sweep, Tuning
 from pymc_gvi.workflow.draws import Names, draw_tables
 
@@ -15,6 +24,8 @@ def sweep(
     fits: Sweep, var_names: Names = None, *, prob: float = 0.9, ax: "Axes | None" = None
 ) -> Axes:
     """Draw posterior medians and central intervals against the setting that was swept.
+
+    Each variable gets axes of its own, within the place of ``ax``. The top ones are returned.
 
     Parameters
     ----------
@@ -30,20 +41,24 @@ def sweep(
     if not isinstance(fits, Sweep):
         raise GVIError("fits must be what gvi.sweep returned. For other fits, use plots.forest.")
     tables = draw_tables(fits, var_names)
-    values, labels = list(tables), next(iter(tables.values())).columns
-    if len(labels) > MAX_ENTRIES:
+    variables = by_variable(next(iter(tables.values())).columns)
+    if long := [name for name, labels in variables.items() if len(labels) > MAX_ENTRIES]:
         raise GVIError(
-            f"There are {len(labels)} entries, and this plot holds {MAX_ENTRIES}. Choose some with "
-            "var_names, or use plots.forest."
+            f"{quoted(long)} has over {MAX_ENTRIES} entries, which is more than this plot holds. "
+            "Choose other variables with var_names, or use plots.forest."
         )
-    bands = np.array([interval(table, prob) for table in tables.values()]).T
-    ax = axes_or_new(ax)
-    for label, (low, median, high) in zip(labels, bands, strict=True):
-        (line,) = ax.plot(values, median, "o-", markersize=4, label=plain(label))
-        ax.fill_between(values, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    if fits.parameter.endswith("weight"):
-        ax.set_xscale("log")
-    return finish(ax, fits.parameter, interval_title(prob))
+    axes = panels(ax, [3 / len(variables) ** 0.5] * len(variables))
+    for own, (name, labels) in zip(axes, variables.items(), strict=True):
+        bands = np.array([interval(table[labels], prob) for table in tables.values()]).T
+        for label, (low, median, high) in zip(labels, bands, strict=True):
+            (line,) = own.plot(list(tables), median, "o-", markersize=4, label=plain(label))
+            own.fill_between(list(tables), low, high, color=line.get_color(), alpha=0.2, lw=0)
+        own.set(xscale="log" if fits.parameter.endswith("weight") else "linear", ylabel=plain(name))
+        if labels[1:]:
+            own.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    axes[0].set_title(interval_title(prob))
+    axes[-1].set_xlabel(fits.parameter)
+    return axes[0]
 
 
 def tuning(result: Tuning, *, ax: "Axes | None" = None) -> Axes:

@@ -5,39 +5,30 @@ from html import escape
 from io import BytesIO
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from pymc_gvi.axes import label_dates, plain
+from pymc_gvi.axes import by_variable, draw_forest, label_dates, plain
 from pymc_gvi.errors import import_extra
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 
-#: The most variables in the forest plot, and the most entries of one that are labelled.
-MOST_PANELS, MOST_LABELS = 10, 12
+#: The most variables in the forest plot, and the most entries of one that are labelled and drawn.
+MOST_PANELS, MOST_LABELS, MOST_ENTRIES = 10, 12, 500
 
 
 def forest(estimates: pd.DataFrame, undiscounted: pd.DataFrame) -> str:
-    """Give each variable an axis of its own. A long one is sorted, and names only some entries."""
-    panels = list(estimates.groupby(lambda x: x.partition("[")[0], sort=False))[:MOST_PANELS]
-    heights = [0.12 + 0.17 * min(len(rows), MOST_LABELS) for _, rows in panels]
-    figure = _figure(sum(heights) + 0.36 * len(panels) + 0.4)
-    axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for ax, (_, rows) in zip(axes, panels, strict=True):
-        every = -(-len(rows) // MOST_LABELS)
-        rows = rows.sort_values("mean") if every > 1 else rows
-        fits = [(rows, "C0", "this fit")]
-        fits += [(undiscounted.reindex(rows.index), "C1", "with every row")] * bool(
-            len(undiscounted)
-        )
-        for i, (table, colour, label) in enumerate(fits):
-            places = np.arange(len(rows)) + 0.3 * i
-            ax.hlines(places, table["5%"], table["95%"], colour, linewidth=1.6 / every**0.5)
-            ax.plot(table["mean"], places, "o", color=colour, ms=4 / every**0.5, label=label)
-        ax.set_yticks(range(0, len(rows), every), [plain(x)[:40] for x in rows.index[::every]])
-        ax.set_ylim(len(rows) - 0.2, -0.5)
+    """A long variable is sorted, and names only some entries."""
+    labels: list[str] = []
+    variables = list(by_variable(estimates.index).values())[:MOST_PANELS]
+    for own in variables:
+        order = estimates.loc[own, "mean"].sort_values().index
+        labels += list(order[:: len(own) // MOST_ENTRIES + 1]) if len(own) > MOST_LABELS else own
+    fits = {"this fit": estimates} | ({"with every row": undiscounted} if len(undiscounted) else {})
+    bands = {key: x.reindex(labels).iloc[:, [2, 0, 3]] for key, x in fits.items()}
+    figure = _figure(sum(0.5 + 0.17 * min(len(x), MOST_LABELS) for x in variables) + 0.4)
+    top = draw_forest(bands, figure.subplots(), MOST_LABELS)[0]
     if len(undiscounted):
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    return _image(figure, "The mean and a 90% interval of each estimate")
+        figure.legend(*top.get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    return _image(figure, "The mean and an interval of each estimate")
 
 
 def data(name: str, rows: pd.DataFrame) -> str:
