@@ -1,6 +1,7 @@
 """All that differs between PyMC 5 and 6 or ArviZ 0.x and 1.x, and PyMC's private names."""
 
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import arviz as az
@@ -213,3 +214,23 @@ def bambi_components(model: Any) -> str:
 
 def bambi_response(model: Any) -> Any:
     return model.response_term if hasattr(model, "response_term") else model.response_component.term
+
+
+def bambi_rows(model: Any) -> pd.DataFrame:
+    """Return the rows that a Bambi model kept, with the columns that its formula names."""
+    parts = getattr(model, bambi_components(model)).values()
+    responses = (x.design.response for x in parts if getattr(x, "design", None))
+    kept = next(x.data for x in responses if x is not None)
+    return kept[[x for x in model.data.columns if x in kept.columns]]
+
+
+def bambi_likelihood(model: Any, idata: ArviZData, frame: pd.DataFrame) -> tuple[Any, np.ndarray]:
+    """Return the distribution of each new row at each draw, and the rows' responses."""
+    values = import_module("bambi.utils").response_evaluate_new_data(model, frame)
+    # A binomial response comes with its trials.
+    has_trials = model.family.likelihood.name.endswith("Binomial") and np.ndim(values) == 2
+    given = {"n": values[None, None, :, 1]} if has_trials else {}
+    posterior = model.predict(idata, data=frame, inplace=False).posterior
+    arguments = model.family._make_dist_kwargs_and_coords(model, posterior, **given)[0]
+    family = import_module("bambi.families.family").get_response_dist(model.family)
+    return family.dist(**arguments), values[:, 0] if has_trials else np.asarray(values)

@@ -8,6 +8,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_gvi.compat import bambi_rows
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.table import with_row_labels
 
@@ -68,6 +69,8 @@ def by_row(graph: ModelGraph, arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
             whole = name.removesuffix("_observed")
             (labels,) = labelled(graph.labels, {whole: is_present}).coords.values()
             dataset = dataset.assign_coords({dataset[name].dims[0]: labels.to_numpy()[is_present]})
+    if graph.bambi and "__obs__" in dataset.dims:
+        dataset = dataset.assign_coords(__obs__=_labels(bambi_rows(graph.bambi).index))
     return with_row_labels(dataset, graph.model)
 
 

@@ -71,14 +71,24 @@ def draw_tables(fits: Fits, var_names: Names) -> dict[Any, pd.DataFrame]:
         variables = [posterior[name] for name in names if name in posterior.data_vars]
         if not variables:
             raise GVIError(f"The fit {key!r} has none of {quoted(names)}. Leave it out.")
-        columns = pd.Index([label for x in variables for label in entry_labels(x)])
-        if columns.has_duplicates:
-            # Coords may repeat, as a date does over the rows of a panel.
-            repeats = columns.to_series().groupby(level=0).cumcount()
-            columns = pd.Index([f"{x}.{n}" if n else x for x, n in repeats.items()])
+        columns = distinct([label for x in variables for label in entry_labels(x)])
         parts = [x.reshape(len(x), -1) for x in map(stacked, variables)]
         tables[key] = pd.DataFrame(np.hstack(parts, dtype=float), columns=columns)
     return tables
+
+
+def distinct(labels: list[str]) -> pd.Index:
+    """Number the labels that repeat, as a date does over the rows of a panel."""
+    if (index := pd.Index(labels)).is_unique:
+        return index
+    repeats = index.to_series().groupby(level=0).cumcount()
+    return pd.Index([f"{x}.{n}" if n else x for x, n in repeats.items()])
+
+
+def few_entries(posterior: xr.Dataset, most: int = 500) -> xr.Dataset:
+    """Keep about so many evenly spaced entries of each variable, as floats."""
+    steps = {x: n // most + 1 for x, n in posterior.sizes.items() if x not in SAMPLE_DIMS}
+    return posterior.thin(steps).astype(float) if steps else posterior.astype(float)
 
 
 def varying_sd(draws: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inference.fit import Fit
-from pymc_gvi.workflow.draws import Names, select, stacked, template
+from pymc_gvi.workflow.draws import Names, few_entries, select, stacked, template
 from pymc_gvi.workflow.fitted import Fitted
 
 MIN_DRAWS = 100
@@ -121,9 +121,12 @@ def obstacle(fitted: Fitted) -> str | None:
 
 
 def pointwise(
-    fitted: Fitted, observed: Names, random_seed: RandomState
+    fitted: Fitted, observed: Names, random_seed: RandomState, names: Sequence[str] = ()
 ) -> tuple[xr.Dataset, list[Pointwise]]:
-    """Return the draws of a fit under KL, and its rows. What was not stored is computed."""
+    """Return the draws of a fit under KL, and its rows. What was not stored is computed.
+
+    Of the Deterministics, new draws have only the ``names``.
+    """
     posterior = fitted.posterior
     if (count := posterior.sizes["chain"] * posterior.sizes["draw"]) < MIN_DRAWS:
         raise GVIError(
@@ -140,7 +143,12 @@ def pointwise(
         # Calibrated draws are not from the posterior that the ratios belong to, and q's are cheap.
         if fitted.is_calibrated or posterior.attrs.get("corrected") == 0:
             again = draw(
-                fit.asking(log_likelihood=False, draws=sizes["draw"], chains=sizes["chain"]),
+                fit.asking(
+                    log_likelihood=False,
+                    var_names=[x for x in names if x in fit.graph.model.named_vars],
+                    draws=sizes["draw"],
+                    chains=sizes["chain"],
+                ),
                 as_generator(random_seed),
             )
             source = Fitted(again, fitted.bambi or fitted.model)
@@ -178,7 +186,7 @@ def _stored(fitted: Fitted, name: str, count: int) -> Pointwise:
 def _effective_share(posterior: xr.Dataset) -> float:
     if posterior.attrs.get("corrected") == 0 or posterior.sizes["draw"] < MIN_DRAWS:
         return 1.0
-    sizes = az.ess(posterior.astype(float), method="mean").data_vars.values()
+    sizes = az.ess(few_entries(posterior), method="mean").data_vars.values()
     count = posterior.sizes["chain"] * posterior.sizes["draw"]
     share = float(np.nanmean(np.concatenate([np.ravel(x) for x in sizes]))) / count
     return share if share < INDEPENDENT else 1.0

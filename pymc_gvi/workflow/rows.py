@@ -108,7 +108,7 @@ def influence(
     if values is None and (reason := importance.obstacle(fitted)):
         raise GVIError(reason)
     if values is None and fitted.is_kl:
-        posterior, variables = importance.pointwise(fitted, observed, random_seed)
+        posterior, variables = importance.pointwise(fitted, observed, random_seed, names)
         posterior = as_reported(fitted.bambi, posterior)
         # Bambi's predict adds to the posterior, and fresh draws lack what it added.
         draws = _entries(posterior, [x for x in names if x in posterior or var_names is not None])

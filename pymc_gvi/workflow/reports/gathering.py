@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import xarray as xr
 
 from pymc_gvi.api.bambi_models import hides_centring
 from pymc_gvi.api.drawing import draw
-from pymc_gvi.api.storage import record
 from pymc_gvi.api.storage.findings import findings_of
-from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.compat import ArviZData
+from pymc_gvi.errors import check_number
+from pymc_gvi.graph.labels import entry_labels
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.likelihood import MOST_ROWS, too_narrow
@@ -23,26 +25,43 @@ from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.verdict import Finding, by_harm
 from pymc_gvi.workflow.conflict import COLUMNS, CONFLICT, conflict_table
-from pymc_gvi.workflow.draws import draw_tables, posterior_of
+from pymc_gvi.workflow.draws import Names, distinct, posterior_of, select, stacked, template
 from pymc_gvi.workflow.fitted import Fitted
+from pymc_gvi.workflow.reports.opening import are_chains, described, of_other_draws
 from pymc_gvi.workflow.reports.page import MOST_SHOWN, Report, number
 from pymc_gvi.workflow.reports.rows import row_tables
 
 NEEDS_MODEL = "Pass model= to gvi.report for this, and any loss or family that holds code."
 CENTRED = " Bambi puts its prior on the intercept of centred predictors, which is listed here."
+#: The draws that are summarised at a time, and the most entries that are also given undiscounted.
+BLOCK, MOST_COMPARED = 2**22, 5000
 FINDINGS = ["kind", "variable", "size", "message", "remedy"]
 
 
-def report(idata: ArviZData, model: pm.Model | None = None, **choices: Any) -> Report:
-    """Describe a fit on one page: its verdict, estimates, discounted data, priors and spread.
+def report(
+    idata: ArviZData,
+    model: pm.Model | None = None,
+    *,
+    var_names: Names = None,
+    title: str | None = None,
+    prob: float = 0.9,
+    **choices: Any,
+) -> Report:
+    """Describe a fit on one page: its model, verdict, estimates, discounted data and priors.
 
     Parameters
     ----------
     idata
-        What :func:`sample` returned.
+        A fit by any method, so that MCMC, VI and GVI can be read alike.
     model
         The model that was fitted, by default the one in context. Without it, the page has no
         expected values, prior conflict or sandwich.
+    var_names
+        The variables to show, all by default. The verdict covers the others too.
+    title
+        The page's heading.
+    prob
+        The probability in each estimate's interval.
     **choices
         As in :func:`restore`.
 
@@ -51,15 +70,18 @@ def report(idata: ArviZData, model: pm.Model | None = None, **choices: Any) -> R
     Report
         Print it, show it in a notebook, or read its tables as data frames.
     """
-    saved, attributes = record.read(idata), posterior_of(idata).attrs
+    check_number("prob", prob, below=1)
     fitted = Fitted(idata, model, **choices)
+    attributes, names = fitted.reported.attrs, select(var_names, fitted.reported.data_vars)
+    if fitted.can_be_restored and not fitted.saved:
+        fitted.check_rows()
     fit, thetas = (
         (fitted.fit, fitted.many_thetas()) if fitted.can_be_restored else (None, np.zeros((0, 0)))
     )
-    if fit:
+    if fit and fitted.saved:
         fitted.check_rows()
     discounted, rows = row_tables(fitted, fit, thetas)
-    findings = findings_of(idata)
+    findings = findings_of(idata) if fitted.saved else tuple(of_other_draws(fitted))
     # What is measured in a fit's sds means nothing if those have collapsed.
     is_sound = not any(x.kind in ("collapse", "unfinished", "time_limit") for x in findings)
     missing = NEEDS_MODEL if fit is None else "The fit failed, so this was not looked at."
@@ -69,11 +91,11 @@ def report(idata: ArviZData, model: pm.Model | None = None, **choices: Any) -> R
     if not any(x.scope == "spread" for x in findings):
         findings += narrow
     findings = by_harm([*findings, *_conflicts(conflict)])
-    plain = _undiscounted(fit, idata) if fit and len(discounted) else None
+    plain = _undiscounted(fit, fitted.reported, names) if fit and len(discounted) else None
 
-    has_rows = "observation_weights" in from_arviz(idata)
+    has_rows = "observation_weights" in fitted.groups or not fitted.saved
     notes = {
-        "Estimates": "The posterior mean and sd, and the ends of a 90% interval.",
+        "Estimates": f"The posterior mean and sd, and the ends of a {100 * prob:g}% interval.",
         "Discounted rows and groups": _discounting(len(discounted), has_rows),
         "What discounting changed": plain and _changed(plain),
         "Predictive check": _predictive(rows),
@@ -83,25 +105,44 @@ def report(idata: ArviZData, model: pm.Model | None = None, **choices: Any) -> R
     unseen = {
         "whether the priors conflict with the data": conflict["conflict"].isna().all(),
         "whether the intervals are wide enough for the scatter of the rows": calibration.empty,
-        "which rows were discounted": not has_rows and not saved.is_log_loss,
+        "which rows were discounted": not has_rows and not fitted.is_log_loss,
     }
+
+    def chosen(table: pd.DataFrame) -> pd.DataFrame:
+        return (
+            table
+            if var_names is None
+            else table.loc[[x for x in table.index if x.partition("[")[0] in names]]
+        )
+
     return Report(
-        _verdict(attributes, findings, [what for what, is_so in unseen.items() if is_so]),
-        _estimates(idata),
+        _verdict(fitted, findings, [what for what, is_so in unseen.items() if is_so]),
+        _estimates(fitted.reported, names, prob),
         discounted,
-        conflict,
-        calibration,
+        chosen(conflict),
+        chosen(calibration),
         {title: note for title, note in notes.items() if note},
         pd.DataFrame(map(asdict, findings), columns=FINDINGS),
-        _estimates(plain) if plain else pd.DataFrame(),
+        _estimates(posterior_of(plain), names, prob) if plain else pd.DataFrame(),
         rows,
+        title or "Report on a fit",
+        described(fitted),
     )
 
 
-def _verdict(
-    attributes: Mapping, findings: tuple[Finding, ...], unseen: list[str]
-) -> tuple[str, ...]:
-    how, _, why = str(attributes.get("checked", "none: the fit is older")).partition(": ")
+def _verdict(fitted: Fitted, findings: tuple[Finding, ...], unseen: list[str]) -> tuple[str, ...]:
+    attributes, method = fitted.reported.attrs, "These draws are from another method than GVI."
+    if fitted.saved:
+        how, _, why = str(attributes.get("checked", "none: the fit is older")).partition(": ")
+        method = (
+            f"The loss was {attributes['loss']}, the divergence {attributes['divergence']} and the "
+            f"family {attributes['family']}."
+        )
+    else:
+        how, why = (
+            "R-hat, effective draws and divergences",
+            "its draws are no chains" * (not are_chains(fitted)),
+        )
     first = "The fit passed its checks."
     if any(x.scope != "note" for x in findings):
         first = "Do not trust this fit yet."
@@ -113,26 +154,29 @@ def _verdict(
     return (
         first,
         *("A note: " * (x.scope == "note") + str(x) for x in findings),
-        f"The loss was {attributes['loss']}, the divergence {attributes['divergence']} and the "
-        f"family {attributes['family']}. {checked}"
-        + " The chains' corrected draws are reported."
-        * attributes.get("corrected", 0),
+        f"{method} {checked}"
+        + " The chains' corrected draws are reported." * attributes.get("corrected", 0),
         *[f"This page does not tell {', nor '.join(unseen)}."] * bool(unseen),
     )
 
 
-def _estimates(idata: ArviZData) -> pd.DataFrame:
-    draws = draw_tables({"fit": idata}, None)["fit"]
-    estimates = pd.DataFrame({"mean": draws.mean(), "sd": draws.std()})
-    estimates[["5%", "95%"]] = draws.quantile([0.05, 0.95]).T
-    # Short variables come first, so that a thousand group effects cannot hide them.
-    variables = estimates.index.str.partition("[").get_level_values(0)
-    sizes = variables.map(variables.value_counts())
-    return estimates.iloc[np.argsort(sizes > MOST_SHOWN // 3, kind="stable")]
+def _estimates(posterior: xr.Dataset, names: list[str], prob: float) -> pd.DataFrame:
+    """Short variables come first, so that a thousand group effects cannot hide them."""
+    levels, parts, labels = [(1 - prob) / 2, (1 + prob) / 2], [np.zeros((4, 0))], []
+    variables = (posterior[name] for name in names if name in posterior)
+    for variable in sorted(variables, key=lambda x: template(x).size > MOST_SHOWN // 3):
+        draws, labels = stacked(variable), labels + entry_labels(variable)
+        for block in np.array_split(draws.reshape(len(draws), -1), draws.size // BLOCK + 1, axis=1):
+            block = block.T.astype(float, order="C")
+            ends = np.quantile(block, levels, axis=1, overwrite_input=True)
+            parts.append(np.vstack([block.mean(axis=1), block.std(axis=1, ddof=1), *ends]))
+    columns = ["mean", "sd", *(f"{100 * x:.4g}%" for x in levels)]
+    return pd.DataFrame(np.hstack(parts).T, distinct(labels), columns)
 
 
-def _undiscounted(fit: Fit, idata: ArviZData) -> ArviZData:
-    names = [x.name for x in fit.graph.model.deterministics if x.name in posterior_of(idata)]
+def _undiscounted(fit: Fit, posterior: xr.Dataset, shown: list[str]) -> ArviZData:
+    names = [x.name for x in fit.graph.model.deterministics if x.name in shown]
+    names = [name for name in names if template(posterior[name]).size <= MOST_COMPARED]
     request = fit.request.without_draws().but(
         loss=LogLoss(), draws=500, var_names=names, correct="auto"
     )

@@ -17,7 +17,8 @@ MOST_SHOWN = 30
 STYLE = (
     "body{font:16px/1.5 system-ui,sans-serif;color:#222;max-width:52em;margin:2em auto;"
     "padding:0 1em}h2{border-bottom:1px solid #ddd;margin-top:1.6em}img{max-width:100%}"
-    "table{border-collapse:collapse;border:0;font-size:14px;margin:1em 0}"
+    "table{display:block;overflow-x:auto;"
+    "border-collapse:collapse;border:0;font-size:14px;margin:1em 0}"
     "td,th{border:0;border-bottom:1px solid #eee;padding:.2em .8em;text-align:right}"
     "tbody th{text-align:left;font-weight:400}h2+p.first{font-size:1.25em;font-weight:600}"
 )
@@ -34,7 +35,8 @@ class Report:
     estimates
         The mean, the sd and a 90% interval of each entry of each variable.
     discounted
-        The rows and the groups with a weight under 0.3, the lightest first.
+        The rows and the groups with a weight under 0.3, the lightest first. A row has its own
+        label, its predictors and its group.
     prior_conflict
         The table of :func:`prior_conflict`.
     calibration
@@ -44,6 +46,8 @@ class Report:
         affected, its size, what was seen and the remedy. Notes that are no warning come last.
     undiscounted
         The ``estimates`` of a fit under the log loss, if this one discounted anything.
+    title, model
+        The heading, and lines on the rows, the likelihood and the priors.
     """
 
     verdict: tuple[str, ...]
@@ -55,9 +59,12 @@ class Report:
     findings: pd.DataFrame = field(default_factory=pd.DataFrame)
     undiscounted: pd.DataFrame = field(default_factory=pd.DataFrame)
     _rows: dict[str, pd.DataFrame] = field(default_factory=dict)
+    title: str = "Report on a fit"
+    model: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        parts = ["Verdict", "-------", *(fill(line, 100) for line in self.verdict)]
+        parts = [self.title, "=" * len(self.title), *self.model[:MOST_SHOWN], ""]
+        parts += ["Verdict", "-------", *(fill(line, 100) for line in self.verdict)]
         for title, note, table in self._sections():
             parts += ["", title, "-" * len(title), fill(note, 100)]
             parts += [table.to_string()] * (not table.empty)
@@ -68,6 +75,8 @@ class Report:
     def _repr_html_(self) -> str:
         first, *others = map(escape, self.verdict)
         parts = [
+            f"<h1>{escape(self.title)}</h1>",
+            f"<p>{'<br>'.join(map(escape, self.model[:MOST_SHOWN]))}</p>",
             "<h2>Verdict</h2>",
             f'<p class="first">{first}</p>',
             *(f"<p>{x}</p>" for x in others),
@@ -81,9 +90,10 @@ class Report:
 
     def to_html(self) -> str:
         """Return one self-contained page, to save or to send. Its pictures need Matplotlib."""
-        head = f'<meta charset="utf-8"><title>Report on a fit</title><style>{STYLE}</style>'
-        body = self._repr_html_().encode("ascii", "xmlcharrefreplace").decode()
-        return f'<!DOCTYPE html><html lang="en"><head>{head}</head><body>{body}</body></html>'
+        head = f'<meta charset="utf-8"><title>{escape(self.title)}</title><style>{STYLE}</style>'
+        body = self._repr_html_()
+        page = f'<!DOCTYPE html><html lang="en"><head>{head}</head><body>{body}</body></html>'
+        return page.encode("ascii", "xmlcharrefreplace").decode()
 
     def _pictures(self) -> dict[str, list[str]]:
         rows = self._rows.items()
@@ -105,7 +115,7 @@ class Report:
             table = tables.get(title, pd.DataFrame())
             if len(table) > MOST_SHOWN:
                 note += f" The first {MOST_SHOWN} of {len(table)} are shown."
-            yield title, note, _rounded(table.head(MOST_SHOWN))
+            yield title, note, _rounded(table.head(MOST_SHOWN), self.estimates["sd"])
 
     def _changes(self) -> pd.DataFrame:
         if self.undiscounted.empty:
@@ -115,25 +125,27 @@ class Report:
         table = pd.DataFrame(
             {"this fit": ours["mean"], "with every row": theirs["mean"], "shift in sds": shifts}
         )
-        return table.head(MOST_SHOWN).sort_values("shift in sds", key=abs, ascending=False)
+        return table.dropna().sort_values("shift in sds", key=abs, ascending=False)
 
 
-def number(value: object) -> str:
-    """Round to three digits, and write out all but the most extreme."""
+def number(value: object, sd: float = np.nan) -> str:
+    """Round to the second digit of the sd, or else to three. Write out all but the most extreme."""
     if not isinstance(value, float):
         return str(value)
-    if np.isnan(value) or not 1e-7 < abs(value) < 1e15:
+    size = sd * 10 if sd > 1e-12 * abs(value) else abs(value)
+    if np.isnan(value) or not 1e-7 < size < 1e15:
         return "" if np.isnan(value) else f"{value:.3g}"
-    return f"{value:,.{max(2 - int(np.floor(np.log10(abs(value)))), 0)}f}"
+    return f"{value:,.{max(2 - int(np.floor(np.log10(size))), 0)}f}"
 
 
-def _rounded(table: pd.DataFrame) -> pd.DataFrame:
+def _rounded(table: pd.DataFrame, sds: pd.Series) -> pd.DataFrame:
     """Shares and numbers of sds have no units, and need two decimals only."""
+    own = [sds.get(x, np.nan) if isinstance(x, str) else np.nan for x in table.index]
     free = ("weight", "conflict", "sensitivity", "chance_wrong", "ratio", "sds")
     columns = {
         name.replace("_", " "): [f"{x:.2f}".replace("nan", "") for x in column]
-        if name.endswith(free)
-        else list(map(number, column))
+        if name.endswith(free) and column.dtype.kind == "f"
+        else list(map(number, column, own))
         for name, column in table.items()
     }
     return pd.DataFrame(columns, table.index)

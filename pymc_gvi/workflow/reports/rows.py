@@ -4,17 +4,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_gvi.graph.labels import entry_labels
+from pymc_gvi.graph.labels import by_row, entry_labels
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.times import as_times
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.reports.page import number
+from pymc_gvi.workflow.reports.predictors import predictors_of
 
 DISCOUNTED = ["variable", "label", "observed", "expected", "weight"]
-#: The most rows of a variable that are drawn, and the most variables.
-MOST_DRAWN, MOST_VARIABLES = 2000, 4
+#: The most rows of a variable that are drawn, the most variables, and the predictors listed.
+MOST_DRAWN, MOST_VARIABLES, MOST_PREDICTORS = 2000, 4, 8
 
 
 @fit_settings()
@@ -26,29 +27,46 @@ def row_tables(
     observations = {name: x.observation for name, x in fit.target.data.items()} if fit else {}
     for group in fit.target.groups if fit else ():
         observations |= dict.fromkeys(group.keys, observations[group.name])
-    for key, weights in groups.get("observation_weights", xr.Dataset()).items():
+    counted = groups.get("observation_weights", xr.Dataset())
+    if fit and not fitted.saved:  # Another method counts every row in full.
+        counted = by_row(
+            fit.graph,
+            {
+                n: np.ones(x.term.shape or 1)
+                for n, x in fit.data.items()
+                if n in fit.graph.observations
+            },
+        )
+    for key, weights in counted.items():
         name, flat = str(key), weights.to_numpy().ravel()
         observation, blank = observations.get(name), np.full(weights.shape, np.nan)
         data = np.asarray(
             observation.data if observation else groups["observed_data"].get(name, blank)
         )
-        count = int(np.clip(2e7 // (data.size + 1), 20, 500))
+        count = int(np.clip(1e7 // (data.size + 1), 20, 500))
         draws = (
             observation.replicated(thetas[:: -(-len(thetas) // count)])
             if observation
             else data[None] * np.nan
         )
         cells = [x.reshape(len(flat), -1) for x in (data, draws.mean(axis=0))] if flat.size else []
-        labels = entry_labels(weights) if (flat < LOW_WEIGHT).any() else []
-        for i in np.flatnonzero(flat < LOW_WEIGHT):
-            discounted.append(
+        if (low := np.flatnonzero(flat < LOW_WEIGHT)).size:
+            labels = entry_labels(weights)
+            found = [
                 (name, labels[i][len(name) + 1 : -1], *(_cell(x[i]) for x in cells), flat[i])
-            )
+                for i in low
+            ]
+            discounted.append(table := pd.DataFrame(found, columns=DISCOUNTED))
+            if fit and name in fit.graph.observations:
+                beside = predictors_of(fit.graph, name).iloc[:, :MOST_PREDICTORS]
+                places = np.unravel_index(low, weights.shape)[0]
+                for column, x in beside.items():
+                    table[f"{column} " if column in table else str(column)] = x.to_numpy()[places]
         if data.size == len(flat) > 1 and np.isfinite(data).all() and len(drawn) < MOST_VARIABLES:
             rows = fitted.weights(name, len(data))
             entries = np.arange(data.size).reshape(data.shape)[rows.written_out()].ravel()
             drawn[name] = _to_draw(weights, entries, data.ravel(), draws.reshape(len(draws), -1))
-    table = pd.DataFrame(discounted, columns=DISCOUNTED)
+    table = pd.concat(discounted) if discounted else pd.DataFrame(columns=DISCOUNTED)
     return table.sort_values("weight", kind="stable", ignore_index=True), drawn
 
 
