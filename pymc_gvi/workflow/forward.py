@@ -10,7 +10,9 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorType
+from pytensor.tensor.random.op import RandomVariable
 
+from pymc_gvi.compat import GATHER_OPS
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.steps import Series, as_series
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
@@ -48,6 +50,13 @@ class Forward:
         for dim, labels in new.coords.items():
             length = model.dim_lengths[dim]
             self._known[length] = with_dims_of(length, pt.constant(len(labels), dtype=length.dtype))
+        #: The names of the observed variables. At new rows, none has any missing values.
+        self.responses = [rv.name for rv in model.observed_RVs]
+        self._completed: dict[Variable, Variable] = {}
+        for i, name in enumerate(self.responses) if new.values or new.coords or new.rows else ():
+            if self._graph.present_rows(name) is not None:
+                self.responses[i] = name.removesuffix("_observed")
+                self._completed[model[self.responses[i]]] = model[name]
 
     def build(self, variables: Sequence[Variable]) -> list[Variable]:
         """Write variables of the model in terms of the inputs in ``given``."""
@@ -63,33 +72,54 @@ class Forward:
 
     def _rebuilt(self, variables: Sequence[Variable]) -> list[Variable]:
         model = self._model
-        for x in list(ancestors(variables, blockers=[*model.basic_RVs, *self._known])):
+        for x in list(
+            ancestors(variables, blockers=[*model.basic_RVs, *self._known, *self._completed])
+        ):
             if x in self._known:
                 continue
-            if x in model.free_RVs:
+            if x in self._completed:
+                part = self._completed[x]
+                rows = np.shape(self._graph.present_rows(part.name))
+                self._known[x] = self._observed(self._unmasked(part, x.name), rows)
+            elif x in model.free_RVs:
                 self._known[x] = self._unfitted(x) if self._is_unfitted(x) else self._free(x)
             elif x in model.observed_RVs:
-                self._known[x] = self._observed(x)
+                self._known[x] = self._observed(
+                    x, self._graph.data_of(model.rvs_to_values[x]).shape
+                )
             elif x in model.data_vars:
                 self.new.check_left_out(x.name)
         return substitute(variables, self._known)
 
-    def _observed(self, rv: Variable) -> Variable:
-        name, old = rv.name, self._graph.data_of(self._model.rvs_to_values[rv]).shape
+    def _unmasked(self, part: Variable, name: str) -> Variable:
+        """Undo PyMC's choice of the rows that were not missing, in the parameters of ``part``."""
+        picks = (x for x in part.owner.inputs if x.owner and isinstance(x.owner.op, GATHER_OPS))
+        sources = {x: x.owner.inputs[0] for x in picks if x.owner.inputs[-1].dtype == "bool"}
+        if not isinstance(part.owner.op, RandomVariable):
+            raise GVIError(f"{name!r} has missing values. Pass the model built on complete rows.")
+        values = [sources.get(x, x) for x in part.owner.op.dist_params(part.owner)]
+        whole = part.owner.op.make_node(part.owner.inputs[0], None, *values).default_output()
+        whole.name = name
+        return whole
+
+    def _observed(self, rv: Variable, old: tuple[int, ...]) -> Variable:
+        name = rv.name
         dims, coords = dims_of(self._model, name), self.new.coords
         shape = [len(coords[x]) if x in coords else n for x, n in zip(dims, old, strict=True)]
         if old and (rows := self._new_rows(rv, dims[0], old[0]) or self.new.rows.get(name)):
             shape[0] = rows
-            if f"{name.removesuffix('_observed')}_unobserved" in self._model.named_vars:
+            if rv in self._completed.values():
                 raise GVIError(
                     f"{name!r} is tied to the rows that were not missing. To predict new rows, "
-                    "pass the same model built on complete rows only."
+                    f"ask for {name.removesuffix('_observed')!r}."
                 )
         if isinstance(rv.owner.op, MinibatchRandomVariable):
             rv = rv.owner.inputs[0]
         if series := self._series(rv):
             return self._observed_series(rv, series, tuple(shape))
-        if isinstance(rv.type, TensorType) and (tuple(shape) != old or self._graph.batch_size):
+        if isinstance(rv.type, TensorType) and (
+            tuple(shape) != old or self._graph.batch_size or rv not in self._model.observed_RVs
+        ):
             rv = change_dist_size(rv, shape[: rv.ndim - (rv.owner.op.ndim_supp or 0)])
         return self._rebuilt([rv.owner.clone().outputs[rv.index]])[0]
 

@@ -2,22 +2,35 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.distributions import is_a, is_discrete, location_and_scale
+from pymc_gvi.graph.distributions import (
+    CUSTOM,
+    as_distribution,
+    base_of,
+    is_discrete,
+    is_label,
+    limits,
+    location_and_scale,
+)
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
+from pymc_gvi.losses.domains import domain_of
+from pymc_gvi.numerics.execute.interpreter import simulate
+from pymc_gvi.numerics.execute.kernels import align
 from pymc_gvi.workflow.fitted import Fitted
-
-#: Under these, a gap can be neither added nor a factor, so a discounted value itself is taken.
-BOUNDED = (pm.Bernoulli, pm.Binomial, pm.BetaBinomial, pm.Categorical, pm.Beta, pm.Censored)
+from pymc_gvi.workflow.forward import Forward
 
 
 def with_outliers(
-    arrays: dict[str, np.ndarray], fitted: Fitted, rng: np.random.Generator
+    arrays: dict[str, np.ndarray], fitted: Fitted, forward: Forward, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Move that share of the draws, each by as much as one discounted row lay from its fit.
 
     Under a likelihood with a location the gap is added, and under any other it is a factor.
+    Between two bounds, such as 0 and a number of trials, the draw takes that row's place instead.
     """
     weights = fitted.groups.get("observation_weights")
     if weights is None:
@@ -40,11 +53,39 @@ def with_outliers(
         counts = (np.ones(is_low.shape).T * counted.filled(counted.counts)).T
         is_odd = rng.random(draws.shape) < np.average(is_low, weights=counts)
         rows = rng.choice(len(data), is_odd.sum(), p=counts[is_low] / counts[is_low].sum())
-        if location_and_scale(observation.rv):
-            draws[is_odd] += (data - expected)[rows]
-        elif any(is_a(observation.rv, x) for x in BOUNDED):
-            draws[is_odd] = data[rows]
+        (new,) = forward.build([graph.model[name]])
+        ends = simulate(_support(as_distribution(new)), forward.given, rng)
+        low, high = (np.broadcast_to(align(x, True, draws.ndim), draws.shape)[is_odd] for x in ends)
+        first, last = (
+            np.broadcast_to(x[0], is_low.shape)[is_low][rows]
+            for x in observation.evaluate(_support(observation.rv))
+        )
+        if is_label(observation.rv):
+            moved = data[rows]
+        elif np.isfinite([low, high, first, last]).all():
+            moved = low + (high - low) * (data[rows] - first) / (last - first)
+        elif location_and_scale(
+            base_of(observation.rv) if limits(observation.rv) else observation.rv
+        ):
+            moved = draws[is_odd] + (data - expected)[rows]
         else:
             moved = draws[is_odd] * (data / np.maximum(expected, 1e-12))[rows]
-            draws[is_odd] = moved.round() if is_discrete(observation.rv) else moved
+        draws[is_odd] = np.clip(moved.round() if is_discrete(observation.rv) else moved, low, high)
     return arrays
+
+
+def _support(rv: Variable) -> list[Variable]:
+    """Return the lowest and the highest value, as far as they are known."""
+    ends = [pt.constant(-np.inf), pt.constant(np.inf)]
+    if not isinstance(rv.owner.op, RandomVariable | pm.SymbolicRandomVariable) or isinstance(
+        rv.owner.op, CUSTOM
+    ):
+        return ends
+    domain, margin = domain_of(rv), 0.5 * is_discrete(rv)
+    for lower, upper, inset in (
+        (domain.lower, domain.upper, margin),
+        (*(limits(rv) or (None, None)), 0),
+    ):
+        ends[0] = ends[0] if lower is None else pt.maximum(ends[0], lower + inset)
+        ends[1] = ends[1] if upper is None else pt.minimum(ends[1], upper - inset)
+    return ends

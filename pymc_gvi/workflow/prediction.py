@@ -10,19 +10,21 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.util import RandomState
-from pytensor.graph import Variable
+from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
 from pymc_gvi.api.storage.groups import MAX_ELEMENTS
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.distributions import CUSTOM
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.table import with_row_labels
 from pymc_gvi.inputs import as_pandas
 from pymc_gvi.numerics.execute.interpreter import simulate
-from pymc_gvi.numerics.execute.rewrites import by_value
+from pymc_gvi.numerics.execute.rewrites import by_value, split_checks
 from pymc_gvi.workflow.draws import Names, select, stacked
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forward import Forward
@@ -82,24 +84,17 @@ def predict(
     """
     if isinstance(model, Mapping | pd.DataFrame):
         raise GVIError("The model comes before the new data: gvi.predict(idata, model, data).")
-    return predicted(
-        Fitted(idata, model), data, coords, var_names, random_seed, {}, include_outliers
-    )
-
-
-def predicted(
-    fitted: Fitted,
-    data: Any,
-    coords: Mapping[str, Sequence] | None,
-    var_names: Names,
-    random_seed: RandomState,
-    rows: Mapping[str, int],
-    include_outliers: bool = False,
-) -> ArviZData:
-    """Do the work of :func:`predict`, with these numbers of ``rows`` where no input sets them."""
+    fitted = Fitted(idata, model)
     if fitted.bambi and (data is not None or coords):
         raise GVIError("Bambi makes the design for new rows. Call model.predict(idata, data=...).")
-    as_given, posterior, model = fitted.reported, fitted.posterior, fitted.graph.model
+    forward = forward_to(fitted, data, coords, {})
+    return predicted(fitted, forward, var_names, random_seed, include_outliers)
+
+
+def forward_to(
+    fitted: Fitted, data: Any, coords: Mapping[str, Sequence] | None, rows: Mapping[str, int]
+) -> Forward:
+    """Check the new data. ``rows`` has their number for the variables where no input sets it."""
     data = as_pandas(data)
     if not isinstance(data, Mapping | pd.DataFrame | None):
         raise GVIError(
@@ -107,20 +102,37 @@ def predicted(
             f"{type(data).__name__}."
         )
     fitted.check_scaling()
-    new = NewData(model, {} if data is None else dict(data.items()), coords or {})
+    new = NewData(fitted.graph.model, {} if data is None else dict(data.items()), coords or {})
     new.rows = rows
+    return Forward(fitted, new)
+
+
+def predicted(
+    fitted: Fitted,
+    forward: Forward,
+    var_names: Names,
+    random_seed: RandomState,
+    include_outliers: bool = False,
+) -> ArviZData:
+    """Do the work of :func:`predict`."""
+    as_given, posterior, model, new = (
+        fitted.reported,
+        fitted.posterior,
+        fitted.graph.model,
+        forward.new,
+    )
     if var_names is None and not model.observed_RVs:
         raise GVIError("The model has no observed variable to predict. Pass var_names.")
-    default = [rv.name for rv in model.observed_RVs]
+    default = forward.responses
     known = [x.name for x in (*model.basic_RVs, *model.deterministics)]
     names = select(default if var_names is None else var_names, known)
 
-    forward = Forward(fitted, new)
     try:
         graphs = forward.build([model[name] for name in names])
         _check_indices(graphs, forward)
         _check_size(names, graphs, forward)
         check_ties(fitted, new, names)
+        _check_parameters(names, graphs, forward)
         rng = as_generator(random_seed)
         arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
     except GVIError:
@@ -133,13 +145,12 @@ def predicted(
     except (ValueError, IndexError, TypeError, AssertionError) as error:
         raise GVIError(
             f"{quoted(names)} cannot be computed from the new data ({str(error).splitlines()[0]}). "
-            "Hold every input that has an entry per row in pm.Data, and pass new values for each. "
-            "If responses were imputed, pass the same model built on complete rows only."
+            "Hold every input that has an entry per row in pm.Data, and pass new values for each."
         ) from error
 
     if as_given.attrs.get("modeling_interface") == "bambi":  # which has its own intercepts
         arrays |= {x: stacked(as_given[x]) for x in arrays if x in as_given and x not in default}
-    arrays = with_outliers(arrays, fitted, rng) if include_outliers else arrays
+    arrays = with_outliers(arrays, fitted, forward, rng) if include_outliers else arrays
     if spare := fitted.spare_variables:
         warnings.warn(
             f"The fit has {quoted(spare)}, which the model lacks, so they have no part in these "
@@ -167,6 +178,33 @@ def _check_size(names: list[str], graphs: list[Variable], forward: Forward) -> N
             f"is {8e-9 * MAX_ELEMENTS:.0f} GB. Predict the rows in parts, or pass fewer draws, as "
             "in idata.isel(draw=slice(100))."
         )
+
+
+def _check_parameters(names: list[str], graphs: list[Variable], forward: Forward) -> None:
+    """Some samplers give a number where there is no distribution, as for a negative rate."""
+    for name, graph in zip(names, graphs, strict=True) if forward.new.values else ():
+        rvs = [
+            x
+            for x in ancestors([graph])
+            if x.owner and isinstance(x.owner.op, RandomVariable) and x.index
+        ]
+        logps = [
+            pm.logp(x, pt.ones_like(x), warn_rvs=False)
+            for x in rvs
+            if not isinstance(x.owner.op, CUSTOM)
+        ]
+        if not (conditions := split_checks(logps)[1]):
+            continue
+        checks = simulate([x.all() for x in conditions], forward.given, np.random.default_rng(0))
+        message = (
+            f"At the new data, the parameters of {name!r} are out of range in "
+            f"{(share := 1 - np.all(checks, axis=0).mean()):.1%} of the draws, as a negative rate "
+            "is. Stay nearer to the fitted data, or use a link such as exp."
+        )
+        if share > 0.5:
+            raise GVIError(message)
+        if share:
+            warnings.warn(message, stacklevel=4)
 
 
 def _check_indices(graphs: list[Variable], forward: Forward) -> None:

@@ -7,17 +7,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
 from pymc.util import RandomState
+from pytensor.graph import Variable
+from pytensor.tensor.random.op import RandomVariable
 from scipy import special
 
-from pymc_gvi.compat import ArviZData, from_arviz
+from pymc_gvi.api.bambi_codes import as_given
+from pymc_gvi.compat import ArviZData, as_generator, bambi_likelihood, bambi_rows, from_arviz
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import as_matrix, as_pandas, check_same_order, in_order_of, row_index
+from pymc_gvi.graph.distributions import as_distribution, is_a, is_discrete
+from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, in_order_of, row_index
+from pymc_gvi.numerics.execute.interpreter import simulate
+from pymc_gvi.numerics.execute.rewrites import split_checks
 from pymc_gvi.workflow.draws import stacked, template
 from pymc_gvi.workflow.fitted import Fitted
-from pymc_gvi.workflow.prediction import predicted
+from pymc_gvi.workflow.prediction import forward_to, predicted
 
-#: Beyond this share of the draws, a tail is continued as a Normal's.
+#: Where only draws are known, a tail is continued as a Normal's beyond this share of them.
 RARE = 0.0025
 
 
@@ -36,57 +44,119 @@ def anomalies(
     idata, model, coords, random_seed
         As in :func:`predict`. Each step of a series is scored against the forecast from the fit.
     data
-        As in :func:`predict`, with the new responses under the observed variable's name.
+        As in :func:`predict`, with the new responses under the observed variable's name. For a
+        Bambi model, a data frame with the predictors and the response.
 
     Returns
     -------
     DataFrame
         By label, and with several responses first by variable: ``observed``, ``expected``, the
-        two-sided ``tail_probability``, and ``weight``, which is what the fit's loss gives a
-        Normal row that lies as far out.
+        two-sided ``tail_probability`` under the likelihood, and ``weight``, which is what the
+        fit's loss gives a Normal row that lies as far out.
     """
-    given = dict(as_pandas(data).items())
     fitted = Fitted(idata, model)
-    observed = [rv.name for rv in fitted.graph.model.observed_RVs]
+    powers = json.loads(fitted.posterior.attrs.get("powers", "{}"))
+    if fitted.bambi:
+        return _of_bambi(
+            fitted, idata, as_pandas(data), max(powers.values(), default=1), random_seed
+        )
+    given = dict(as_pandas(data).items())
+    observed = [
+        rv.name.removesuffix("_observed")
+        if fitted.graph.present_rows(rv.name) is not None
+        else rv.name
+        for rv in fitted.graph.model.observed_RVs
+    ]
     responses = {name: as_pandas(given.pop(name)) for name in observed if name in given}
     if not responses:
         raise GVIError(f"data holds no responses to score. Give it {quoted(observed)}.")
     check_same_order({repr(name): row_index(x) for name, x in (given | responses).items()})
     rows = {name: len(np.atleast_1d(x)) for name, x in responses.items()}
-    found = predicted(fitted, given, coords, list(responses), random_seed, rows)
-    powers, tables = json.loads(fitted.posterior.attrs.get("powers", "{}")), {}
+    forward, tables = forward_to(fitted, given, coords, rows), {}
+    found = from_arviz(predicted(fitted, forward, list(responses), random_seed))["predictions"]
     for name, response in responses.items():
-        draws = from_arviz(found)["predictions"][name]
-        index, dim = template(draws).to_series().index, str(template(draws).dims[0])
-        if coords and dim in coords:
-            response = in_order_of(repr(name), response, pd.Index(coords[dim]))
-        elif (own := row_index(response)) is not None and len(own) == len(index):
-            index = own
-        values = as_matrix(name, np.ravel(response))[0].ravel()
-        if len(values) != len(index):
-            raise GVIError(
-                f"{name!r} has {len(values)} values for {len(index)} rows. Give one each."
-            )
-        tables[name] = _scored(values, stacked(draws).reshape(-1, len(values)), powers.get(name, 1))
-        tables[name].index = index
+        values, index = _matched(name, response, template(found[name]), coords or {})
+        (rv,), draws = forward.build([fitted.graph.model[name]]), stacked(found[name])
+        tails = _tails(as_distribution(rv), values, draws, forward.given, as_generator(random_seed))
+        power = powers.get(fitted.graph.observed_name(name), 1)
+        tables[name] = _table(values, draws.mean(axis=0), tails, power).set_axis(index)
     return pd.concat(tables, names=["variable"]) if len(tables) > 1 else tables[name]
 
 
-def _scored(values: np.ndarray, draws: np.ndarray, power: float) -> pd.DataFrame:
-    # A count lies in the middle of its ties.
+def _of_bambi(
+    fitted: Fitted, idata: ArviZData, frame: Any, power: float, seed: RandomState
+) -> pd.DataFrame:
+    needed = bambi_rows(fitted.bambi).columns
+    if lacking := [x for x in needed if x not in getattr(frame, "columns", ()) or frame[x].hasnans]:
+        raise GVIError(f"data must be a data frame with a value of {quoted(lacking)} in each row.")
+    rv, values = bambi_likelihood(as_given(fitted.bambi), idata, frame)
+    if rv.ndim != 3 or values.shape != (len(frame),) or is_a(rv, pm.Categorical):
+        raise GVIError("anomalies needs a response that is one number in each row, and no class.")
+    given, rng = {pt.dscalar(): np.zeros(1)}, as_generator(seed)
+    draws = simulate(split_checks([rv])[0], given, rng)[0].reshape(-1, len(frame))
+    return _table(
+        values, draws.mean(axis=0), _tails(rv, values, draws, given, rng), power
+    ).set_axis(frame.index)
+
+
+def _matched(
+    name: str, response: Any, like: xr.DataArray, coords: Mapping
+) -> tuple[np.ndarray, pd.Index]:
+    """Return the responses in the order and the shape of their predictions, and their labels."""
+    index, dim = like.to_series().index, like.dims[0]
+    if dim in coords:
+        response = in_order_of(repr(name), response, pd.Index(coords[dim]))
+    elif (own := row_index(response)) is not None and len(own) == len(index):
+        index = own
+    if isinstance(response, pd.DataFrame) and like.ndim == 2 and like.dims[1] != f"{name}_dim_1":
+        labels = tuple(like[like.dims[1]].to_index())
+        response = as_matrix(name, response, Columns(len(labels), labels))[0]
+    values = as_matrix(name, np.ravel(response))[0]
+    if len(values) != len(index):
+        raise GVIError(f"{name!r} has {len(values)} values for {len(index)} rows. Give one each.")
+    return values.reshape(like.shape), index
+
+
+def _tails(
+    rv: Variable, values: np.ndarray, draws: np.ndarray, given: dict, rng: np.random.Generator
+) -> np.ndarray:
+    """Return the chance of a value further out on the same side. A tie counts for half."""
+    if (
+        not isinstance(rv.owner.op, RandomVariable | pm.SymbolicRandomVariable)
+        or rv.owner.op.ndim_supp
+    ):
+        return _tails_of_draws(values, draws)
+    before = np.ceil(values) - 1 if is_discrete(rv) else np.nextafter(values, -np.inf)
+    try:
+        logs = [f(rv, x, warn_rvs=False) for f in (pm.logcdf, pm.logccdf) for x in (before, values)]
+    except NotImplementedError:  # PyMC has no other way to ask
+        return _tails_of_draws(values, draws)
+    sides = [(pt.exp(a) + pt.exp(b)) / 2 for a, b in (logs[:2], logs[2:])]
+    chances = simulate(split_checks(sides)[0], given, rng)
+    return np.minimum(*(x.reshape(-1, *values.shape).mean(axis=0) for x in chances))
+
+
+def _tails_of_draws(values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """A series' forecast has no distribution function, nor have a few likelihoods."""
     below = ((draws < values).mean(axis=0) + (draws <= values).mean(axis=0)) / 2
-    distances = -special.ndtri(np.minimum(below, 1 - below).clip(1 / len(draws)))
+    tails = np.minimum(below, 1 - below).clip(1 / len(draws))
     low, middle, high = np.quantile(draws.astype(float), [RARE, 0.5, 1 - RARE], axis=0)
     reach = np.where(values > middle, high, low) - middle
-    beyond = np.divide(values - middle, reach, np.zeros(len(values)), where=reach != 0)
-    distances = np.where(
-        beyond > 1, np.maximum(-beyond * special.ndtri(RARE), distances), distances
+    beyond = np.divide(values - middle, reach, np.zeros(values.shape), where=reach != 0)
+    return np.where(
+        beyond > 1, np.minimum(special.ndtr(beyond * special.ndtri(RARE)), tails), tails
     )
-    return pd.DataFrame(
-        {
-            "observed": values,
-            "expected": draws.mean(axis=0),
-            "tail_probability": 2 * special.ndtr(-distances),
-            "weight": np.minimum(np.sqrt(power) * np.exp((1 - power) * distances**2 / 2), 1),
-        }
-    )
+
+
+def _table(
+    values: np.ndarray, expected: np.ndarray, tails: np.ndarray, power: float
+) -> pd.DataFrame:
+    distances = special.ndtri(tails.clip(1e-300))
+    weights = np.minimum(np.sqrt(power) * np.exp((1 - power) * distances**2 / 2), 1)
+    columns = {
+        "observed": values,
+        "expected": expected,
+        "tail_probability": 2 * tails,
+        "weight": weights,
+    }
+    return pd.DataFrame({name: np.ravel(x).astype(float) for name, x in columns.items()})
