@@ -8,12 +8,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
-from pandas.api.types import is_numeric_dtype
 from scipy import special, stats
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.compose import ColumnTransformer
-from sklearn.impute import SimpleImputer
-from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import (
     check_consistent_length,
@@ -23,6 +19,7 @@ from sklearn.utils.validation import (
 )
 
 from pymc_gvi.api.entry import sample
+from pymc_gvi.encoding import as_numbers_and_labels, encoder, label_columns, warn_of_unknown
 from pymc_gvi.errors import GVIError
 from pymc_gvi.features import Identity
 from pymc_gvi.graph.weights import RowWeights
@@ -38,14 +35,6 @@ __all__ = ["GVIClassifier", "GVIRegressor"]
 
 #: The rows whose class probabilities are computed at a time, at every draw.
 BATCH = 256
-
-
-def _encoder(is_label: list[bool]) -> ColumnTransformer:
-    """Fill a missing number with the median and mark it, and give each category a column."""
-    numbers = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
-    labels = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-    parts = [("numbers", numbers, ~np.array(is_label)), ("labels", labels, np.array(is_label))]
-    return ColumnTransformer(parts, verbose_feature_names_out=False).set_output(transform="default")
 
 
 def _prior_for_collinear(X: np.ndarray, y: np.ndarray) -> tuple[float, float] | None:
@@ -86,7 +75,7 @@ class _Estimator(BaseEstimator):
     def _sample(self, X: Any, y: Any, counted: RowWeights) -> None:
         """Fit the rows that count. Each has as much say in the scales and priors as it counts."""
         table, kept, index = self._table(X, reset=True), counted.index, row_index(X)
-        self.encoder_ = _encoder(self._is_label).fit(table.iloc[counted.written_out()])
+        self.encoder_ = encoder(list(table), self._labels).fit(table.iloc[counted.written_out()])
         has_names = hasattr(self, "feature_names_in_")
         names = self.encoder_.get_feature_names_out() if has_names else None
         rows = pd.DataFrame(self.encoder_.transform(table), index, names, dtype=float)
@@ -119,22 +108,13 @@ class _Estimator(BaseEstimator):
         names = getattr(self, "feature_names_in_", range(frame.shape[1]))
         frame = frame.set_axis([str(x) for x in names], axis=1)
         if reset:
-            self._is_label = [not is_numeric_dtype(x) for x in frame.infer_objects().dtypes]
-        if any(x.kind in "mM" for x in frame.dtypes):
-            raise GVIError("X has dates. Convert them to numbers, such as days from a fixed date.")
-        columns = zip(frame.items(), self._is_label, strict=True)
-        return pd.DataFrame(
-            {
-                name: x.astype(object).where(x.notna(), "missing").astype(str)
-                if is_so
-                else x.to_numpy(float, na_value=np.nan)
-                for (name, x), is_so in columns
-            }
-        )
+            self._labels = label_columns(frame)
+        return as_numbers_and_labels(frame, self._labels)
 
     def _rows(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
-        return self.encoder_.transform(self._table(X, reset=False))
+        warn_of_unknown(self.encoder_, table := self._table(X, reset=False), self._labels)
+        return self.encoder_.transform(table)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -204,7 +184,10 @@ class GVIRegressor(RegressorMixin, _Estimator):
         if not return_std:
             return means
         design = np.column_stack([np.ones(len(rows)), rows])
-        variances = (design @ np.cov(self._draws("theta").T) * design).sum(axis=1)
+        # The covariance itself would cancel to nothing for a column far from zero.
+        theta = self._draws("theta")
+        root = np.linalg.qr(theta - theta.mean(axis=0), mode="r")
+        variances = ((design @ root.T) ** 2).sum(axis=1) / (len(theta) - 1)
         return means, np.sqrt(variances + self._draws("sigma2").mean())
 
 

@@ -245,7 +245,7 @@ def _floats(name: str, given: Any) -> np.ndarray:
             values = np.asarray(given, dtype=object)
         frame = pd.DataFrame(values.reshape(len(np.atleast_1d(values)), -1))
         shape = values.shape
-    if bad := [label for label, column in frame.items() if not _is_numeric(column)]:
+    if bad := [label for label, column in frame.items() if not is_numeric(column)]:
         where = f" in columns {_some(bad)}" if len(shape) > 1 else ""
         raise GVIError(
             f"{name} holds text or other values that are not real numbers{where}. Drop them, or "
@@ -262,7 +262,7 @@ def _rectangular(name: str, given: ArrayLike) -> np.ndarray:
         raise GVIError(f"{name} has rows of unequal length. Give each the same columns.") from error
 
 
-def _is_numeric(column: pd.Series) -> bool:
+def is_numeric(column: pd.Series) -> bool:
     if column.dtype == object:
         return pd.api.types.infer_dtype(column) in _NUMERIC_OBJECTS
     return column.dtype.kind in "biuf"

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from pytensor.graph import Variable
 
 
 def model_with_table(
@@ -24,6 +25,13 @@ def model_with_table(
     if index is not None:
         X.tag.labelled_rows = X.get_value(borrow=True), index
     return model
+
+
+def mean_of_rows(mean: Variable) -> Variable:
+    """Add the Deterministic ``mu``. Its draws are so many that GVI stores them on request."""
+    mu = pm.Deterministic("mu", mean, dims="row")
+    mu.tag.is_on_request = True
+    return mu
 
 
 def learnt_from(model: pm.Model) -> np.ndarray | None:

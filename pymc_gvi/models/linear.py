@@ -14,7 +14,7 @@ from pymc_gvi.conjugate.hyperpriors import as_shape_and_scale, default_priors, l
 from pymc_gvi.conjugate.spectrum import Spectrum
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.features import FeatureMap, fit_features
-from pymc_gvi.graph.table import model_with_table
+from pymc_gvi.graph.table import mean_of_rows, model_with_table
 from pymc_gvi.inputs import Columns, as_data, as_mean, as_root, row_index
 from pymc_gvi.models.scaling import Scaling, warn_if_crushed
 from pymc_gvi.spreads import ordinary_rows
@@ -64,7 +64,8 @@ def linear_regression(
     -------
     pymc.Model
         With the variables ``theta`` (dimension ``feature``) and ``y`` (``row``), and the data
-        ``X`` (``row``, ``column``). Raw rows set as ``X`` go through the same feature map.
+        ``X`` (``row``, ``column``). Raw rows set as ``X`` go through the same feature map. The mean
+        ``mu`` is there for :func:`~pymc_gvi.predict`, and GVI stores it only if it is named.
 
     Warns
     -----
@@ -295,4 +296,4 @@ def _observe(
     # Without this check, a single new column would broadcast against a map's centres and scales.
     rows = pt.specify_shape(X, (None, phi.columns.size))
     design = phi.formula(pt, rows) if phi.symbolic else _ApplyFeatures(phi)(rows)
-    pm.Normal("y", design @ theta, sigma, observed=y, shape=X.shape[0], dims="row")
+    pm.Normal("y", mean_of_rows(design @ theta), sigma, observed=y, shape=X.shape[0], dims="row")

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.graph.table import model_with_table
+from pymc_gvi.graph.table import mean_of_rows, model_with_table
 from pymc_gvi.inputs import Columns, as_data, row_index
 from pymc_gvi.spreads import without_codes
 
@@ -96,7 +96,7 @@ class Training:
     def observe_values(self, mean: TensorVariable, sigma: Any) -> None:
         """Add ``y`` for a regression, given its mean and sd in its own units."""
         rows = pm.modelcontext(None)["X"].shape[0]
-        pm.Normal("y", mean, sigma, observed=self.targets, shape=rows, dims="row")
+        pm.Normal("y", mean_of_rows(mean), sigma, observed=self.targets, shape=rows, dims="row")
 
     def observe_labels(self, logits: TensorVariable) -> None:
         """Add ``y`` for a classification."""

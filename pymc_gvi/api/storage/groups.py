@@ -33,6 +33,8 @@ def stored_names(
                 f"{quoted(free + derived)}."
             )
         derived = [name for name in derived if name in wanted]
+    else:
+        derived = [name for name in derived if not hasattr(model[name].tag, "is_on_request")]
     values = graph.observe(graph.express([model[name] for name in derived])) if derived else []
     sizes = {name: x.size for name, x in zip(derived, values, strict=True)}
     sizes |= {slot.name: slot.size for slot in graph.layout} | {"log_likelihood": per_row}
