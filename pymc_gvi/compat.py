@@ -181,16 +181,17 @@ class Scores(_ELPDData):
         return f"{super().__str__().rstrip()}\n\n{robust}\nMethod: {self.method}"
 
 
-def to_scores(fields: Mapping[str, Any], extras: Mapping[str, Any]) -> Scores:
+def to_scores(fields: Mapping[str, Any], extras: Mapping[str, Any], kind: str) -> Scores:
     """Build a result that ``az.compare`` accepts, from the fields of ArviZ 1.x and some more."""
     if ARVIZ_1:
         scores = Scores(**fields, **_KIND)
+        setattr(scores, "kind" if _KIND else "_kind", kind)
         for name, value in extras.items():
             setattr(scores, name, value)
         return scores
     # ArviZ 0.x prints the first three by position.
     first = {"elpd_loo": fields["elpd"], "se": fields["se"], "p_loo": fields["p"]}
-    entries = {**first, "loo_i": fields["elpd_i"], **fields, **extras}
+    entries = {**first, "loo_i": fields["elpd_i"], **fields, **extras, "kind": kind}
     return Scores(data=list(entries.values()), index=list(entries), dtype=object)
 
 

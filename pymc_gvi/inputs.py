@@ -325,7 +325,11 @@ def as_column(argument: str, column: Any, name: str, labels: pd.Index | int) -> 
     """Return a value for each row of ``name``, given those rows' labels or their number."""
     count = len(labels) if isinstance(labels, pd.Index) else labels
     column = as_pandas(column)
-    column = column if isinstance(column, pd.Series | list) else np.asarray(column)
+    column = (
+        column
+        if isinstance(column, pd.Series | pd.Categorical | pd.CategoricalIndex | list)
+        else np.asarray(column)
+    )
     if np.shape(column) != (count,):
         raise GVIError(
             f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "
@@ -358,10 +362,30 @@ def as_pandas(given: Any) -> Any:
     )
     table = table.collect() if isinstance(table, nw.LazyFrame) else table
     if isinstance(table, nw.Series):
-        return pd.Series(table.to_numpy(), name=table.name)
+        return _as_series(table)
     if isinstance(table, nw.DataFrame):
-        return pd.DataFrame({name: table.get_column(name).to_numpy() for name in table.columns})
+        return pd.DataFrame({name: _as_series(table.get_column(name)) for name in table.columns})
     return given
+
+
+def _as_series(column: nw.Series) -> pd.Series:
+    values = column.to_numpy()
+    if nw.is_ordered_categorical(column):
+        values = pd.Categorical(values, column.cat.get_categories().to_list(), ordered=True)
+    return pd.Series(values, name=column.name or None)
+
+
+def joined(argument: str, columns: list[pd.Series]) -> pd.Series:
+    """Put columns of labels end to end. Ordered categories keep their order."""
+    orders = [x.cat.categories for x in columns if getattr(x.dtype, "ordered", False)]
+    if not orders:
+        return pd.concat(columns)
+    longest = max(orders, key=len)
+    if not all(longest[longest.isin(x)].equals(x) for x in orders):
+        raise GVIError(
+            f"The categories of {argument} differ between variables. Give them the same."
+        )
+    return pd.concat([x.astype(object) for x in columns]).astype(pd.CategoricalDtype(longest, True))
 
 
 def as_counts(column: Any, name: str) -> np.ndarray:

@@ -4,28 +4,45 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from pymc_gvi.errors import GVIError
+
 #: The ways in which dates are written as text, and the names that make numbers a time.
 FORMATS = ("ISO8601", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d %b %Y", "%b %Y", "%B %Y")
 NAMES = ("t", "time", "step", "date", "hour", "day", "week", "month", "quarter", "year")
 
 
 def as_dates(labels: Iterable) -> pd.DatetimeIndex | None:
-    """Return dates, periods or their text as the times on a wall clock, or None for the rest."""
+    """Return the first of the :func:`readings`, or None if the labels are no dates."""
+    return next(iter(readings(labels)), None)
+
+
+def readings(labels: Iterable) -> list[pd.DatetimeIndex]:
+    """Return the likeliest, which are two if nothing shows whether the day comes first."""
+    found = all_readings(labels)
+    return [x for x in found if len(found) == 1 or _untidiness(x) == min(map(_untidiness, found))]
+
+
+def all_readings(labels: Iterable) -> list[pd.DatetimeIndex]:
+    """Return dates, periods or their text as the times on a wall clock, in every way that fits."""
     index = pd.Index(list(labels), tupleize_cols=False)
     kind = index.inferred_type
     if kind == "period":
-        return pd.PeriodIndex(index).to_timestamp()
+        return [pd.PeriodIndex(index).to_timestamp()]
     if kind.startswith("date"):
         is_one_zone = len({str(getattr(x, "tzinfo", None)) for x in index}) == 1
-        return pd.to_datetime(index, utc=not is_one_zone).tz_localize(None)
+        return [pd.to_datetime(index, utc=not is_one_zone).tz_localize(None)]
     if kind != "string":
-        return None
+        return []
     if index.str.fullmatch(r"\d{4}-?Q[1-4]").all():
-        return pd.PeriodIndex(index, freq="Q").to_timestamp()
-    readings = (pd.to_datetime(index, format=x, errors="coerce", utc=True) for x in FORMATS)
-    whole = [x.tz_localize(None) for x in readings if not x.hasnans]
-    # Whether the day or the month comes first shows in which reading is in order.
-    return min(whole, key=lambda x: (x[1:] < x[:-1]).sum(), default=None)
+        return [pd.PeriodIndex(index, freq="Q").to_timestamp()]
+    parsed = (pd.to_datetime(index, format=x, errors="coerce", utc=True) for x in FORMATS)
+    return list({x.asi8.tobytes(): x.tz_localize(None) for x in parsed if not x.hasnans}.values())
+
+
+def _untidiness(dates: pd.DatetimeIndex) -> tuple[bool, int]:
+    """The right reading has even steps if any has, and otherwise goes back in time least often."""
+    steps = dates.unique().sort_values()
+    return len(steps) < 3 or pd.infer_freq(steps) is None, int((dates[1:] < dates[:-1]).sum())
 
 
 def as_times(dim: str, labels: Iterable) -> pd.Index | None:
@@ -39,3 +56,10 @@ def as_times(dim: str, labels: Iterable) -> pd.Index | None:
 def plain_dates(text: str) -> str:
     """Drop the time of day where it is midnight."""
     return text.replace(" 00:00:00", "")
+
+
+def ambiguity(what: str) -> GVIError:
+    return GVIError(
+        f"{what} can be read with the day or the month first, and the answer depends on it. Pass "
+        "dates, as from pd.to_datetime(labels, dayfirst=True)."
+    )

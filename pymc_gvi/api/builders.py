@@ -29,7 +29,7 @@ def handed_over(builder: Any, idata: ArviZData) -> ArviZData:
     """Run the builder's own ``fit``, which stores what it needs, with these draws for NUTS's."""
     parameters = signature(builder.fit).parameters
     arguments = _data_of(builder) if "X" in parameters else []
-    if any(x is None for x in arguments) or getattr(builder, "data", ...) is None:
+    if any(x is None for x in arguments) or vars(builder).get("data", ...) is None:
         warnings.warn(
             f"This {type(builder).__name__} kept none of its data, so a file that it saves cannot "
             "be loaded. If you need one, call its own fit inside `with gvi.as_sampler():`.",

@@ -10,6 +10,7 @@ from pymc_gvi.errors import GVIError
 from pymc_gvi.families.base import CHEAP_DENSE, BoundFamily, Context
 from pymc_gvi.families.family import Family
 from pymc_gvi.families.sparse_density import BoundSparse, differences
+from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.structure.coupling import MAX_BLOCK, MAX_DENSE
 from pymc_gvi.graph.structure.sparsity import MAX_NEIGHBOURS, Gradient, find_pattern
 from pymc_gvi.numerics.execute.triangular import elimination
@@ -66,7 +67,7 @@ def bind_sparse(context: Context) -> BoundSparse | str:
     layout, structure = context.layout, context.structure
     if not context.can_integrate:
         return "it needs KL, a gradient and the deterministic solver"
-    long = [slot.name for slot in layout.continuous if slot.size > MAX_BLOCK]
+    long = [x.name for x in layout.continuous if x.size > MAX_BLOCK and not _is_global(context, x)]
     if not long:
         return f"no variable has more than {MAX_BLOCK} entries"
     before, weights = context.sums()
@@ -96,7 +97,7 @@ def bind_sparse(context: Context) -> BoundSparse | str:
     names = [x.name for x in layout.continuous if x.name in (parents | structure.scales) - {*long}]
     hyper, sites = layout.indices(names), columns[kept]
     dense = np.setdiff1d(np.arange(layout.size), np.r_[hyper, sites])
-    if len(hyper) > MAX_HYPER or len(dense) > MAX_DENSE:
+    if len(hyper) > MAX_HYPER or len(dense) > MAX_DENSE + PIVOTS * len(series):
         return f"it holds at most {MAX_HYPER} hyperparameters and {MAX_DENSE} other global ones"
     if fill.shape[1] > MAX_FILL * len(sites):
         return "the sites are tied so widely that the factor of their precision is not sparse"
@@ -105,6 +106,19 @@ def bind_sparse(context: Context) -> BoundSparse | str:
     return BoundSparse(
         layout.size, hyper, is_scale, dense, sites, kinds, pairs, fill, before, weights
     )
+
+
+def _is_global(context: Context, slot: Slot) -> bool:
+    """Say whether a variable's entries each meet most of a longer one, as coefficients do."""
+    longest = max(context.layout.continuous, key=lambda x: x.size)
+    if slot is longest or slot.size > MAX_DENSE or (context.sums()[0][0, slot.columns] >= 0).any():
+        return False
+    nudges = np.zeros((4, len(context.theta)))
+    nudges[[1, 2, 3], slot.start + np.arange(1, 4) * slot.size // 4] = 1e-3
+    gradient = _of_sums(context.gradient, differences(*context.sums()), context.theta)
+    slopes = gradient(nudges)[:, longest.columns]
+    sizes = np.abs(slopes[1:] - slopes[0])
+    return bool(((sizes > 1e-6 * sizes.max()).mean(axis=1) > 0.5).all())
 
 
 def _of_sums(gradient: Gradient, to_steps: sparse.csr_array, theta: np.ndarray) -> Gradient:

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.graph import Variable
@@ -14,12 +16,12 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.censoring import imputed_limits, lacks_limits
 from pymc_gvi.graph.discrete import support_of
-from pymc_gvi.graph.distributions import as_distribution, base_of, kind
+from pymc_gvi.graph.distributions import CUSTOM, as_distribution, base_of, kind
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.snapshot import Snapshot, minibatches, not_random
 from pymc_gvi.graph.steps import as_series
 from pymc_gvi.numerics.execute.interpreter import evaluate
-from pymc_gvi.numerics.execute.rewrites import depends_on, substitute
+from pymc_gvi.numerics.execute.rewrites import by_value, depends_on, is_elementwise, substitute
 
 
 def observation_of(graph: Snapshot, rv: Variable) -> Observation:
@@ -87,22 +89,38 @@ def _with_density(graph: Snapshot, rv: Variable, found: Observation, scale: floa
         return replace(
             found, logp=graph.lower(graph.model.logp([rv], sum=False))[0]
         ).with_even_weights(scale)
-    own = _inlined(own)[own.index] if kind(own) == "DimCensored" else own
+    own = (
+        _inlined(own)[own.index]
+        if kind(own) == "DimCensored" and not isinstance(own.owner.op, CUSTOM)
+        else own
+    )
     distribution = as_distribution(graph.express([own])[0])
     if (series := as_series(distribution)) and series.has_steps:
         steps, logp, is_first = series.stepwise(found.value, found.data)
         return replace(found, distribution=steps, logp=logp, is_first=is_first).with_even_weights(
             scale
         )
-    counts = None
-    if kind(distribution).startswith("Weighted"):
-        # Bambi's weighted(y, w) multiplies the log density of the distribution that it draws from.
-        weights, _ = pm.logp(distribution, found.value).owner.inputs
-        distribution = _inlined(distribution)[distribution.index]
-        counts = evaluate([weights])[0].ravel()
+    distribution, counts = _unweighted(distribution, found) or (distribution, None)
     logp = pm.logp(distribution, found.value)
     found = replace(found, distribution=distribution, logp=logp).with_even_weights(scale)
     return found if counts is None else replace(found, weights=found.weights.times(counts))
+
+
+def _unweighted(rv: Variable, found: Observation) -> tuple[Variable, np.ndarray] | None:
+    """Split a log density that is data times that of its draws, as Bambi's ``weighted`` is."""
+    if not isinstance(rv.owner.op, CustomSymbolicDistRV):
+        return None
+    logp, inputs = pm.logp(rv, found.value), [found.value, *(x.input for x in found.layout)]
+    factors = logp.owner.inputs if is_elementwise(logp, ps.Mul) else []
+    if not (fixed := [x for x in factors if by_value([x]).isdisjoint(inputs)]):
+        return None
+    inner = _inlined(rv)[rv.index]
+    if not isinstance(inner.owner.op, RandomVariable | pm.SymbolicRandomVariable):
+        return None
+    weights, whole, own = found.evaluate([pt.mul(1.0, *fixed), logp, pm.logp(inner, found.value)])
+    if whole.ndim != 2 or not np.allclose(whole, weights * own, equal_nan=True):
+        return None
+    return inner, np.broadcast_to(weights, whole.shape)[0]
 
 
 def _inlined(rv: Variable) -> list[Variable]:

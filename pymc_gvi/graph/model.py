@@ -15,7 +15,7 @@ from pymc_gvi.graph.likelihoods import observation_of, with_censoring_limits
 from pymc_gvi.graph.observation import FarRows, Observation
 from pymc_gvi.graph.snapshot import Snapshot
 from pymc_gvi.graph.table import labelled_rows
-from pymc_gvi.inputs import as_column, as_counts, as_pandas
+from pymc_gvi.inputs import as_column, as_counts, as_pandas, joined
 from pymc_gvi.numerics.execute.rewrites import substitute
 
 
@@ -115,7 +115,7 @@ class ModelGraph(Snapshot):
         weights = [self.observations[name].weights for name in names]
         columns = self.by_row(argument, labels, names).values()
         counted = [x.iloc[rows.index] for x, rows in zip(columns, weights, strict=True)]
-        codes, _ = pd.factorize(pd.concat(counted), sort=True)
+        codes, _ = pd.factorize(joined(argument, counted), sort=True)
         if (codes < 0).any():
             raise GVIError(f"{argument} has missing labels. Give every row one.")
         parts = np.split(codes, np.cumsum(list(map(len, counted)))[:-1])

@@ -219,12 +219,15 @@ class Snapshot:
 
     def wrapped(self, thetas: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""
-        transforms = {name: self.model.rvs_to_transforms[rv] for name, rv in self.free.items()}
-        angles = [name for name, x in transforms.items() if isinstance(x, CircularTransform)]
-        if not angles:
+        if not self.angles:
             return thetas
-        is_angle = np.isin(np.arange(self.layout.size), self.layout.indices(angles))
+        is_angle = np.isin(np.arange(self.layout.size), self.layout.indices(self.angles))
         return thetas - is_angle * 2 * np.pi * np.round((thetas - centre) / (2 * np.pi))
+
+    @cached_property
+    def angles(self) -> list[str]:
+        transforms = {name: self.model.rvs_to_transforms[rv] for name, rv in self.free.items()}
+        return [name for name, x in transforms.items() if isinstance(x, CircularTransform)]
 
     @cached_property
     def default_start(self) -> dict[str, np.ndarray]:

@@ -6,9 +6,12 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Variable
+from pytensor.graph import Variable, ancestors
+from pytensor.scan.op import Scan
+from pytensor.tensor.random.type import RandomType
 
 from pymc_gvi.errors import GVIError, check_number, quoted
+from pymc_gvi.graph.distributions import CUSTOM
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.numerics.execute.rewrites import by_value
 
@@ -110,6 +113,17 @@ class Loss(ABC):
                 f"The log density of {name!r} is computed beforehand, as a Kalman filter's is, so "
                 f"{self!r} cannot ask it about other values. Give it LogLoss(), or write the "
                 "states as a pm.GaussianRandomWalk or a pm.AR under a pm.Normal likelihood."
+            )
+        inner = getattr(op := observation.distribution.owner.op, "inner_outputs", ())
+        if isinstance(op, CUSTOM) and any(
+            x.owner
+            and isinstance(x.owner.op, Scan)
+            and any(isinstance(y.type, RandomType) for y in x.owner.inputs)
+            for x in ancestors(inner)
+        ):
+            raise GVIError(
+                f"The steps of {name!r} are drawn inside a scan, so {self!r} cannot ask about one "
+                "step given its past. Write it as a pm.AR, or as a regression on its lags."
             )
         if observation.data.size > 1 and not observation.logp.ndim:
             raise GVIError(

@@ -12,7 +12,7 @@ from pymc_gvi.errors import GVIError, check_count
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.inputs import as_pandas
-from pymc_gvi.times import as_dates
+from pymc_gvi.times import ambiguity, readings
 
 DEFAULT_FOLDS = 10
 #: The most groups that are left out one at a time, since each needs a fit.
@@ -111,8 +111,11 @@ def split(
     if not future:
         return Folds({name: _at_random(x, count, rng) for name, x in weights.items()})
     labels = {name: graph.row_labels(name) for name in names}
-    dates = {name: None if isinstance(x, int) else as_dates(x) for name, x in labels.items()}
-    if all(x is not None for x in dates.values()):
+    options = {name: [] if isinstance(x, int) else readings(x) for name, x in labels.items()}
+    if all(options.values()):
+        if any((x[0].argsort() != x[-1].argsort()).any() for x in options.values()):
+            raise ambiguity("The time coordinate")
+        dates = {name: x[0] for name, x in options.items()}
         return _forward(weights, graph.codes("The time coordinate", dates, names), count)
     if len(set((sizes := {name: x.size for name, x in weights.items()}).values())) > 1:
         raise GVIError(

@@ -6,22 +6,27 @@ import numpy as np
 import pandas as pd
 
 from pymc_gvi.errors import GVIError
-from pymc_gvi.times import as_dates
+from pymc_gvi.times import all_readings, ambiguity, readings
 
 
 def steps_of(dim: str, fitted: Sequence, labels: Sequence, places: np.ndarray) -> np.ndarray:
     """Return the step that each label stands for. New ones, with a place of -1, follow the last."""
     new = [label for label, place in zip(labels, places, strict=True) if place < 0]
-    if new and (fault := _fault(list(fitted), new)):
+    fitted = list(fitted)
+    # The new labels must not sway the reading of the old ones, or a gap could make its own excuse.
+    olds = readings(fitted) or [pd.Index(fitted)]
+    faults = {_fault(fitted, new, old) for old in olds} if new else {None}
+    if None in faults and len(faults) > 1:
+        raise ambiguity(f"The labels of {dim!r}")
+    if fault := faults.pop():
         raise GVIError(f"The labels of {dim!r} {fault}")
     return np.where(places < 0, len(fitted) - 1 + np.cumsum(places < 0), places)
 
 
-def _fault(fitted: list, new: list) -> str | None:
+def _fault(fitted: list, new: list, old: pd.Index) -> str | None:
     """Say how numbers or dates fail to go on as they began. Other labels have no order to check."""
-    old, whole = (
-        pd.Index(x) if (dates := as_dates(x)) is None else dates for x in (fitted, fitted + new)
-    )
+    alike = (x for x in all_readings(fitted + new) if x[: len(old)].equals(old))
+    whole = next(alike, pd.Index(fitted + new))
     if old.dtype.kind not in "iufM":
         return None
     is_zoned = bool(getattr(fitted[0], "tzinfo", None))

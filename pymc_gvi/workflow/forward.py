@@ -79,7 +79,7 @@ class Forward:
                 continue
             if x in self._completed:
                 part = self._completed[x]
-                rows = np.shape(self._graph.present_rows(part.name))
+                rows = np.asarray(self._graph.present_rows(part.name)).shape
                 self._known[x] = self._observed(self._unmasked(part, x.name), rows)
             elif x in model.free_RVs:
                 self._known[x] = self._unfitted(x) if self._is_unfitted(x) else self._free(x)

@@ -79,6 +79,8 @@ def evidence_of(fitted: Fitted, random_seed: RandomState) -> Evidence:
             raise GVIError(f"The evidence is not estimated, since {reason}. Use gvi.loo.")
         if not fit.problem.family.size:
             return Evidence(-float(fit.target.energy(np.zeros((1, 0)), False)[0][0]), 0.0)
+        runs.append(ShortChains(fit, DRAWS, 1, rng))
+        runs[0].keep_in()
         fit = finish(explore(fit, runs, DRAWS, 1, rng))
         masses, errors = np.transpose([log_mass(x) for x in runs])
     warn_of_each([unmixed(fit, x) for x in runs if x.error > LIMIT][:1], stacklevel=3)

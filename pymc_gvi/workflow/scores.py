@@ -110,6 +110,7 @@ def score(
         variables = importance.pointwise(fitted, observed, seed)[1]
         tables = [_table(fitted, x.rows, *x.measured(attrgetter("scores"))) for x in variables]
         method, count, good_k = "importance sampling", variables[0].count, variables[0].good_k
+        kind = "loo"
     else:
         fit = fitted.finished(seed)
         names = select(observed, fit.graph.observations, "observed")
@@ -122,7 +123,8 @@ def score(
             if parts.is_grouped:
                 table["cluster"] = next(iter(table.dims)), rows.filled(parts.pieces[name].folds, 0)
         method, count, good_k = parts.method, kfold.DRAWS, MAX_PARETO_K
-    return _summed(pooled(tables), trim, {"n_samples": count, "good_k": good_k}, method)
+        kind = "lfo_cv" if future else "loo_kfold"
+    return _summed(pooled(tables), trim, {"n_samples": count, "good_k": good_k}, method, kind)
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,9 @@ def pooled(tables: list[xr.Dataset]) -> xr.Dataset:
     return xr.concat(parts, "observation") if tables[1:] else parts[0]
 
 
-def _summed(table: xr.Dataset, trim: float, fields: dict[str, Any], method: str) -> Scores:
+def _summed(
+    table: xr.Dataset, trim: float, fields: dict[str, Any], method: str, kind: str
+) -> Scores:
     values, seen, even, counts = (
         table[x].to_numpy().ravel() for x in ("held", "seen", "even", "count")
     )
@@ -228,4 +232,4 @@ def _summed(table: xr.Dataset, trim: float, fields: dict[str, Any], method: str)
     extras: dict[str, Any] = {"robust_elpd": robust, "robust_se": tally.se(contributions)}
     extras |= {"proper_elpd": tally.total(proper), "proper_se": tally.se(proper)}
     extras |= {"proper_elpd_i": proper, "method": method, "tally": tally, "row_elpd": held}
-    return to_scores(fields, extras)
+    return to_scores(fields, extras, kind)

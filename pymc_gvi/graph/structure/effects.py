@@ -67,12 +67,15 @@ def find_effects(graph: ModelGraph, structure: Structure) -> Iterator[Effect]:
     """Yield the effects that have a known form. Each depends on none that comes after it."""
     slots = [x for x in graph.layout.continuous if x.name in structure.effects and x.size]
     slots = [x for x in slots if not hasattr(graph.free[x.name].type, "dims")]
+    # The chains sum the discrete variables out, so no map may depend on them.
+    discrete = [x for x in graph.layout if x.discrete]
+    slots = [x for x in slots if structure.involves[x.name].isdisjoint(y.name for y in discrete)]
     forms = {x: form for x in slots if (form := prior_form(graph, x))}
     variables = list(ancestors(parameter_graphs(graph))) if forms else []
     for i, (slot, (mean, root, waves)) in enumerate(forms.items()):
         terms = slot.shape[-1] if root.ndim > len(slot.shape) else 1
         seen = [pt.constant(0.0), pt.constant(1.0)]
-        later = [x.input for x in list(forms)[i:]]
+        later = [x.input for x in (*list(forms)[i:], *discrete)]
         noise = _noise(graph, later)
         if field := _field(graph, structure, slot, root, variables, later):
             root, seen, unit = field

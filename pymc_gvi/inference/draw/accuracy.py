@@ -75,7 +75,8 @@ def weighted_error(
     standard = (thetas - own @ thetas) / np.sqrt(own @ (thetas - own @ thetas) ** 2)
     for level in LEVELS:
         gaps = (posterior - own) @ (standard < special.ndtri(level))
-        worst = np.maximum(worst, np.abs(gaps).max(initial=0) / np.sqrt(level * (1 - level)))
+        unit = QUANTILE * np.sqrt(level * (1 - level))
+        worst = np.maximum(worst, np.abs(gaps).max(initial=0) / unit)
     return float(worst)
 
 

@@ -1,6 +1,7 @@
 """Short Hamiltonian chains that start from q, and run until their error is small."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -112,10 +113,12 @@ class ShortChains:
             if self.error > 1.2 * TOLERANCE:
                 yield from self._adapt((min(taken // 3, 60), WARM_UP[-1]), is_first=False)
 
-    def keep_in(self, region: Region) -> None:
-        """Confine the chains to the draws that belong to one mode."""
-        self._region = region
-        self.chains.replace(~region(self.chains.state.draws))
+    def keep_in(self, region: Region = lambda x: np.ones(len(x), bool)) -> None:
+        """Confine the chains to one mode and one turn of each angle, to measure their mass."""
+        wrapped = partial(self._fit.graph.wrapped, centre=self._centre)
+
+        self._region = lambda x: region(x) & (wrapped(x) == x).all(axis=1)
+        self.chains.replace(~self._region(self.chains.state.draws))
 
     def warm_up(self) -> Iterator[None]:
         if not self.chains.transitions:
@@ -186,7 +189,7 @@ class ShortChains:
         saved = np.pi / 2 * chains.metric.longest / chains.step_size - 1
         trust = min(chains.transitions / sum(WARM_UP[:2]), 1) ** 2  # the first steps are too short
         work = chains.gradients + transitions * saved * trust * (1 + len(self._fit.modes))
-        if self._may_compile and saved > 0.5 and work > compiler and seconds_left() > 10:
+        if self._may_compile and work * (saved > 0.5) >= compiler and seconds_left() > 10:
             self._may_compile, self._switch_at = False, chains.gradients + compiler / 3
             next(self._compiling, None)
         elif chains.gradients > self._switch_at:

@@ -57,7 +57,8 @@ class ModelFrame(Frame):
         others = [x for x in layout.continuous if x not in slots]
         plain = [x for x in others if x.name not in fit.problem.structure.scales]
         is_small = self._size <= MAX_DENSE
-        bounded = [x for x in others if x.name != x.value_name and is_small and is_smooth]
+        bounded = [x for x in others if x.name != x.value_name and x.name not in fit.graph.angles]
+        bounded *= is_small and is_smooth
         self.map = Noncentring(
             fit.target, layout, effects, bounded, plain if is_small else None, is_smooth
         )

@@ -1,6 +1,8 @@
 """How well many short chains have mixed. Draws have the axes chain, draw and coordinate."""
 
+import arviz as az
 import numpy as np
+import xarray as xr
 from scipy import stats
 
 LEVELS = np.array([0.1, 0.5, 0.9])
@@ -47,10 +49,10 @@ def nested_rhat(draws: np.ndarray, groups: int = 4) -> float:
 
     Unlike the usual one, it is near 1 for short chains that mix (Margossian et al., 2024).
     """
-    halves = [x for group in np.array_split(draws, groups) for x in np.array_split(group, 2, 1)]
-    means, variances = zip(*((x.mean((0, 1)), x.var((0, 1))) for x in halves), strict=True)
-    between, within = np.var(means, axis=0, ddof=1), np.mean(variances, axis=0)
-    return float(np.sqrt(1 + between / (within + 1e-300)).max())
+    joined = end_to_end(draws[: len(draws) // groups * groups], groups)
+    with np.errstate(all="ignore"):
+        found = az.rhat(xr.Dataset({"x": (("chain", "draw", "entry"), joined)}), method="split")
+    return float(found["x"].max())
 
 
 def end_to_end(draws: np.ndarray, chains: int) -> np.ndarray:

@@ -23,9 +23,7 @@ def no_bend(shape: tuple[int, ...]) -> np.ndarray:
 
 def bent(x: Variable, bend: Variable) -> tuple[Variable, Variable]:
     """Take Normal coordinates to the model's, and also return the log of the stretch."""
-    values, slopes = _parts(
-        x, pt.exp, *(pt.log(pt.erfc(side * x / np.sqrt(2)) / 2) for side in (-1, 1))
-    )
+    values, slopes = _parts(x, pt, pt.erfc)
     theta, slope = (sum(bend[i] * y for i, y in enumerate(each)) for each in (values, slopes))
     return theta, pt.log(slope).sum()
 
@@ -61,12 +59,18 @@ def fitted_bend(draws: np.ndarray) -> np.ndarray:
 
 
 def _at(x: np.ndarray) -> list[np.ndarray]:
-    found = _parts(x, np.exp, special.log_ndtr(x), special.log_ndtr(-x))
+    found = _parts(x, np, special.erfc)
     return [np.array(np.broadcast_arrays(*each)) for each in found]
 
 
-def _parts(x: Any, exp: Callable, log_below: Any, log_above: Any) -> tuple[list, list]:
-    """Return the four functions that a bend adds up, and their slopes."""
-    log_density = -(x**2 + np.log(2 * np.pi)) / 2
-    slopes = [exp(log_density - tail) for tail in (log_below, log_above)]
-    return [1.0, x, log_below, -log_above], [0.0, 1.0, *slopes]
+def _parts(x: Any, xp: Any, erfc: Callable) -> tuple[list, list]:
+    """Return the four functions that a bend adds up, and their slopes, in NumPy or PyTensor."""
+    values, slopes = [1.0, x], [0.0, 1.0]
+    for side in (-1, 1):
+        # Where the tail would underflow, its log goes on as a parabola.
+        beyond = side * x - (near := xp.minimum(side * x, 10.0))
+        tail = erfc(near / np.sqrt(2)) / 2
+        hazard = xp.exp(-(near**2) / 2) / (np.sqrt(2 * np.pi) * tail)
+        values.append(side * ((hazard + beyond / 2) * beyond - xp.log(tail)))
+        slopes.append(hazard + beyond)
+    return values, slopes

@@ -139,8 +139,10 @@ def doubted_priors(
     """Return the two parts of the mixture that stands for each doubted prior."""
     chances: dict[str, np.ndarray] = {}
     for names, choice in _by_variables(graph, structure, divergence).items():
-        for name, entry in (_entry(graph, x) for x in names if isinstance(choice, Doubt)):
-            chances.setdefault(name, np.zeros(graph.layout[name].shape)).flat[entry] = choice.chance
+        if isinstance(choice, Doubt):
+            for name, entry in (_entry(graph, x) for x in names):
+                own = chances.setdefault(name, np.zeros(graph.layout[name].shape))
+                own.flat[entry] = choice.chance
     flat = [name for name in chances if Prior(graph, [name]).improper]
     if effects := [
         name for name in chances if name in structure.pooled and structure.involves[name]

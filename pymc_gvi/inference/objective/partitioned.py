@@ -1,7 +1,7 @@
 """Data that stay on Dask workers. Parameters go out, and sums and a sample of rows come back."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -71,7 +71,9 @@ class Partitioned:
 def head_model(source: Partitioned) -> pm.Model:
     """Return the model of the first rows."""
     head = source.frame.head(HEAD_ROWS, npartitions=-1, compute=False)
-    return _build(source.build, source.client.compute(head).result())
+    if not len(rows := source.client.compute(head).result()):
+        raise GVIError("The frame of the Partitioned model has no rows. Check its filters.")
+    return _build(source.build, rows)
 
 
 @dataclass(frozen=True)
@@ -129,13 +131,8 @@ class Workers:
         """Return the data under the log loss, with a sample of the rows here to stand for all."""
         source, total, rng = self._source, sum(self._sizes), np.random.default_rng(0)
         size = min(size, total, int(MAX_GATHERED // len(source.frame.columns)))
-        counts = rng.multivariate_hypergeometric(self._sizes, size, method="marginals")
-        parts = [
-            frame.take(np.sort(rng.choice(rows, count, replace=False)))
-            for frame, rows, count in zip(
-                source.frame.to_delayed(), self._sizes, counts, strict=True
-            )
-        ]
+        chosen = zip(source.frame.to_delayed(), shared_out(self._sizes, size, rng), strict=True)
+        parts = [frame.take(rows) for frame, rows in chosen]
         frame = source.client.compute(import_extra("dask", "dask").delayed(pd.concat)(parts))
         graph, data = _checked_graph(frame.result(), source.build, self._reference), {}
         for name in self._reference.observed:
@@ -153,6 +150,16 @@ class Workers:
         futures = [client.submit(call, part, pure=False) for part in self._parts]
         values, slopes = zip(*client.gather(futures), strict=True)
         return np.sum(values, axis=0), np.sum(slopes, axis=0)
+
+
+def shared_out(sizes: Sequence[int], count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Choose so many of all the rows, and return their places within each partition."""
+    rows, firsts = (
+        np.sort(rng.choice(sum(sizes), count, replace=False)),
+        np.cumsum([0, *sizes[:-1]]),
+    )
+    parts = np.split(rows, np.searchsorted(rows, firsts[1:]))
+    return [x - first for x, first in zip(parts, firsts, strict=True)]
 
 
 @fit_settings()

@@ -1,6 +1,6 @@
 """A model with a request: everything that is fixed before fitting."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
@@ -255,7 +255,7 @@ class Problem:
                 "of the other losses. Use ones that have it, or give the loss to the rows."
             )
         # In a balanced design, a group's intercept and slope would seem to share no rows.
-        uneven = partial(np.random.default_rng(0).uniform, 0.5, 1.5)
+        uneven: Callable = partial(np.random.default_rng(0).uniform, 0.5, 1.5)
         probed = plain.each(
             lambda x: x if x.remote else x.on_sample(x.rows.times(uneven(x.rows.size)))
         )
@@ -323,7 +323,8 @@ def _without_gradient(target: Target) -> list[str]:
     terms = {name: x.term for name, x in target.data.items()} | {"the prior": target.prior}
     lacking = []
     for name, term in terms.items():
-        check_time()
+        if "differentiable" not in vars(term):  # Building its gradient takes a while.
+            check_time()
         lacking += [name] * (not term.differentiable)
     return lacking
 

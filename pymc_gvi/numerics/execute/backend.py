@@ -1,11 +1,13 @@
 """Choose between interpreting a graph and compiling it."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cache, cached_property, partial
 from importlib import import_module
-from threading import Lock
+from threading import Lock, RLock
 from typing import Any
 
 import numpy as np
@@ -33,19 +35,33 @@ COMPILER_COST = 1.5e7
 _LINKERS = {"numba": "NUMBA", "jax": "JAX", "c": pytensor.Mode("cvm", "fast_run")}
 
 
+_DISPATCH, _IMPORT_LOCK = re.compile(r"pytensor\.link\.jax\.dispatch|pymc\..*dispatch_jax"), RLock()
+
+
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise GVIError(f"backend must be one of {quoted(BACKENDS)}, got {backend!r}.")
     if backend == "jax":
-        _jax_dispatch()
+        import_extra("jax", "jax")
 
 
-def _jax_dispatch() -> Any:
+@contextmanager
+def _jax_dispatch() -> Iterator[Any]:
+    """Borrow PyTensor's conversions to JAX, and leave no trace of that.
+
+    Importing them turns double precision on for the whole process. Users of PyTensor rely on that
+    and other users of JAX do not want it, so the import is undone along with its effect.
+    """
     config = import_extra("jax", "jax").config
-    # Importing PyTensor's dispatch turns double precision on for the whole process.
-    before, dispatch = config.jax_enable_x64, import_module("pytensor.link.jax.dispatch")
-    config.update("jax_enable_x64", before)
-    return dispatch
+    with _IMPORT_LOCK:
+        before, known = config.jax_enable_x64, set(sys.modules)
+        try:
+            yield import_module("pytensor.link.jax.dispatch")
+        finally:
+            if new := [x for x in set(sys.modules) - known if _DISPATCH.match(x)]:
+                config.update("jax_enable_x64", before)
+            for name in new:
+                del sys.modules[name]
 
 
 def as_jax(
@@ -55,7 +71,7 @@ def as_jax(
 
     The data that it takes after its inputs come with it, so that one program serves other data.
     """
-    dispatch, outputs = _jax_dispatch(), rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
+    outputs = rewrite(outputs, "ShapeOpt", "canonicalize", "jax")
 
     def convert(op: Op, node: Apply, **options: Any) -> Callable:
         if isinstance(op, Lookup):
@@ -66,7 +82,8 @@ def as_jax(
     large = (x for x in graph_inputs(outputs) if isinstance(x, TensorConstant) and x.data.size > 64)
     data = {x: x.type() for x in large if x.dtype != "bool"}
     graph = FunctionGraph([*inputs, *data.values()], substitute(outputs, data), clone=True)
-    function = fgraph_to_python(graph, convert, type_conversion_fn=dispatch.jax_typify)
+    with _jax_dispatch() as dispatch:
+        function = fgraph_to_python(graph, convert, type_conversion_fn=dispatch.jax_typify)
     return function, [x.data for x in data]
 
 
@@ -148,7 +165,7 @@ class _Compiled:
         self._precision = (
             partial(import_module("jax").enable_x64, True) if backend == "jax" else nullcontext
         )
-        with self._precision():
+        with _jax_dispatch() if backend == "jax" else nullcontext(), self._precision():
             self._function = pytensor.function(
                 self._inputs,
                 vectorize_graph(untabulated(outputs), stacked),

@@ -36,6 +36,12 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def _clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    # Where the bounds cross, PyTensor tests the lower one first and NumPy the upper one.
+    clipped = np.minimum(np.maximum(x, low), high)
+    return np.where(x < low, low, clipped) if np.any(low > high) else clipped
+
+
 def _fill(model: np.ndarray, value: np.ndarray) -> np.ndarray:
     if model.shape == value.shape:
         return value
@@ -71,7 +77,7 @@ _FUNCTIONS: dict[type, Kernel] = {
     ps.Mul: _smallest_first(np.multiply),
     ps.Cast: lambda x: x,
     ps.Identity: lambda x: x,
-    ps.Clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    ps.Clip: _clip,
     ps.Log1mexp: _log1mexp,
     ps.Pow: _power,
     ps.Second: _fill,

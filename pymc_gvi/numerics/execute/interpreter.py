@@ -15,6 +15,7 @@ from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
@@ -240,7 +241,9 @@ def _sets_shape(node: Apply) -> list[Variable]:
     """Return the inputs of an Op with no kernel whose values may set the shape of its result."""
     if all(None not in getattr(x.type, "shape", ()) for x in node.outputs):
         return []
-    if isinstance(node.op, Nonzero | Unique):
+    if isinstance(node.op, Nonzero | Unique) or (
+        isinstance(node.op, Scan) and node.op.info.as_while
+    ):
         return node.inputs
     if isinstance(node.op, (RandomVariable, Blockwise, Elemwise)):
         return []

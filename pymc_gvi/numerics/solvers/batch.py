@@ -35,10 +35,11 @@ def minimise_each(
             direction = _direction(
                 slopes, pairs, lambda x, sizes=sizes, places=places: sizes * precondition(x, places)
             )
-            goes_on = (_dot(slopes, direction)[:, 0] < -2 * MIN_GAIN) | (not pairs)
-            if not goes_on.any():
+            gains = -_dot(slopes, direction)[:, 0] / 2
+            if pairs and not (gains > MIN_GAIN).any():
                 break
-            if goes_on.mean() < 0.5:
+            # A start that has just come down a wall promises little, and still has far to go.
+            if pairs and (goes_on := gains > MIN_GAIN**3).mean() < 0.5:
                 state: tuple[Any, ...] = places, points, values, slopes, sizes, lengths, direction
                 places, points, values, slopes, sizes, lengths, direction = (
                     x[goes_on] for x in state

@@ -162,7 +162,7 @@ def _verdict(fitted: Fitted, findings: tuple[Finding, ...], unseen: list[str]) -
 
 def _estimates(posterior: xr.Dataset, names: list[str], prob: float) -> pd.DataFrame:
     """Short variables come first, so that a thousand group effects cannot hide them."""
-    levels, parts, labels = [(1 - prob) / 2, (1 + prob) / 2], [np.zeros((4, 0))], []
+    levels, parts, labels = [(1 - prob) / 2, (1 + prob) / 2], [np.zeros((4, 0))], list[str]()
     variables = (posterior[name] for name in names if name in posterior)
     for variable in sorted(variables, key=lambda x: template(x).size > MOST_SHOWN // 3):
         draws, labels = stacked(variable), labels + entry_labels(variable)

@@ -63,7 +63,12 @@ class Report:
     model: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        parts = [self.title, "=" * len(self.title), *self.model[:MOST_SHOWN], ""]
+        parts = [
+            self.title,
+            "=" * len(self.title),
+            *(f"  {x}" for x in self.model[:MOST_SHOWN]),
+            "",
+        ]
         parts += ["Verdict", "-------", *(fill(line, 100) for line in self.verdict)]
         for title, note, table in self._sections():
             parts += ["", title, "-" * len(title), fill(note, 100)]
