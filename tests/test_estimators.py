@@ -1,6 +1,7 @@
 """The scikit-learn estimators."""
 
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -97,3 +98,49 @@ def test_a_rare_category_has_the_prior_of_a_common_one():
     rows = pd.DataFrame({"rare": np.arange(300) < 2, "common": np.arange(300) % 2 * 7.0})
     model = gvi.models.logistic_regression(rows, Y.median() < Y, standardize_binary=False)
     assert pm.draw(model["theta"], 4000, 0).std(axis=0) == pytest.approx([2.5, 2.5 / 7], rel=0.05)
+
+
+def priced(count=60):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {"price": rng.uniform(1, 50, count).round(2), "plan": pd.Categorical(np.arange(count) % 3)}
+    )
+    return X, 2 * X["price"] + 30 * (X["plan"] == 1) + rng.normal(size=count)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda X: X.assign(price=[Decimal(str(x)) for x in X["price"]]),
+        lambda X: X.assign(plan=X["plan"].astype(float).astype("category")),
+        lambda X: X.assign(price=X["price"] + 1e9),
+    ],
+    ids=["decimals", "floats as categories", "far from zero"],
+)
+def test_a_frame_is_read_as_it_comes(change):
+    X, y = priced()
+    fitted = GVIRegressor(random_state=0).fit(change(X).assign(plan_1=np.cos(X.index)), y)
+    new = change(X).assign(plan=X["plan"], plan_1=0.0)
+    means, sds = fitted.predict(new, return_std=True)
+    assert np.abs(means - 2 * X["price"] - 30 * (X["plan"] == 1)).max() < 0.7
+    assert np.all(np.abs(sds - 1) < 0.3)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        [f"c{i}" for i in range(60)],
+        pd.date_range("2020", periods=60),
+        pd.date_range("2020", periods=60).date,
+    ],
+)
+def test_a_column_of_ids_or_dates_is_named(column):
+    X, y = priced()
+    with pytest.raises(gvi.GVIError, match="column 'odd'"):
+        GVIRegressor().fit(X.assign(odd=column), y)
+
+
+def test_an_unknown_category_is_named():
+    X, y = priced()
+    with pytest.warns(UserWarning, match="'plan'.*'7'"):
+        GVIRegressor(random_state=0).fit(X, y).predict(X.assign(plan=7))

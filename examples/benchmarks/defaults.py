@@ -1,6 +1,6 @@
 """How often 90% intervals cover the truth under ``BetaLoss()``, with every other choice left alone.
 
-python examples/benchmarks/defaults.py [--sets 200]
+python examples/benchmarks/defaults.py [--sets 200] [--cases NAME ...]
 """
 
 import argparse
@@ -60,7 +60,36 @@ def short_times(rng):
     return {"shape": 2, "scale": 3}
 
 
-CASES = [unequal_noise, unequal_groups, overdispersed_counts, small_groups, short_times]
+def thin_levels(rng):
+    """Thirty levels of one to three rows under a wide prior, each free to give up its rows."""
+    level, truth = np.repeat(np.arange(31), [1, 2, 3] * 10 + [40]), rng.normal(0, 10, 31)
+    y = truth[level] + rng.normal(size=100) + 15 * (np.arange(100) >= 96)
+    pm.Normal(
+        "y", pm.Normal("level", 0, 10, shape=31)[level], pm.HalfNormal("sigma", 2), observed=y
+    )
+    return {"level": truth, "sigma": 1}
+
+
+def spiked_series(rng):
+    """A local level of 80 steps with four spikes, whose stretches could each give up their rows."""
+    truth = rng.normal(0, 0.5, 80).cumsum()
+    y = truth + rng.normal(size=80) + 12 * (rng.permutation(80) < 4)
+    level = pm.GaussianRandomWalk(
+        "level", 0, pm.HalfNormal("step"), init_dist=pm.Normal.dist(0, 5), shape=80
+    )
+    pm.Normal("y", level, pm.HalfNormal("sigma", 2), observed=y)
+    return {"level": truth, "step": 0.5, "sigma": 1}
+
+
+CASES = [
+    unequal_noise,
+    unequal_groups,
+    overdispersed_counts,
+    small_groups,
+    short_times,
+    thin_levels,
+    spiked_series,
+]
 
 
 def measure(build, seed):
@@ -80,8 +109,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", type=int, default=200)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--cases", nargs="+", default=[x.__name__ for x in CASES])
     options = parser.parse_args()
     with ProcessPoolExecutor(options.workers) as pool:
-        for case in CASES:
+        for case in (x for x in CASES if x.__name__ in options.cases):
             table = pd.DataFrame(pool.map(partial(measure, case), range(options.sets)))
             print(case.__name__, table.mean().round(3).to_dict(), flush=True)

@@ -1,9 +1,9 @@
 """Time, accuracy and peak memory, from a built model to 4000 draws, beside nutpie.
 
-Every run is a fresh process, with compilation included. GVI's compiler cache is empty. nutpie's is
-warm, and it is given the better of its default and its low-rank metric. On a model with a scan it
-also runs with an empty cache. Laplace, Pathfinder and DADVI need pymc-extras, which may need an
-older PyMC, so they run under --extras-python.
+Each method makes a first call in a fresh process and then a second, with compilation included.
+GVI's compiler cache is empty. nutpie's is warm, and it is given the better of its default and its
+low-rank metric. It samples once, and that time counts in both calls. Laplace, Pathfinder and DADVI
+need pymc-extras, which may need an older PyMC, so they run under --extras-python.
 
     python examples/benchmarks/speed.py [--suite FILE ...] [--large] [--also ADVI Laplace ...]
 """
@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,8 +26,6 @@ import million_rows
 import numpy as np
 import pandas as pd
 import xarray as xr
-from pytensor.graph import ancestors
-from pytensor.scan.op import Scan
 
 EXTRAS = ("Laplace", "Pathfinder", "DADVI")
 #: A fit counts only if its error is within its suite's ``LIMIT``, which is this by default.
@@ -51,7 +50,7 @@ def sampler(method):
             return lambda model: (nutpie.compile_pymc_model(model), sys.exit())
         options = {"draws": 1000, "chains": 4, "seed": 0, "progress_bar": False}
         options["adaptation"] = "low_rank" if method == "nutpie low-rank" else "diag"
-        return lambda model: nutpie.sample(nutpie.compile_pymc_model(model), **options)
+        return lambda model: partial(nutpie.sample, nutpie.compile_pymc_model(model), **options)
     if method == "ADVI":
         return lambda model: pm.fit(model=model, **quiet).sample(4000)
     from pymc_extras import inference
@@ -63,19 +62,26 @@ def sampler(method):
     }[method]
 
 
+def timed(call, limit):
+    signal.alarm(int(limit))
+    started, result = time.perf_counter(), call()
+    signal.alarm(0)
+    return result, time.perf_counter() - started
+
+
 def run_here(path, name, method, limit, output):
     sample, model = sampler(method), runpy.run_path(path)["build"](name)
-    signal.alarm(int(limit))
     with model:
-        started = time.perf_counter()
-        posterior = sample(model).posterior
-        seconds = time.perf_counter() - started
-    signal.alarm(0)
+        (_, first), (result, seconds) = (timed(partial(sample, model), 600) for _ in range(2))
+    if callable(result):  # nutpie has only compiled so far.
+        result, sampling = timed(result, limit)
+        first, seconds = first + sampling, seconds + sampling
+    posterior = result.posterior
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     draws = {
         x: posterior[x].transpose("chain", "draw", ...).to_numpy() for x in posterior.data_vars
     }
-    np.savez(output, _seconds=seconds, _peak=peak, **draws)
+    np.savez(output, _first=first, _seconds=seconds, _peak=peak, **draws)
 
 
 def run_fresh(path, name, method, limit, cache=None, python=sys.executable):
@@ -90,7 +96,7 @@ def run_fresh(path, name, method, limit, cache=None, python=sys.executable):
         if not output.exists():
             return {}
         arrays = dict(np.load(output))
-    row = {"seconds": float(arrays.pop("_seconds")), "peak": float(arrays.pop("_peak"))}
+    row = {name: float(arrays.pop(f"_{name}")) for name in ("first", "seconds", "peak")}
     posterior = xr.Dataset(
         {
             name: (["chain", "draw", *(f"{name}_{i}" for i in range(x.ndim - 2))], x)
@@ -102,23 +108,18 @@ def run_fresh(path, name, method, limit, cache=None, python=sys.executable):
     return row | {"error": error, "is_right": error <= suite.get("LIMIT", LIMIT)}
 
 
-def has_scan(model):
-    return any(x.owner and isinstance(x.owner.op, Scan) for x in ancestors(model.observed_RVs))
-
-
 def measure(path, options, cache):
     suite, limit = runpy.run_path(path), options.timeout
     names = [x for x in suite["NAMES"] if not options.models or x in options.models]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda x: run_fresh(path, x, "nutpie compile", limit, cache), names))
+        lacking = [] if options.cache else names
+        list(pool.map(lambda x: run_fresh(path, x, "nutpie compile", limit, cache), lacking))
     for name in names:
         runs = {x: run_fresh(path, name, x, limit) for x in ("GVI", "GVI without JAX")}
         runs["nutpie"] = first = run_fresh(path, name, "nutpie", limit, cache)
         # The other metric is stopped once it can no longer be the better one.
         rest = first["seconds"] + 1 if first.get("is_right") else limit
         runs["nutpie low-rank"] = run_fresh(path, name, "nutpie low-rank", rest, cache)
-        if has_scan(suite["build"](name)):
-            runs["nutpie cold"] = run_fresh(path, name, "nutpie", limit)
         for method in options.also:
             python = options.extras_python if method in EXTRAS else sys.executable
             for _ in ("to fill the cache", "to time it"):
@@ -139,7 +140,7 @@ def plot(table, path):
             rows.seconds, rows.error.clip(upper=100), label=method, marker=marker, alpha=0.8
         )
     axis.set(xscale="log", yscale="log", title="One point for each model and method")
-    axis.set(xlabel="seconds to 4000 draws", ylabel="worst error, in sds")
+    axis.set(xlabel="seconds to 4000 draws, warm", ylabel="worst error, in sds")
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=110)
 
@@ -155,10 +156,12 @@ def report(table):
     both["ratio without JAX"] = (both["seconds of nutpie"] / plain.seconds).where(
         plain.is_right.eq(True), 0
     )
-    cold = table[table.method == "nutpie cold"].set_index("model")
-    both["cold ratio"] = cold.seconds / both.seconds
+    both["first ratio"] = (both["first of nutpie"] / both["first"]).where(both.ratio != 0, 0)
     print(both.drop(columns="method").round(2).to_string())
-    print(both[["ratio", "ratio without JAX"]].agg(["median", "min"]).round(1), flush=True)
+    print(
+        both[["ratio", "ratio without JAX", "first ratio"]].agg(["median", "min"]).round(1),
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
@@ -171,6 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("--also", nargs="+", default=[], choices=["ADVI", *EXTRAS])
     parser.add_argument("--extras-python", default=sys.executable)
     parser.add_argument("--timeout", type=float, default=600)
+    parser.add_argument("--cache", help="a folder in which nutpie has compiled these models")
     parser.add_argument("--figure", default="speed.png")
     parser.add_argument("--child", nargs=5, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -181,7 +185,7 @@ if __name__ == "__main__":
     large = [str(Path(__file__).with_name("large_models.py"))] * options.large
     with tempfile.TemporaryDirectory() as cache:
         for path in options.suite + large:
-            tables.append(pd.DataFrame(measure(path, options, cache)))
+            tables.append(pd.DataFrame(measure(path, options, options.cache or cache)))
             report(tables[-1])
     plot(pd.concat(tables).dropna(), options.figure)
     if options.large:

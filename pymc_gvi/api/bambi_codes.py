@@ -5,6 +5,7 @@ from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
+import pymc as pm
 
 from pymc_gvi.compat import bambi_components, bambi_response
 from pymc_gvi.errors import import_extra
@@ -46,7 +47,8 @@ def without_codes(model: Any) -> Any:
         else:
             term.data = own[name]
     new._with_codes = model
-    new.build()
+    with pm.Model(model=None):  # or it would join any model whose context is open
+        new.build()
     return new
 
 

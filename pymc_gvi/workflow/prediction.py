@@ -130,9 +130,9 @@ def predicted(
     try:
         graphs = forward.build([model[name] for name in names])
         _check_indices(graphs, forward)
+        _check_parameters(names, graphs, forward)
         _check_size(names, graphs, forward)
         check_ties(fitted, new, names)
-        _check_parameters(names, graphs, forward)
         rng = as_generator(random_seed)
         arrays = dict(zip(names, simulate(graphs, forward.given, rng), strict=True))
     except GVIError:

@@ -100,3 +100,58 @@ def test_a_customer_model_matches_its_own_point_estimate(tmp_path):
     fits = clv.GammaGammaModel.load(str(tmp_path / "fit.nc")), theirs
     spends = [x.expected_customer_spend(table).mean(("chain", "draw")).values for x in fits]
     assert spends[0] == pytest.approx(spends[1], rel=0.05)
+
+
+def two_regions():
+    rng = np.random.default_rng(0)
+    weeks = pd.date_range("2023-01-02", periods=40, freq="W-MON")
+    X = pd.DataFrame(
+        {"week": [*weeks, *weeks], "geo": np.repeat(["b", "a"], 40), "tv": rng.gamma(2, size=80)}
+    )
+    clean = (5 + 3 * np.tanh(X["tv"] / 3)) * np.repeat([1, 10], 40)
+    return X, (clean * (1 + rng.normal(0, 0.01, 80))).rename("y")
+
+
+@pytest.mark.parametrize("is_in_block", [True, False])
+def test_a_media_mix_of_two_regions_is_saved_with_its_own_sales(is_in_block, tmp_path):
+    mmm, (X, y) = pytest.importorskip("pymc_marketing.mmm"), two_regions()
+    builder = mmm.MMM(
+        date_column="week",
+        channel_columns=["tv"],
+        target_column="y",
+        dims=("geo",),
+        adstock=mmm.GeometricAdstock(l_max=2),
+        saturation=mmm.LogisticSaturation(),
+        scaling={name: {"method": "max", "dims": ()} for name in ("target", "channel")},
+    )
+    if is_in_block:
+        with gvi.as_sampler(loss=gvi.BetaLoss()):
+            idata = builder.fit(X, y, draws=250, **QUIET)
+    else:
+        builder.build_model(X, y)
+        idata = gvi.sample(250, model=builder, loss=gvi.BetaLoss(), **QUIET)
+    assert gvi.report(idata, builder).discounted.empty
+    builder.save(str(tmp_path / "fit.nc"))
+    loaded = mmm.MMM.load(str(tmp_path / "fit.nc"))
+    scales = loaded.scalers["_target"].to_series()
+    assert scales.to_dict() == pytest.approx(y.groupby(X["geo"]).max().to_dict())
+    found = loaded.sample_posterior_predictive(X, progressbar=False)["y"].mean("sample").to_series()
+    expected = (y / X["geo"].map(scales)).set_axis(pd.MultiIndex.from_frame(X[["week", "geo"]]))
+    assert np.abs(found.to_numpy() - expected[found.index].to_numpy()).mean() < 0.02
+
+
+def test_a_linear_model_fits_predicts_and_loads_inside_the_block(tmp_path):
+    from pymc_extras.linearmodel import LinearModel
+
+    X, builder = pd.DataFrame({"input": np.linspace(0, 1, 60)}), LinearModel()
+    y = 1 + 2 * X["input"] + np.random.default_rng(0).normal(0, 0.1, 60) + 9 * (X.index < 3)
+    with gvi.as_sampler(loss=gvi.BetaLoss()):
+        builder.fit(X, y, **QUIET)
+    builder.save(tmp_path / "fit.nc")
+    found = LinearModel.load(tmp_path / "fit.nc").predict(pd.DataFrame({"input": [0.0, 1.0]}))
+    assert np.asarray(found) == pytest.approx([1, 3], abs=0.1)
+    builder = LinearModel()
+    builder.build_model(X, y)
+    with pytest.warns(UserWarning, match="kept none of its data"):
+        idata = gvi.sample(model=builder, loss=gvi.BetaLoss(), **QUIET)
+    assert idata.posterior["slope"].mean() == pytest.approx(2, abs=0.1)

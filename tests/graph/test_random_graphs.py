@@ -5,6 +5,7 @@ import pytensor
 import pytensor.tensor as pt
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytensor.scan.utils import until
 
 from pymc_gvi.graph.rows import RowSlicer
 from pymc_gvi.numerics.execute.interpreter import CALLS_TO_SPECIALISE, Program
@@ -63,6 +64,20 @@ STEPS = {
     "repeat": lambda d, x, n, a: pt.repeat(x, 2, a),
     "join": lambda d, x, n, a: pt.concatenate([x, pt.sin(x)], a),
     "switch": lambda d, x, n, a: pt.switch(x > 0.1, pt.sigmoid(x), pt.softplus(-x)),
+    "clip with crossed bounds": lambda d, x, n, a: pt.clip(x, pt.cos(3 * x), pt.sin(x)),
+    "scan": lambda d, x, n, a: pytensor.scan(
+        lambda row, last: pt.tanh(row + last), [x], [pt.zeros_like(x[0])], return_updates=False
+    ),
+    "scan that stops": lambda d, x, n, a: (
+        x
+        + pytensor.scan(
+            lambda last: (last / 2, until(abs(last) < 0.1)),
+            None,
+            [pt.cos(x).sum()],
+            n_steps=9,
+            return_updates=False,
+        )[-1]
+    ),
     "data": lambda d, x, n, a: np.resize(DATA, (ROWS, n[0])) @ x,
     "product": lambda d, x, n, a: pt.tanh(x @ x.T if a else x.T @ x),
     "einsum": lambda d, x, n, a: pt.einsum("ij,kj->ik", x, np.resize(DATA, (2, n[1]))),
@@ -76,7 +91,7 @@ def reference(w, outputs):
     return pytensor.function([w], outputs, mode=pytensor.Mode("py", None), on_unused_input="ignore")
 
 
-@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_values_gradients_and_row_slices(data):
     w = x = pt.tensor(shape=(3, 2), dtype="float64")

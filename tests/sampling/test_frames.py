@@ -55,13 +55,13 @@ def test_the_potential_is_the_energy_less_the_log_volume(kind):
 @pytest.mark.parametrize("kind", EFFECTS)
 def test_jax_gives_the_same_path(kind):
     _, short = short_chains(kind)
-    assert compiled.compiled_path(short.frame, short.chains) is not None
+    list(compiled.compiling(short.frame, short.chains))
+    assert isinstance(short.chains.path, compiled._Path)
 
 
 @pytest.mark.parametrize("has_jax", [True, False])
 def test_a_funnel_is_right_with_and_without_a_compiler(monkeypatch, caplog, has_jax):
     monkeypatch.setattr(chains, "COMPILER_COST", 0)
-    monkeypatch.setattr(chains, "FEWEST_STEPS", 0)
     compiled._advise.cache_clear()
     if not has_jax:
         monkeypatch.setitem(sys.modules, "jax", None)

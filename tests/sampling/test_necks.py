@@ -47,10 +47,12 @@ def test_a_tail_that_is_walled_off_is_measured(monkeypatch, seed, share):
     model, exact = hidden_series(seed)
     wall = np.log(np.interp(share, exact, GRID))
     monkeypatch.setattr(ShortChains, "_is_allowed", lambda _, thetas: thetas[:, 0] > wall)
-    with pytest.warns(gvi.ConvergenceWarning, match="smallest values of 'scale'") as caught:
-        gvi.sample(model=model, random_seed=seed)
-    (said,) = re.findall(r"about (\d+)%", str(caught.pop(gvi.ConvergenceWarning).message))
-    assert int(said) / 100 == pytest.approx(share, rel=0.4)
+    said = []
+    for run in range(3):  # One run's figure varies by a quarter.
+        with pytest.warns(gvi.ConvergenceWarning, match="smallest values of 'scale'") as caught:
+            gvi.sample(model=model, random_seed=seed + run)
+        said += re.findall(r"about (\d+)%", str(caught.pop(gvi.ConvergenceWarning).message))
+    assert np.mean(list(map(int, said))) / 100 == pytest.approx(share, rel=0.4)
 
 
 def test_effects_that_are_rounded_to_their_mean_are_no_mode():

@@ -104,6 +104,7 @@ def test_conflict_follows_the_tails_and_the_ties_of_a_prior():
     "divergence",
     [gvi.KL(), pytest.param(gvi.Doubt(), marks=pytest.mark.slow), {"p": gvi.Renyi(0.5)}],
 )
+@pytest.mark.filterwarnings("ignore:The fullrank family fits")  # Twelve rows leave sigma skewed.
 def test_the_data_alone_give_the_maximum_likelihood_estimate(divergence):
     y = np.random.default_rng(0).normal(3, 2, 12)
     with pm.Model():

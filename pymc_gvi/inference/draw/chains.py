@@ -63,9 +63,7 @@ class ShortChains:
         best = np.clip(np.sqrt(draws * overhead / (sum(WARM_UP) * (cost + 1))), 16, 96)
         self.count = int(-(-best // multiple) * multiple)
         self.length, self._gradient_cost = -(-draws // self.count), overhead + self.count * cost
-        self._has_plateau = any(
-            x.loss.redescends and not x.is_tethered for x in fit.target.data.values()
-        )
+
         self.frame = frame = frame_for(fit)
         start = frame.start(self.count, rng)
         self.chains = Chains(frame.potential, frame.force, *start, rng, self._is_allowed)
@@ -208,5 +206,5 @@ class ShortChains:
 
     def _is_allowed(self, thetas: np.ndarray) -> np.ndarray:
         """With no tether, also keep the chains off the plateau where most rows are ignored."""
-        shares = self._fit.target.ignored(thetas).values() if self._has_plateau else ()
+        shares = self._fit.target.ignored(thetas).values() if self._fit.target.has_plateau else ()
         return np.all([self._region(thetas), *(x <= 0.5 for x in shares)], axis=0)

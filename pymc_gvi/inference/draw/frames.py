@@ -68,6 +68,8 @@ class ModelFrame(Frame):
     def start(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, Metric]:
         is_large = self._size > MAX_DENSE and self.force
         thetas = self._fit.sample(32 if is_large else max(count, 128, 3 * self._size), rng)
+        # A Gaussian on an angle that the data leave open grows to many turns.
+        thetas = self._fit.graph.wrapped(thetas, thetas.mean(axis=0))
         self.map.guess(thetas)
         self.map.learn(thetas, rng)
         points, slopes = self._at(thetas)

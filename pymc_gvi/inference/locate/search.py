@@ -104,6 +104,7 @@ class Search:
             fences += fitter.floors(main.q) if references else ()
         if main.settled and not (others or problem.why_unchecked or may_collapse):
             main = replace(main, target=main.target.tethered(main.q.mean))
+        fences *= main.target.has_plateau
         is_settled = main.settled and not problem.without_gradient
         return fit.but(
             point=main.q,

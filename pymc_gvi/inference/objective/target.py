@@ -56,7 +56,7 @@ class Target:
     temperature
         The weight of a KL on the whole prior. Dividing the losses by it gives the same optimum.
     fences
-        They bar the way to optima that go through outliers.
+        Where there is no tether, they bar the way to optima that go through outliers.
     held
         Some coordinates and the values that they are held at, while the others find their place.
     """
@@ -113,6 +113,11 @@ class Target:
     def is_sampled(self) -> bool:
         """Whether a sample of the rows is scored in place of them all."""
         return any(x.sample is not None for x in self.data.values())
+
+    @property
+    def has_plateau(self) -> bool:
+        """Whether a draw can give up rows cheaply, as under a bounded loss with no tether."""
+        return any(x.loss.redescends and not x.is_tethered for x in self.data.values())
 
     def each(self, change: Callable[[Scored], Scored]) -> "Target":
         return replace(self, data={name: change(x) for name, x in self.data.items()})

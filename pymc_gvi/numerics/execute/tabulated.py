@@ -214,7 +214,7 @@ def untabulated(outputs: Sequence[Variable]) -> list[Variable]:
         if isinstance(node.op, Lookup):
             (setting, *points), tables = substitute(node.inputs, memo), node.op.tables
             points = pt.broadcast_arrays(*points)
-            given = zip(tables.inputs, [setting, *map(pt.ravel, points)], strict=True)
+            given = zip(tables.inputs, [setting, *(x.ravel() for x in points)], strict=True)
             slopes = with_gradient(tables.output.sum(), tables.inputs[2:], [], False)[1:]
             found = substitute([tables.output, *slopes], dict(given))
             for output, x in zip(node.outputs, found, strict=True):
