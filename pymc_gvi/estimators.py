@@ -33,8 +33,8 @@ from pymc_gvi.workflow.draws import stacked
 
 __all__ = ["GVIClassifier", "GVIRegressor"]
 
-#: The rows whose class probabilities are computed at a time, at every draw.
-BATCH = 256
+#: The rows whose class probabilities are computed at a time, and the spacing of the draws used.
+BATCH, THINNING = 64, 4
 
 
 def _prior_for_collinear(X: np.ndarray, y: np.ndarray) -> tuple[float, float] | None:
@@ -243,12 +243,10 @@ class GVIClassifier(ClassifierMixin, _Estimator):
         rows, theta, intercept = self._rows(X), self._draws("theta"), self._draws("intercept")
         if len(self.classes_) == 2:
             theta, intercept = (np.stack([0 * x, x], axis=-1) for x in (theta, intercept))
-        return np.vstack(
-            [
-                special.softmax(np.tensordot(part, theta, (1, 1)) + intercept, axis=-1).mean(axis=1)
-                for part in np.split(rows, range(BATCH, len(rows), BATCH))
-            ]
-        )
+        # NumPy is slow along a short last axis, so the classes come first.
+        theta, intercept = theta[::THINNING].T.copy(), intercept[::THINNING].T[:, None]
+        parts = np.split(rows, range(BATCH, len(rows), BATCH))
+        return np.hstack([special.softmax(x @ theta + intercept, 0).mean(axis=2) for x in parts]).T
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the most probable label of each row."""

@@ -8,7 +8,6 @@ import arviz as az
 import numpy as np
 import xarray as xr
 from pymc.util import RandomState
-from scipy import special
 
 from pymc_gvi.api.drawing import draw
 from pymc_gvi.compat import as_generator, smooth_weights
@@ -24,6 +23,9 @@ MIN_DRAWS = 100
 INDEPENDENT = 0.85
 #: The log likelihoods that are held at a time.
 BLOCK = 2**19
+#: Over this many rows, a row's weights are left as they are if none is this far above their mean,
+#: as a log. Each row then moves the posterior so little that this many draws serve.
+MANY_ROWS, EVEN, ENOUGH_DRAWS = 2000, 0.7, 1000
 
 
 class LeftOut(NamedTuple):
@@ -36,9 +38,8 @@ class LeftOut(NamedTuple):
     @property
     def scores(self) -> np.ndarray:
         """Each entry's log predictive density without it and with it, and its Pareto k."""
-        held = special.logsumexp(self.logps + self.log_weights, axis=1)
-        seen = special.logsumexp(self.logps, axis=1, b=1 / self.logps.shape[1])
-        return np.array([held, seen, self.pareto_k])
+        held, seen = _log_sums(self.logps + self.log_weights), _log_sums(self.logps)
+        return np.array([held, seen - np.log(self.logps.shape[1]), self.pareto_k])
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,23 @@ class Pointwise:
                 f"The log likelihood or loss of {self.like.name!r} is not finite at some draws. "
                 "Give the variables transforms or priors that keep them in range."
             )
-        log_weights, pareto_k = special.log_softmax(ratios, axis=1), np.zeros(len(ratios))
-        # A row that the loss ignores has level ratios, with no tail to fit.
-        has_tail = ratios.max(axis=1) - np.quantile(ratios, 0.8, axis=1) > 0.02
+        log_weights, pareto_k = ratios - _log_sums(ratios)[:, None], np.zeros(len(ratios))
+        # A row that the loss ignores has level ratios, with no tail to fit. Among many rows, nearly
+        # all have weights too even to need smoothing, which is slow.
+        has_tail = (
+            log_weights.max(axis=1) + np.log(self.count) > (self.like.size > MANY_ROWS) * EVEN
+        )
+        has_tail[has_tail] = np.ptp(np.quantile(ratios[has_tail], [0.8, 1], axis=1), axis=0) > 0.02
         if has_tail.any():
             log_weights[has_tail], pareto_k[has_tail] = smooth_weights(ratios[has_tail], self.r_eff)
         return LeftOut(logps, log_weights, pareto_k)
+
+
+def _log_sums(logs: np.ndarray) -> np.ndarray:
+    """SciPy's ``logsumexp`` takes several times as long."""
+    top = logs.max(axis=1).clip(-1e300)
+    with np.errstate(divide="ignore"):
+        return top + np.log(np.exp(logs - top[:, None]).sum(axis=1))
 
 
 def obstacle(fitted: Fitted) -> str | None:
@@ -153,6 +165,10 @@ def pointwise(
             )
             source = Fitted(again, fitted.bambi or fitted.model)
         posterior, thetas = source.posterior, source.stored_thetas(fit.graph)
+        if sum(x.data.size for x in fit.graph.observations.values()) > MANY_ROWS:
+            every = slice(None, None, max(count // ENOUGH_DRAWS, 1))
+            thetas = np.concatenate([x[every] for x in np.split(thetas, sizes["chain"])])
+            posterior = posterior.isel(draw=every)
         found = [
             Pointwise.of(fit, x, thetas)
             for x in select(observed, fit.graph.observations, "observed")

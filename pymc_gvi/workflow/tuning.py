@@ -16,6 +16,7 @@ from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.inference.draw import sandwich
 from pymc_gvi.inference.fit import Fit
+from pymc_gvi.inference.judge.likelihood import MOST_ROWS
 from pymc_gvi.inference.request import LossChoice
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.workflow.draws import Names, select
@@ -173,7 +174,7 @@ def _measured(columns: np.ndarray, seed: int, fit: Fit) -> Measured:
     draws = fit.draw(pattern.noise(rng, max(2 * pattern.min_draws, 512)))
     thetas, errors = fit.target.complete(draws, rng), draws.std(axis=0)
     if not sandwich.obstacle(fit):  # Elsewhere the automatic weight has set the spread.
-        found = sandwich.estimate(fit, thetas)
+        found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
         errors[found.columns] *= found.ratios
     variables = [Pointwise.of(fit, name, thetas) for name in fit.graph.observations]
     tables = [
