@@ -87,9 +87,11 @@ class Quadrature:
             cuts = pt.sort(pt.concatenate([*steps, cuts[-1:]]), axis=0)
         density = base_of(rv) if limits(rv) else rv
         nodes = _nodes(density, domain, cuts, guard=not _is_tame(rv), is_cut=bool(limits(rv)))
-        return (
-            replace(nodes, logp=nodes.logp - nodes.log_integral(1.0)) if is_truncated(rv) else nodes
-        )
+        if not is_truncated(rv):
+            return nodes
+        # Far in a tail, the density underflows at every node until its peak is taken out.
+        nodes = replace(nodes, logp=nodes.logp - disconnected_grad(nodes.logp.max(axis=0)))
+        return replace(nodes, logp=nodes.logp - nodes.log_integral(1.0))
 
     def support(self) -> Domain:
         """Return the support of a CustomDist, which is the real line unless it cannot be."""
@@ -207,6 +209,8 @@ class Quadrature:
                 width,
             )
         centre, scale = guess
+        if bounds:
+            centre = _clip(centre, domain, bounds, -0.5 * is_discrete(rv))
         for _ in range(passes + bool(bounds)):
             cuts = _ladder(rv, domain, centre, scale, ndim)
             if bounds:

@@ -1,6 +1,7 @@
 """Put a likelihood's integral in terms of a few numbers that are free of units, for a table."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -91,10 +92,11 @@ def _standardised(
         if any(isinstance(x, Axis) for x in ends) or (ends and not is_discrete(rv)):
             return [], 1.0
         is_chance = is_a(base, pm.Binomial) or is_a(base, pm.NegativeBinomial)
-        return [
-            *(_axis(observation, x, is_chance and i == 1) for i, x in enumerate(values)),
-            *ends,
-        ], 1.0
+        axes = [
+            _axis(observation, x, partial(_is_positive, observation, base, i), is_chance and i == 1)
+            for i, x in enumerate(values)
+        ]
+        return [*axes, *ends], 1.0
 
     def end(bound: Variable, side: float) -> Axis:
         # An absent bound must give no gradient.
@@ -108,18 +110,33 @@ def _standardised(
     ends = [
         x if x is None else end(x, side) for x, side in zip(bounds, (-np.inf, np.inf), strict=False)
     ]
-    return [*(_axis(observation, x) for x in values), *ends], spread
+    axes = [
+        _axis(observation, x, partial(_is_positive, observation, base, i))
+        for i, x in enumerate(values)
+    ]
+    return [*axes, *ends], spread
+
+
+def _is_positive(observation: Observation, rv: Variable, place: int) -> bool:
+    """Say whether the family has no density at a negative value of the parameter."""
+    values = list(parameters(rv))
+    values[place] = -abs(values[place])
+    (logp,) = observation.evaluate([pm.logp(with_parameters(rv, values), observation.data)])
+    return not np.isfinite(logp).any()
 
 
 def _axis(
-    observation: Observation, value: Variable | float, is_chance: bool = False
+    observation: Observation,
+    value: Variable | float,
+    is_positive: Callable[[], bool] = bool,
+    is_chance: bool = False,
 ) -> Axis | Variable | np.ndarray:
-    """Choose a coordinate in which the integral is smooth. A poor choice costs time alone."""
+    """Choose a coordinate in which the integral is smooth, over all that the value may be."""
     (found,) = observation.evaluate([value := pt.as_tensor(value).astype("float64")])
     if not depends_on([value], [x.input for x in observation.layout]):
         return pt.constant(found.flat[0]) if (found == found.flat[0]).all() else found[0]
     if is_chance:
         return Axis(pm.math.logit(value), pt.sigmoid)
-    if found.min() >= 0 and found.any():
+    if found.min() >= 0 and is_positive():
         return Axis(pt.log(value), pt.exp)
     return Axis(pt.arcsinh(value), pt.sinh)

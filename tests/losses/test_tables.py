@@ -140,3 +140,20 @@ def test_the_gibbs_model_and_the_compilers_agree_with_the_table(backend, monkeyp
     nuts = pm.sample(2000, model=gibbs, chains=2, cores=1, **options).posterior
     for name in "abs":
         assert abs(idata.posterior[name].mean() - nuts[name].mean()) < 0.15 * nuts[name].std()
+
+
+def test_a_signed_parameter_may_leave_the_sign_that_it_starts_with():
+    with pm.Model() as model:
+        pm.SkewNormal("y", mu=0, sigma=1, alpha=pm.Normal("a", 1) * abs(X), observed=np.ones(4))
+    own = Scored.of(ModelGraph(model).observations["y"], gvi.BetaLoss(POWER))
+    expected = np.log([on_the_line(stats.skewnorm(-abs(x))) for x in X])
+    assert_allclose(own.pointwise(["log_integral"], -np.ones((1, 1)))[0][0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("gap", [50.0, 60.0])
+def test_a_truncation_far_in_the_tail(gap):
+    with pm.Model() as model:
+        pm.TruncatedNormal("y", pm.Normal("m") * np.ones(2), 1, lower=0, observed=np.ones(2))
+    own = Scored.of(ModelGraph(model).observations["y"], gvi.BetaLoss(POWER))
+    expected = np.log(on_the_line(stats.truncnorm(gap, np.inf, -gap)))
+    assert_allclose(own.pointwise(["log_integral"], np.array([[-gap]]))[0], expected, atol=0.01)
