@@ -110,3 +110,15 @@ def test_a_time_limit_covers_reading_the_model(monkeypatch):
             pm.Normal(f"y{i}", mu, observed=[0.0, 1])
         gvi.sample(time_limit=3, **QUIET)
     assert gc.get_threshold() == before
+
+
+@pytest.mark.parametrize("seed", [13, 18])
+def test_spikes_that_the_log_loss_already_shows_do_not_collapse_a_series(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(0, 0.5, 80).cumsum() + rng.normal(size=80) + 12 * (rng.permutation(80) < 4)
+    with pm.Model():
+        step, first = pm.HalfNormal("step"), pm.Normal.dist(0, 5)
+        level = pm.GaussianRandomWalk("level", 0, step, init_dist=first, shape=80)
+        pm.Normal("y", level, pm.HalfNormal("sigma", 2), observed=y)
+        idata = gvi.sample(loss=gvi.BetaLoss(), random_seed=seed, progressbar=False)
+    assert abs(idata.posterior["sigma"].mean() - 1) < 0.3

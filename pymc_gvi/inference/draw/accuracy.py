@@ -75,6 +75,7 @@ def weighted_error(
     standard = (thetas - own @ thetas) / np.sqrt(own @ (thetas - own @ thetas) ** 2)
     for level in LEVELS:
         gaps = (posterior - own) @ (standard < special.ndtri(level))
+        # The gap is in its own standard deviations, so that noise in a tail does not fail a fit.
         unit = QUANTILE * np.sqrt(level * (1 - level))
         worst = np.maximum(worst, np.abs(gaps).max(initial=0) / unit)
     return float(worst)

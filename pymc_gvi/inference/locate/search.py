@@ -174,7 +174,10 @@ class Search:
             return (yield from hold(fitter, rows, plain.q, usual, partial(_near_best, [])))
         # From a series that has followed its outliers, a robust loss may take the noise to zero.
         known = fitter.explanations(rows, plain)
-        usual = yield from fitter.anchored(target, known[0].q)
+        start, is_near = known[0].q, known[0].distances < NEAR
+        if start is plain.q and not is_near.all():
+            start = (yield from fitter.settle(rows.counting(is_near), start)).q
+        usual = yield from fitter.anchored(target, start)
         return (
             yield from hold(fitter, rows, plain.q, usual, partial(_near_best, known), known[0].q)
         )

@@ -9,6 +9,7 @@ from itertools import islice
 
 import numpy as np
 
+from pymc_gvi.inference.draw.accuracy import MAX_ERROR
 from pymc_gvi.inference.fit import Fit, Steps
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.refine.descend import WEIGHT_TOLERANCE
@@ -42,7 +43,13 @@ def regress(fit: Fit, rng: np.random.Generator) -> Steps:
         fit, change = fit.reweighted(noise) if problem.family.name == "fullrank" else (fit, 0.0)
         target = fit.target
     is_done = problem.family.name == "fullrank" and not problem.blocks and change < WEIGHT_TOLERANCE
-    return fit.but(is_optimal=is_done and last.error < 5 * TOLERANCE, unsettled=())
+    if not (is_done and last.error < 5 * TOLERANCE):
+        return fit.but(is_optimal=False, unsettled=())
+    # A step on new draws shows how much of the fit is owed to the old ones.
+    fresh = pattern.noise(rng, len(noise))
+    *_, again = islice(newton(partial(_energy, target), q, fresh, TOLERANCE), 2)
+    error = np.maximum(abs(again.q.mean - q.mean) / q.sd, abs(np.log(again.q.sd / q.sd)))
+    return fit.but(is_optimal=error.max() < MAX_ERROR, error=error, unsettled=())
 
 
 def _energy(target: Target, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
