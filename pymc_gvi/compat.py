@@ -225,13 +225,18 @@ def bambi_rows(model: Any) -> pd.DataFrame:
     return kept[[x for x in model.data.columns if x in kept.columns]]
 
 
-def bambi_likelihood(model: Any, idata: ArviZData, frame: pd.DataFrame) -> tuple[Any, np.ndarray]:
+def bambi_responses(model: Any, frame: pd.DataFrame) -> np.ndarray:
+    return np.asarray(import_module("bambi.utils").response_evaluate_new_data(model, frame))
+
+
+def bambi_likelihood(
+    model: Any, idata: ArviZData, frame: pd.DataFrame, values: np.ndarray
+) -> tuple[Any, np.ndarray]:
     """Return the distribution of each new row at each draw, and the rows' responses."""
-    values = import_module("bambi.utils").response_evaluate_new_data(model, frame)
     # A binomial response comes with its trials.
     has_trials = model.family.likelihood.name.endswith("Binomial") and np.ndim(values) == 2
     given = {"n": values[None, None, :, 1]} if has_trials else {}
-    posterior = model.predict(idata, data=frame, inplace=False).posterior
+    posterior = model.predict(idata, data=frame, inplace=False, sample_new_groups=True).posterior
     arguments = model.family._make_dist_kwargs_and_coords(model, posterior, **given)[0]
     family = import_module("bambi.families.family").get_response_dist(model.family)
-    return family.dist(**arguments), values[:, 0] if has_trials else np.asarray(values)
+    return family.dist(**arguments), values[:, 0] if has_trials else values

@@ -224,6 +224,10 @@ class GVIClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model, and warn if the fit should not be trusted."""
+        if isinstance(y := as_pandas(y), pd.Series | list) and np.ndim(y) == 1:
+            if pd.isna(y).any():
+                raise GVIError("y has missing labels. Drop those rows.")
+            y = np.array(list(y))  # Nullable and object columns give their plain type.
         y = validate_data(self, y=y)
         check_classification_targets(y)
         counted = self._counted(X, y, sample_weight)

@@ -1,13 +1,16 @@
 """Read labels as a time axis, whatever form the dates come in."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import pandas as pd
 
 from pymc_gvi.errors import GVIError
 
 #: The ways in which dates are written as text, and the names that make numbers a time.
-FORMATS = ("ISO8601", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d %b %Y", "%b %Y", "%B %Y")
+IN_NUMBERS = ("%m/%d/", "%d/%m/", "%m-%d-", "%d-%m-", "%d.%m.")
+IN_WORDS = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %Y", "%B %Y")
+FORMATS = ("ISO8601", *(x + year for x in IN_NUMBERS for year in ("%Y", "%y")), *IN_WORDS)
 NAMES = ("t", "time", "step", "date", "hour", "day", "week", "month", "quarter", "year")
 
 
@@ -35,7 +38,8 @@ def all_readings(labels: Iterable) -> list[pd.DatetimeIndex]:
         return []
     if index.str.fullmatch(r"\d{4}-?Q[1-4]").all():
         return [pd.PeriodIndex(index, freq="Q").to_timestamp()]
-    parsed = (pd.to_datetime(index, format=x, errors="coerce", utc=True) for x in FORMATS)
+    parse = partial(pd.to_datetime, errors="coerce", utc=True)
+    parsed = (parse(index, format=x) for x in FORMATS if not parse(index[:1], format=x).hasnans)
     return list({x.asi8.tobytes(): x.tz_localize(None) for x in parsed if not x.hasnans}.values())
 
 

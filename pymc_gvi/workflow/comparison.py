@@ -230,9 +230,12 @@ def _ranks(rows: dict[int, np.ndarray], plain: list[int], tally: Tally) -> pd.Se
     """Rank by total, but keep each ``plain`` fit ahead of any other that leads it by chance."""
     totals = {place: (tally.total(x), 0.0) for place, x in rows.items()}
     for place in set(rows) - set(plain):
-        for gaps, total in ((rows[place] - rows[x], totals[x][0]) for x in plain):
-            if 0 <= (lead := tally.total(gaps)) < CLEAR * tally.se(gaps):
-                totals[place] = min(totals[place], (total, -1 / (1 + lead)))
+        for other in sorted(plain, key=totals.__getitem__, reverse=True):
+            gaps = rows[place] - rows[other]
+            if (lead := tally.total(gaps)) >= CLEAR * tally.se(gaps):
+                break  # It must not fall behind a fit that it clearly beats.
+            if lead >= 0:
+                totals[place] = (totals[other][0], -1 / (1 + lead))
     return pd.Series({i: sum(other > x for other in totals.values()) for i, x in totals.items()})
 
 

@@ -88,9 +88,8 @@ def split(
         )
     most = max(int(np.ceil(x.repeats).sum()) for x in weights.values())
     if is_structured(folds, False):
-        codes = graph.codes("folds", folds, names)
+        codes = graph.codes("folds", _ordered(folds) if future else folds, names)
         if future:
-            _check_ordered(folds)
             return _forward(weights, codes, DEFAULT_FOLDS)
         found = Folds({n: Pieces.whole(x, codes[n]) for n, x in weights.items()}, is_grouped=True)
         if not 2 <= found.count <= MAX_FOLDS:
@@ -113,9 +112,7 @@ def split(
     labels = {name: graph.row_labels(name) for name in names}
     options = {name: [] if isinstance(x, int) else readings(x) for name, x in labels.items()}
     if all(options.values()):
-        if any((x[0].argsort() != x[-1].argsort()).any() for x in options.values()):
-            raise ambiguity("The time coordinate")
-        dates = {name: x[0] for name, x in options.items()}
+        dates = {name: _one_order(x, "The time coordinate") for name, x in options.items()}
         return _forward(weights, graph.codes("The time coordinate", dates, names), count)
     if len(set((sizes := {name: x.size for name, x in weights.items()}).values())) > 1:
         raise GVIError(
@@ -136,15 +133,27 @@ def _at_random(weights: RowWeights, count: int, rng: np.random.Generator) -> Pie
     return Pieces(weights.index[found // count], found % count, sizes / draws[found // count])
 
 
-def _check_ordered(times: Any) -> None:
-    for each in times.values() if isinstance(times, Mapping) else [times]:
-        column = pd.Series(as_pandas(each))
-        is_ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
-        if not is_ordered and pd.api.types.infer_dtype(column.to_numpy()) == "string":
-            raise GVIError(
-                "folds holds text, which has no order in time. Pass numbers, dates from "
-                "pd.to_datetime, or an ordered categorical."
-            )
+def _ordered(times: Any) -> Any:
+    """Read text as dates, since it has no other order in time."""
+    if isinstance(times, Mapping):
+        return {name: _ordered(x) for name, x in times.items()}
+    column = pd.Series(as_pandas(times))
+    is_ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+    if is_ordered or pd.api.types.infer_dtype(column.to_numpy()) != "string":
+        return times
+    if not (options := readings(column)):
+        raise GVIError(
+            "folds holds text, which has no order in time. Pass numbers, dates from "
+            "pd.to_datetime, or an ordered categorical."
+        )
+    dates = _one_order(options, "folds")
+    return dates.to_series(index=column.index) if isinstance(times, pd.Series) else dates
+
+
+def _one_order(options: list[pd.DatetimeIndex], what: str) -> pd.DatetimeIndex:
+    if (options[0].argsort() != options[-1].argsort()).any():
+        raise ambiguity(what)
+    return options[0]
 
 
 def _forward(weights: Mapping[str, RowWeights], times: dict[str, np.ndarray], blocks: int) -> Folds:

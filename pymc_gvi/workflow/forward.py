@@ -6,6 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions import transforms
+from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable, ancestors
@@ -78,9 +79,7 @@ class Forward:
             if x in self._known:
                 continue
             if x in self._completed:
-                part = self._completed[x]
-                rows = np.asarray(self._graph.present_rows(part.name)).shape
-                self._known[x] = self._observed(self._unmasked(part, x.name), rows)
+                self._known[x] = self._whole(self._completed[x], x.name)
             elif x in model.free_RVs:
                 self._known[x] = self._unfitted(x) if self._is_unfitted(x) else self._free(x)
             elif x in model.observed_RVs:
@@ -90,6 +89,20 @@ class Forward:
             elif x in model.data_vars:
                 self.new.check_left_out(x.name)
         return substitute(variables, self._known)
+
+    def _whole(self, part: Variable, name: str) -> Variable:
+        """Return a response with missing values at the new rows. A series keeps those imputed."""
+        present = np.asarray(self._graph.present_rows(part.name))
+        whole = part.owner.inputs[0]
+        series = self._series(whole) if isinstance(part.owner.op, PartialObservedRV) else None
+        time = dims_of(self._model, name)[series.axis] if series else None
+        if series is None or time not in self.new.named:
+            return self._observed(self._unmasked(part, name), present.shape)
+        data = np.zeros(present.shape)
+        data[present] = self._graph.data_of(self._model.rvs_to_values[part]).ravel()
+        (imputed,) = self._rebuilt([self._model[f"{name}_unobserved"]])
+        past = pt.constant(data)[np.nonzero(~present)].set(imputed)
+        return self._continued(series, past, present.shape, str(time))
 
     def _unmasked(self, part: Variable, name: str) -> Variable:
         """Undo PyMC's choice of the rows that were not missing, in the parameters of ``part``."""

@@ -145,7 +145,8 @@ def predicted(
     except (ValueError, IndexError, TypeError, AssertionError) as error:
         raise GVIError(
             f"{quoted(names)} cannot be computed from the new data ({str(error).splitlines()[0]}). "
-            "Hold every input that has an entry per row in pm.Data, and pass new values for each."
+            "Hold every input that has an entry per row in pm.Data, and pass new values for each. "
+            "A mixture also needs the shape= of its mean."
         ) from error
 
     if as_given.attrs.get("modeling_interface") == "bambi":  # which has its own intercepts

@@ -15,7 +15,14 @@ from pytensor.tensor.random.op import RandomVariable
 from scipy import special
 
 from pymc_gvi.api.bambi_codes import as_given
-from pymc_gvi.compat import ArviZData, as_generator, bambi_likelihood, bambi_rows, from_arviz
+from pymc_gvi.compat import (
+    ArviZData,
+    as_generator,
+    bambi_likelihood,
+    bambi_responses,
+    bambi_rows,
+    from_arviz,
+)
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.distributions import as_distribution, is_a, is_discrete
 from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, in_order_of, row_index
@@ -89,9 +96,20 @@ def _of_bambi(
     needed = bambi_rows(fitted.bambi).columns
     if lacking := [x for x in needed if x not in getattr(frame, "columns", ()) or frame[x].hasnans]:
         raise GVIError(f"data must be a data frame with a value of {quoted(lacking)} in each row.")
-    rv, values = bambi_likelihood(as_given(fitted.bambi), idata, frame)
+    model, known = as_given(fitted.bambi), bambi_rows(fitted.bambi)
+    # A call such as scale(y) must not take its mean from the new rows.
+    responses, values = np.split(bambi_responses(model, pd.concat([known, frame])), [len(known)])
+    if not np.array_equal(responses, bambi_responses(model, known)):
+        raise GVIError(
+            "The response's formula combines its rows, as scale(y) does, so new rows cannot be "
+            "scored. Compute that column before you build the model."
+        )
+    rv, values = bambi_likelihood(model, idata, frame, values)
     if rv.ndim != 3 or values.shape != (len(frame),) or is_a(rv, pm.Categorical):
-        raise GVIError("anomalies needs a response that is one number in each row, and no class.")
+        raise GVIError(
+            "anomalies takes no Bambi response that is a class, a vector, or inside censored(), "
+            "truncated() or weighted(). Write the model in PyMC, or use Bambi's predict."
+        )
     given, rng = {pt.dscalar(): np.zeros(1)}, as_generator(seed)
     draws = simulate(split_checks([rv])[0], given, rng)[0].reshape(-1, len(frame))
     return _table(
@@ -133,6 +151,8 @@ def _tails(
         return _tails_of_draws(values, draws)
     sides = [(pt.exp(a) + pt.exp(b)) / 2 for a, b in (logs[:2], logs[2:])]
     chances = simulate(split_checks(sides)[0], given, rng)
+    # A mixture's distribution function may round to over 1, where the log of the rest is NaN.
+    chances[1] = np.where(np.isclose(chances[0], 1), np.nan_to_num(chances[1]), chances[1])
     return np.minimum(*(x.reshape(-1, *values.shape).mean(axis=0) for x in chances))
 
 

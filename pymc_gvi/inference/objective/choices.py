@@ -188,11 +188,12 @@ def _by_variables(
     plan: dict[tuple[str, ...], Divergence] = {}
     for key, choice in divergence.items():
         names = tuple(getattr(x, "name", x) for x in (key if isinstance(key, tuple) else (key,)))
-        owners = [_entry(graph, name)[0] if isinstance(choice, Doubt) else name for name in names]
+        takes_entries = isinstance(choice, Doubt) or choice == KL()
+        owners = [_entry(graph, x)[0] if takes_entries else x for x in names]
         if unknown := [x for x, name in zip(names, owners, strict=True) if name not in continuous]:
             raise GVIError(
                 f"divergence names {quoted(unknown)}, but the continuous free variables are "
-                f"{quoted(continuous)}. Doubt also takes one entry, labelled as in gvi.report."
+                f"{quoted(continuous)}. Doubt also takes one entry of those, as in 'b[age]'."
             )
         named = [name for block in (*plan, names) for name in block]
         named += {_entry(graph, x)[0] for x in named if x not in continuous}
