@@ -102,7 +102,7 @@ def test_a_fit_that_is_right_is_left_alone():
     idata = gvi.sample(model=correlated(0.9), random_seed=0)
     attrs = idata.posterior.attrs
     assert (attrs["corrected"], attrs["checked"]) == (0, "importance sampling")
-    assert "sample_stats" not in from_arviz(idata)
+    assert not from_arviz(idata)["sample_stats"]["diverging"].any()
 
 
 def test_a_named_family_gives_its_own_draws_and_the_size_of_their_error():

@@ -177,6 +177,9 @@ def test_same_seed_same_draws_and_the_model_is_untouched():
         from_arviz(gvi.sample(20, model=model, loss=gvi.GammaLoss(1.25), random_seed=seed))
         for seed in (1, 1, 2)
     )
+    assert first["posterior"].attrs.pop("sampling_time") and again["posterior"].attrs.pop(
+        "sampling_time"
+    )
     assert first["posterior"].identical(again["posterior"])
     assert not first["posterior"].equals(other["posterior"])
     assert (dict(model.named_vars), model.point_logps(round_vals=12)) == before
@@ -236,7 +239,7 @@ def test_progress_bar_and_log(monkeypatch, capsys, caplog):
         (lambda: gvi.fit(start={"beta": 0}), "'beta'"),
         (lambda: gvi.fit(start={"theta": [0, np.inf, 0]}), "'theta'.*not finite"),
         (lambda: gvi.sample(0), "draws"),
-        (lambda: gvi.sample(tune=500), "no argument 'tune'"),
+        (lambda: gvi.sample(tunes=500), "no argument 'tunes'"),
         (lambda: gvi.sample(var_names=["nu"]), "'nu'"),
         (lambda: gvi.sample(10**8), "GB, mostly for 'mu'"),
         (lambda: gvi.sample(divergence=gvi.Renyi(0.5), resample=True), "KL only"),

@@ -12,10 +12,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from pymc.distributions.transforms import log
 from pytensor.graph import Variable
 
-from pymc_gvi.errors import import_extra
+from pymc_gvi.errors import import_extra, log
 from pymc_gvi.inference.draw.frames import Frame, ModelFrame
 from pymc_gvi.numerics.execute.backend import as_jax
 from pymc_gvi.numerics.solvers.hamiltonian import Chains, State, travel

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from pymc_gvi.families.sparse_density import BoundSparse
 from pymc_gvi.graph.structure.effects import Effect, find_effects
@@ -68,8 +69,11 @@ class ModelFrame(Frame):
     def start(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, Metric]:
         is_large = self._size > MAX_DENSE and self.force
         thetas = self._fit.sample(32 if is_large else max(count, 128, 3 * self._size), rng)
-        # A Gaussian on an angle that the data leave open grows to many turns.
-        thetas = self._fit.graph.wrapped(thetas, thetas.mean(axis=0))
+        if (graph := self._fit.graph).angles:
+            # A Gaussian on an angle that the data leave open grows to many turns.
+            weights = special.softmax(-self._fit.target.energy(thetas, False)[0])
+            peak = np.angle(weights @ np.exp(1j * thetas))
+            thetas = graph.wrapped(thetas, graph.wrapped(peak, thetas.mean(axis=0)))
         self.map.guess(thetas)
         self.map.learn(thetas, rng)
         points, slopes = self._at(thetas)
