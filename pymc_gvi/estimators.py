@@ -157,7 +157,7 @@ class GVIRegressor(RegressorMixin, _Estimator):
 
     def __init__(
         self,
-        beta: float | Literal["auto"] = 1.25,
+        beta: float | Literal["auto"] = "auto",
         *,
         calibrate: bool | Literal["auto"] | ArrayLike = "auto",
         random_state: Any = None,

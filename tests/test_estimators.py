@@ -144,3 +144,20 @@ def test_an_unknown_category_is_named():
     X, y = priced()
     with pytest.warns(UserWarning, match="'plan'.*'7'"):
         GVIRegressor(random_state=0).fit(X, y).predict(X.assign(plan=7))
+
+
+@pytest.mark.parametrize("dtype", [object, "boolean"])
+def test_labels_keep_their_type_and_missing_ones_are_named(dtype):
+    x = np.random.default_rng(0).normal(size=(40, 1))
+    y = pd.Series(np.arange(40) % 2 == 0, dtype=dtype)
+    assert GVIClassifier(random_state=0).fit(x, y).predict(x).dtype == bool
+    with pytest.raises(ValueError, match="y has missing labels"):
+        GVIClassifier().fit(x, y.where(y.index > 0))
+
+
+def test_the_default_regressor_holds_against_a_cluster():
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.normal(size=43), rng.normal(-8, 0.05, 4)]
+    y = np.r_[0.6 * x[:43] + rng.normal(size=43), rng.normal(2.5, 0.5, 4)]
+    found = GVIRegressor(random_state=0).fit(x[:, None], y).coef_[0]
+    assert found == pytest.approx(np.polyfit(x[:43], y[:43], 1)[0], abs=0.1)

@@ -57,7 +57,7 @@ LAYERS = [
     {"graph"},
     {"conjugate"},
     {"features"},
-    {"axes"},
+    {"axes", "encoding"},
     {"numerics", "inputs", "spreads", "times"},
     {"compat", "verdict"},
     {"errors", "version"},

@@ -53,6 +53,13 @@ def test_doubt_on_a_conjugate_regression_matches_quadrature(key, chances):
     assert wrong[["theta[age]", "theta[dose]"]].notna().tolist() == [x > 0 for x in chances]
 
 
+def test_a_sweep_of_one_entry_begins_at_kl():
+    with pm.Model(coords={"k": ["a", "b"]}):
+        pm.Normal("y", pm.Normal("b", dims="k"), observed=[1.0, 2], dims="k")
+        fits = gvi.sweep("chance", [0, 0.1], divergence={"b[a]": gvi.Doubt()}, **QUIET)
+    assert_allclose(fits[0].posterior["b"].mean(("chain", "draw")), [0.5, 1], atol=0.05)
+
+
 def test_a_coefficient_whose_prior_follows_the_noise_is_examined():
     page = gvi.report(gvi.sample(model=(model := conjugate()), **QUIET), model)
     estimates, squares = np.linalg.lstsq(X, Y)[:2]

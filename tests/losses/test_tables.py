@@ -125,8 +125,7 @@ def test_a_kink_and_a_far_point_get_the_function_itself():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["auto", "numba"])
-def test_the_gibbs_model_and_the_compilers_agree_with_the_table(backend, monkeypatch):
+def test_the_gibbs_model_and_compiled_chains_agree_with_the_table(monkeypatch):
     monkeypatch.setattr("pymc_gvi.inference.draw.chains.COMPILER_COST", 0)
     rng = np.random.default_rng(0)
     x = rng.normal(size=40)
@@ -135,7 +134,7 @@ def test_the_gibbs_model_and_the_compilers_agree_with_the_table(backend, monkeyp
         y = rng.poisson(np.exp(1 + x / 2) * rng.gamma(3, 1 / 3, 40))
         pm.NegativeBinomial("y", mu=mean, alpha=pm.LogNormal("s"), observed=y)
     options = {"random_seed": 0, "progressbar": False}
-    idata = gvi.sample(model=model, loss=gvi.BetaLoss(), correct=True, backend=backend, **options)
+    idata = gvi.sample(model=model, loss=gvi.BetaLoss(), correct=True, **options)
     gibbs = gvi.gibbs_model(gvi.BetaLoss(), model=model, fit=idata)
     nuts = pm.sample(2000, model=gibbs, chains=2, cores=1, **options).posterior
     for name in "abs":

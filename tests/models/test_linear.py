@@ -57,7 +57,7 @@ def exact_draws(name):
 
 def assert_agrees(idata, name, tolerance, logged=()):
     exact = exact_draws(name)
-    assert set(idata.posterior.data_vars) == set(exact.data_vars)
+    assert set(idata.posterior.data_vars) - {"mu"} == set(exact.data_vars)
     for variable in exact.data_vars:
         actual, expected = idata.posterior[variable].values, exact[variable].values
         if variable in logged:

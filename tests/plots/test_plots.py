@@ -58,9 +58,13 @@ def test_each_plot_draws_on_the_given_axes_with_plain_labels(fits, model, name):
     assert getattr(plots, name)(*arguments, ax=ax) is ax
 
     ax.figure.canvas.draw()
-    assert ax.get_xlabel() and ax.get_ylabel() and len(plt.get_fignums()) == 1
+    # A forest's rows carry their own names, and a sweep's one line is named on its axis.
+    assert ax.get_xlabel() and (ax.get_ylabel() or name == "forest") and len(plt.get_fignums()) == 1
+    if name == "sweep":
+        assert ax.get_ylabel().replace("\\$", "$").strip() == NAME
+        return
     legend = [x.get_text().replace("\\$", "$").strip() for x in ax.get_legend().get_texts()]
-    assert legend and (KEY in legend or name in ("observation_weights", "sweep", "tuning"))
+    assert legend and (KEY in legend or name in ("observation_weights", "tuning"))
 
 
 def test_the_forest_shows_fits_with_different_chains_and_draws(fits):

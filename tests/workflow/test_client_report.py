@@ -112,3 +112,9 @@ def test_each_variable_has_axes_of_its_own(robust):
     top = gvi.plots.forest(robust, ["slope", "level"])
     labels = [[x.get_text() for x in ax.get_yticklabels()] for ax in top.figure.axes]
     assert labels[0] == ["slope"] and labels[1][:2] == ["level[north]", "level[south]"]
+
+
+def test_a_poor_and_noisy_fit_does_not_drag_a_clear_winner_down():
+    noise = np.tile([-25.0, 25], 50)
+    rows = {0: np.full(100, -1.0), 1: np.full(100, -1.5), 2: noise - 4}
+    assert _ranks(rows, [1, 2], Tally(np.ones(100))).tolist() == [0, 1, 2]

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pymc_gvi as gvi
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.workflow.folds import split
 
 RNG = np.random.default_rng(0)
 LIKELIHOODS = {
@@ -107,3 +109,43 @@ def test_a_factory_gives_a_band_for_its_mean(sample):
     assert [mu.mean(), mu.std()] == pytest.approx(
         [2 * variance * x @ y, 2 * variance**0.5], rel=0.05
     )
+
+
+def test_the_furthest_rows_of_a_mixture_have_a_tail(sample):
+    with pm.Model() as model:
+        y = stats.poisson(5).rvs(150, random_state=0) * (np.arange(150) % 3 > 0)
+        pm.ZeroInflatedPoisson("y", pm.Beta("p", 1, 1), pm.HalfNormal("m", 9), observed=y)
+    found = gvi.anomalies(sample(model), model, {"y": [50, 1000]})
+    assert (found["tail_probability"] < 1e-12).all()
+
+
+def test_bambi_rows_of_a_new_group_are_scored_and_a_scaled_response_is_refused(sample):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"y": rng.normal(size=60), "g": list("abcdef") * 10})
+    new = pd.DataFrame({"y": [0.0, 20], "g": "z"})
+    model, scaled = bambi.Model("y ~ (1|g)", rows), bambi.Model("scale(y) ~ 1", rows)
+    usual, odd = gvi.anomalies(sample(model), model, new)["tail_probability"]
+    assert usual > 0.5 and odd < 1e-6
+    with pytest.raises(gvi.GVIError, match="combines its rows"):
+        gvi.anomalies(sample(scaled), scaled, new)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_an_observed_series_goes_on_from_its_imputed_end(sample):
+    y = np.where(np.arange(10) % 5 == 4, np.nan, np.arange(10.0))
+    with pm.Model(coords={"t": range(10)}) as model:
+        pm.GaussianRandomWalk("y", 1, 0.1, init_dist=pm.Normal.dist(), observed=y, dims="t")
+    found = gvi.predict(sample(model), model, coords={"t": [10, 11]}, random_seed=0).predictions
+    assert_allclose(found["y"].mean(("chain", "draw")), [10, 11], atol=0.03)
+    assert_allclose(found["y"].std(("chain", "draw")), 0.1 * np.sqrt([2, 3]), rtol=0.1)
+
+
+@pytest.mark.parametrize("form", ["%d-%m-%Y", "%d/%m/%y", "%b %d, %Y"])
+def test_the_future_is_read_from_dates_in_text(form):
+    order = np.random.default_rng(0).permutation(24)
+    text = pd.date_range("2020-01-15", periods=24, freq="30D").strftime(form)[order]
+    with pm.Model(coords={"t": text}) as model:
+        pm.Normal("y", pm.Normal("m"), observed=np.zeros(24), dims="t")
+    for folds in (None, text):
+        found = split(ModelGraph(model), ["y"], folds, True, None).pieces["y"].folds
+        assert ((found < 0) == (order < 12)).all()
