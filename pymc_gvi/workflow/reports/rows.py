@@ -89,7 +89,7 @@ def _to_draw(
             draws.mean(axis=0).argsort().argsort(), name="rows, in the order of their predictions"
         )
     if weights.ndim == 1 and (times := as_times(dim, weights[dim].to_index())) is not None:
-        index = times[chosen].rename(dim)
+        index = times[chosen].rename("date" if dim == "__obs__" else dim)
     return table.set_axis(index).sort_index()
 
 
