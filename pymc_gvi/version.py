@@ -1,3 +1,3 @@
 """The version, kept here so that a checkout that is not installed knows it too."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
