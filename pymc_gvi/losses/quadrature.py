@@ -37,6 +37,7 @@ from pymc_gvi.numerics.execute.rewrites import equals
 
 _LIGHT_TAILS = [1.2, 2.6, 4.3, 7.0]
 _COUNT_TAILS = [0.7, 1.5, 2.4, 3.6, 5.5, 9.0]
+_LOW_COUNTS = np.r_[0.5, 4.0 ** np.arange(1, 13)]
 _LOG_TAILS = [0.6, 1.3, 2.2, 3.4, 5.5, 10.0, 25.0]
 _ANY_TAILS = [0.6, 1.3, 2.3, 3.8, 7.0, 16.0, 50.0, 250.0, 2000.0]
 
@@ -78,14 +79,18 @@ class Quadrature:
     @cached_property
     def nodes(self) -> Nodes:
         rv = self._rv
-        domain = self._domain(rv)
+        domain, density = self._domain(rv), base_of(rv) if limits(rv) else rv
         cuts = self._cuts(rv, domain, self._observation.value.ndim)
         if self._splits > 1:
             steps = (
                 cuts[:-1] + (cuts[1:] - cuts[:-1]) * i / self._splits for i in range(self._splits)
             )
-            cuts = pt.sort(pt.concatenate([*steps, cuts[-1:]]), axis=0)
-        density = base_of(rv) if limits(rv) else rv
+            parts = [*steps, cuts[-1:]]
+            if is_a(density, pm.NegativeBinomial):
+                # With a small size, the power's mass lies at low counts, far below the mean.
+                low = domain.forward(_LOW_COUNTS.reshape(-1, *[1] * (cuts.ndim - 1)))
+                parts.append(pt.clip(low, cuts[:1] if limits(rv) else -np.inf, cuts[-1:]))
+            cuts = pt.sort(pt.concatenate(parts), axis=0)
         nodes = _nodes(density, domain, cuts, guard=not _is_tame(rv), is_cut=bool(limits(rv)))
         if not is_truncated(rv):
             return nodes

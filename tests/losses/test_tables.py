@@ -156,3 +156,12 @@ def test_a_truncation_far_in_the_tail(gap):
     own = Scored.of(ModelGraph(model).observations["y"], gvi.BetaLoss(POWER))
     expected = np.log(on_the_line(stats.truncnorm(gap, np.inf, -gap)))
     assert_allclose(own.pointwise(["log_integral"], np.array([[-gap]]))[0], expected, atol=0.01)
+
+
+def test_counts_whose_mass_lies_far_below_their_mean():
+    with pm.Model() as model:
+        mean = pt.exp(pm.Normal("m") + np.zeros(2))
+        pm.NegativeBinomial("y", mu=mean, alpha=pm.LogNormal("s"), observed=np.ones(2))
+    own = Scored.of(ModelGraph(model).observations["y"], gvi.BetaLoss(POWER))
+    expected = np.log((negative_binomial(9, np.exp(-3)).pmf(np.arange(2e6)) ** POWER).sum())
+    assert_allclose(own.pointwise(["log_integral"], np.array([[9.0, -3]]))[0], expected, atol=1e-3)
