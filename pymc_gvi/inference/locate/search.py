@@ -174,10 +174,10 @@ class Search:
             return (yield from hold(fitter, rows, plain.q, usual, partial(_near_best, [])))
         # From a series that has followed its outliers, a robust loss may take the noise to zero.
         known = fitter.explanations(rows, plain)
-        start, is_near = known[0].q, known[0].distances < NEAR
-        if start is plain.q and not is_near.all():
-            start = (yield from fitter.settle(rows.counting(is_near), start)).q
+        start = (yield from fitter.trimmed(rows, plain.q)) if known[0].q is plain.q else known[0].q
         usual = yield from fitter.anchored(target, start)
+        if not usual.settled:  # It has slid towards a noise of zero, which a tether prevents.
+            usual = yield from fitter.anchored(target.tethered(start.mean), start)
         return (
             yield from hold(fitter, rows, plain.q, usual, partial(_near_best, known), known[0].q)
         )

@@ -1,6 +1,6 @@
 """Take a start of the sparse family to its optimum, and find the starts that outliers call for."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -106,6 +106,16 @@ class SparseFitter(Fitter):
                 found.append(explain(self, rows, start, centre))
                 found.sort(key=lambda x: -x.evidence)
         return found
+
+    def trimmed(self, rows: Rows, q: Gaussian) -> Generator[Step, None, Gaussian]:
+        """Refit the log loss without the far rows, until the smaller noise shows no more."""
+        count = 0
+        for _ in range(MAX_ROUNDS):
+            is_near = rows.distances(q.mean[None])[0] < NEAR
+            if (~is_near).sum() <= count:
+                break
+            q, count = (yield from self.settle(rows.counting(is_near), q)).q, (~is_near).sum()
+        return q
 
     def _smoothed(self, target: Target, q: Gaussian, smoothing: float) -> HyperSearch:
         assert isinstance(q, Summary)
