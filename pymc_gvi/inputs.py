@@ -370,8 +370,8 @@ def as_pandas(given: Any) -> Any:
 
 def _as_series(column: nw.Series) -> pd.Series:
     values = column.to_numpy()
-    if nw.is_ordered_categorical(column):
-        values = pd.Categorical(values, column.cat.get_categories().to_list(), ordered=True)
+    if isinstance(column.dtype, nw.Enum):
+        values = pd.Categorical(values, column.drop_nulls().unique().sort().to_list(), ordered=True)
     return pd.Series(values, name=column.name or None)
 
 

@@ -9,7 +9,6 @@ from itertools import islice
 
 import numpy as np
 
-from pymc_gvi.inference.draw.accuracy import MAX_ERROR
 from pymc_gvi.inference.fit import Fit, Steps
 from pymc_gvi.inference.objective.target import Target
 from pymc_gvi.inference.refine.descend import WEIGHT_TOLERANCE
@@ -19,6 +18,8 @@ from pymc_gvi.numerics.solvers.newton import newton
 MOST_PARAMETERS, DRAWS_PER_TERM = 20, 4
 #: The natural gradient, in standard errors, at which it stops, and the most steps and weights.
 TOLERANCE, MAX_STEPS, MAX_ROUNDS = 0.02, 60, 8
+#: New draws may move the fit by this many sds.
+MAX_MOVE = 0.2
 
 
 def regress(fit: Fit, rng: np.random.Generator) -> Steps:
@@ -49,7 +50,7 @@ def regress(fit: Fit, rng: np.random.Generator) -> Steps:
     fresh = pattern.noise(rng, len(noise))
     *_, again = islice(newton(partial(_energy, target), q, fresh, TOLERANCE), 2)
     error = np.maximum(abs(again.q.mean - q.mean) / q.sd, abs(np.log(again.q.sd / q.sd)))
-    return fit.but(is_optimal=error.max() < MAX_ERROR, error=error, unsettled=())
+    return fit.but(is_optimal=error.max() < MAX_MOVE, error=error, unsettled=())
 
 
 def _energy(target: Target, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
