@@ -100,11 +100,12 @@ class Search:
         fences = [
             x for x in main.target.fences if all(q.mean @ x.normal < x.offset for q in others)
         ]
-        if is_sparse := isinstance(fitter, SparseFitter):
-            fences += fitter.floors(main.q) if references else ()
         if main.settled and not (others or problem.why_unchecked or may_collapse):
             main = replace(main, target=main.target.tethered(main.q.mean))
         fences *= main.target.has_plateau
+        if is_sparse := isinstance(fitter, SparseFitter):
+            # A tether leaves every row a weight above 1 there, which still gains without limit.
+            fences += fitter.floors(main.q) if references else ()
         is_settled = main.settled and not problem.without_gradient
         return fit.but(
             point=main.q,
