@@ -112,7 +112,7 @@ def test_a_time_limit_covers_reading_the_model(monkeypatch):
     assert gc.get_threshold() == before
 
 
-@pytest.mark.parametrize("seed", [13, 25, 57])
+@pytest.mark.parametrize("seed", [3, 13, 25])
 def test_spikes_that_the_log_loss_already_shows_do_not_collapse_a_series(seed):
     rng = np.random.default_rng(seed)
     y = rng.normal(0, 0.5, 80).cumsum() + rng.normal(size=80) + 12 * (rng.permutation(80) < 4)
