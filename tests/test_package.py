@@ -40,6 +40,7 @@ NEW_DEFAULTS |= {
 NEW_DEFAULTS["gvi.models.logistic_regression", "standardize_binary=True"] = (
     "standardize_binary=False"
 )
+NEW_DEFAULTS["gvi.estimators.GVIRegressor", "beta=1.25"] = "beta='auto'"
 LAYERS = [
     {"plots", "estimators"},
     {"workflow"},
