@@ -29,9 +29,8 @@ def axes_or_new(ax: "Axes | None", height: float = 4.0) -> Axes:
 
 def plain(label: object) -> str:
     """Keep Matplotlib from reading a name as mathematics, or hiding it from the legend."""
-    text = (f"{label:g}" if isinstance(label, float) else plain_dates(str(label))).replace(
-        "$", r"\$"
-    )
+    text = f"{label:g}" if isinstance(label, float) else plain_dates(str(label))
+    text = text.replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
 
 
@@ -72,11 +71,16 @@ def panels(ax: "Axes | None", heights: Sequence[float]) -> list[Axes]:
     return [ax, *(ax.figure.add_subplot(grid[i]) for i in range(1, len(heights)))]
 
 
+def variable_of(label: str) -> str:
+    """Return the name in the label of an entry, such as ``a`` in ``a[north]``."""
+    return label.partition("[")[0]
+
+
 def by_variable(labels: Iterable[str]) -> dict[str, list[str]]:
     """Gather the labels of entries, such as ``a[north]``, under the names of their variables."""
     found: dict[str, list[str]] = {}
     for label in dict.fromkeys(labels):
-        found.setdefault(label.partition("[")[0], []).append(label)
+        found.setdefault(variable_of(label), []).append(label)
     return found
 
 

@@ -80,7 +80,5 @@ def _as_text(label: Any) -> str:
 def _dummy(columns: list[str], column: str, label: str) -> str:
     """Name a category's column, in another way if another column could have that name."""
     name = f"{column}_{label}"
-    is_taken = any(
-        x != column and len(x) > len(column) and f"{name}_".startswith(f"{x}_") for x in columns
-    )
+    is_taken = any(len(x) > len(column) and f"{name}_".startswith(f"{x}_") for x in columns)
     return f"{column}={label}" if is_taken else name

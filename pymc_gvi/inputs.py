@@ -270,11 +270,8 @@ def is_numeric(column: pd.Series) -> bool:
 
 def _row_labels(given: Any) -> Labels | None:
     given = as_pandas(given)
-    if isinstance(given, pd.DataFrame | pd.Series) and not given.index.equals(
-        pd.RangeIndex(len(given))
-    ):
-        return tuple(given.index)
-    return None
+    index = row_index(given)
+    return None if index is None or index.equals(pd.RangeIndex(len(index))) else tuple(index)
 
 
 def _column_label(series: pd.Series) -> Labels | None:
@@ -325,11 +322,8 @@ def as_column(argument: str, column: Any, name: str, labels: pd.Index | int) -> 
     """Return a value for each row of ``name``, given those rows' labels or their number."""
     count = len(labels) if isinstance(labels, pd.Index) else labels
     column = as_pandas(column)
-    column = (
-        column
-        if isinstance(column, pd.Series | pd.Categorical | pd.CategoricalIndex | list)
-        else np.asarray(column)
-    )
+    if not isinstance(column, pd.Series | pd.Categorical | pd.CategoricalIndex | list):
+        column = np.asarray(column)
     if np.shape(column) != (count,):
         raise GVIError(
             f"{argument} has shape {np.shape(column)}, but {name!r} has {count} rows. "
@@ -355,11 +349,9 @@ def as_pandas(given: Any) -> Any:
     library = type(given).__module__.partition(".")[0]
     if library in ("pyarrow", "dask", "dask_expr"):
         return given.to_pandas() if library == "pyarrow" else given.compute()
-    table = (
-        given
-        if isinstance(given, pd.DataFrame | pd.Series)
-        else nw.from_native(given, allow_series=True, pass_through=True)
-    )
+    if isinstance(given, pd.DataFrame | pd.Series):
+        return given
+    table = nw.from_native(given, allow_series=True, pass_through=True)
     table = table.collect() if isinstance(table, nw.LazyFrame) else table
     if isinstance(table, nw.Series):
         return _as_series(table)

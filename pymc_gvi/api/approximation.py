@@ -94,6 +94,5 @@ def _asking(fit: Fit, changes: dict[str, Any], rng: np.random.Generator) -> Fit:
     is_even = all(x.weights.is_even for x in graph.observations.values())
     if is_even or asked.request.has_survey_weights == fit.request.has_survey_weights:
         return asked
-    return refit(
-        fit, problem_of(graph.bambi or graph.model, asked.request), int(rng.integers(2**30)), True
-    )
+    problem = problem_of(graph.bambi or graph.model, asked.request)
+    return refit(fit, problem, int(rng.integers(2**30)), True)

@@ -60,9 +60,7 @@ def far_rows_of(model: Any, graph: ModelGraph) -> dict[str, FarRows]:
     aliases = {name: term.alias or name for name, term in _terms(model)}
     starts = {slot.name: slot.start for slot in graph.layout}
     columns = tuple(starts.get(aliases[name], -1) for name in marks)
-    return dict.fromkeys(
-        (x.name for x in graph.model.observed_RVs), FarRows(index, columns, tuple(marks))
-    )
+    return {rv.name: FarRows(index, columns, tuple(marks)) for rv in graph.observed}
 
 
 def _terms(model: Any) -> Iterator[tuple[str, Any]]:

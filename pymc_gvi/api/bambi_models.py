@@ -59,9 +59,8 @@ def hides_centring(model: pm.Model) -> bool:
 
 def reported_names(model: AnyModel) -> list[str]:
     """Return the Deterministics that Bambi's own fit stores."""
-    return [
-        x.name for x in pymc_model(model).deterministics if "__obs__" not in _dims(model, x.name)
-    ]
+    names = (x.name for x in pymc_model(model).deterministics)
+    return [name for name in names if "__obs__" not in _dims(model, name)]
 
 
 def as_reported(model: AnyModel, posterior: xr.Dataset) -> xr.Dataset:

@@ -25,6 +25,11 @@ from pymc_gvi.verdict import warn_of_each
 OF_THE_CALL = ("model", "random_seed", "time_limit", "progressbar", "quiet")
 
 
+def of_the_request(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those arguments of ``sample`` that a request holds, under its own names."""
+    return {name: x for name, x in as_choices(options)[0].items() if name not in OF_THE_CALL}
+
+
 def check_draws(fit: Fit) -> None:
     """Refuse draws that cannot be made or stored, before any work is done."""
     correction.check_request(fit)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.util import RandomState
@@ -79,11 +78,8 @@ def gibbs_model(
             fitted = solved(fitted, random_seed)
             warn_of_each(fitted.verdict.about("fit"), stacklevel=2)
     problem, graph = fitted.problem, fitted.graph
-    if (
-        model is not None
-        and as_given(model) is not as_given(graph.bambi)
-        and pymc_model(model) is not graph.model
-    ):
+    is_own = model is None or as_given(model) is as_given(graph.bambi)
+    if not is_own and pymc_model(model) is not graph.model:
         raise GVIError("fit was made on another model. Pass its own, or leave out model.")
     target = _under(fitted, loss)
     source = graph.model
@@ -97,9 +93,7 @@ def gibbs_model(
     copies = dict(zip((x.name for x in parts), graph.detach(parts), strict=True))
     initial = dict(source.rvs_to_initial_values)
     if fitted.is_located:
-        noise = np.zeros((1, len(problem.family.noise.order)))
-        centre = fitted.target.complete(fitted.draw(noise))
-        values = graph.draws(list(graph.free), centre, np.random.default_rng(0))
+        values = graph.draws(list(graph.free), fitted.centre)
         initial |= {source[name]: value[0] for name, value in values.items()}
 
     with pm.Model(model=None) as gibbs:
@@ -131,10 +125,7 @@ def gibbs_model(
 
 def _under(fit: Fit, loss: LossChoice) -> Target:
     """Return the fit's energy on all its rows, with any loss of a fixed weight put in."""
-    graph, target = (
-        fit.graph,
-        replace(fit.target, data=fit.data).on_samples({}),
-    )
+    graph, target = fit.graph, replace(fit.target, data=fit.data).on_samples({})
     wanted = losses_by_name(graph, loss, fit.problem.labels) | effect_losses(graph, loss)
     for name, own in target.losses.items():
         if (choice := wanted.get(name)) in (own, fit.problem.target.losses[name]):

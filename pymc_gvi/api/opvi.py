@@ -129,9 +129,7 @@ class GVIOperator(opvi.Operator):
 
         def objective(noise: np.ndarray, *values: np.ndarray) -> tuple[float, list[np.ndarray]]:
             if problem.by_score:  # its control variate needs many draws
-                noise = problem.family.noise.noise(
-                    rng, max(len(noise), problem.family.noise.min_draws, 64)
-                )
+                noise = problem.family.noise.noise(rng, max(len(noise), 64))
             target = self.approx._fit.target.on_samples(next(batches))
             params = dict(zip(problem.q.shapes, values, strict=True))
             value, gradient = problem.objective(target).evaluate(params, noise)
@@ -148,11 +146,8 @@ def gaussian_of(approx: opvi.Approximation, problem: Problem) -> Gaussian:
     for group in approx.groups:
         means, sds = evaluate([group.mean, group.std])
         for slot in layout.continuous:
-            if (
-                slot.value_name in group.ordering
-                and group.ordering[slot.value_name][2] == slot.shape
-            ):
-                place = group.ordering[slot.value_name][1]
+            _, place, shape, _ = group.ordering.get(slot.value_name, [None] * 4)
+            if shape == slot.shape:
                 mean[slot.columns], sd[slot.columns] = means[place], sds[place]
     if missing := [x.name for x in layout.continuous if np.isnan((mean + sd)[x.columns]).any()]:
         raise GVIError(

@@ -10,8 +10,7 @@ from unittest import mock
 import pymc as pm
 
 from pymc_gvi.api.bambi_models import in_pymc_terms, is_bambi
-from pymc_gvi.api.drawing import OF_THE_CALL, sample_quietly
-from pymc_gvi.api.keywords import as_choices
+from pymc_gvi.api.drawing import of_the_request, sample_quietly
 from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.inference.request import Request
@@ -35,7 +34,7 @@ def as_sampler(**choices: Any) -> Iterator[None]:
     ConvergenceWarning
         On leaving the block, since some libraries hide the warnings of their sampler.
     """
-    Request().but(**{n: x for n, x in as_choices(choices)[0].items() if n not in OF_THE_CALL})
+    Request().but(**of_the_request(choices))
     findings: list[Finding] = []
 
     @wraps(pm.sample)

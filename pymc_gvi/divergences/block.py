@@ -154,9 +154,8 @@ class BlockPrior:
             variances = [p.cov if p.cov.ndim == 1 else np.diag(p.cov) for p in parts]
             square = np.concatenate(variances) * q.inverse**2 + offset**2
         else:
-            square = q.inverse @ _join([p.cov for p in parts]) @ q.inverse.T + np.outer(
-                offset, offset
-            )
+            square = q.inverse @ _join([p.cov for p in parts]) @ q.inverse.T
+            square += np.outer(offset, offset)
         excess = square - q.identity
         value = q.entropy.value + (excess * q.identity).sum() / 2 - entropy
         return Dual(value, -offset, -excess)

@@ -14,7 +14,7 @@ from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.graph.structure.effects import prior_form
-from pymc_gvi.numerics.execute.rewrites import split_checks
+from pymc_gvi.numerics.execute.rewrites import unchecked
 
 #: The wide prior's scale, in the prior's sds.
 WIDTH = 5.0
@@ -55,7 +55,7 @@ def _given_parents(graph: ModelGraph, slot: Slot) -> tuple[Variable, Variable, b
             f"The prior of {slot.name!r} depends on other variables, in a form that Doubt cannot "
             "widen. Name the variables to doubt in a dict, or give it a Normal or a LogNormal."
         )
-    centre, root = split_checks(graph.express(form[:2]))[0]
+    centre, root = unchecked(graph.express(form[:2]))
     if root.ndim > len(slot.shape):
         return centre, pt.sqrt((root**2).sum(axis=-1)), False
     return centre, root, slot.size > 1 and graph.priors[slot.name].ndim == len(slot.shape)

@@ -39,11 +39,8 @@ class ReverseKL(Divergence):
 
     def objection(self, factor: Factor) -> str | None:
         has_none = factor.has_no_variance
-        return (
-            "has tails too heavy for a variance, so the divergence is infinite"
-            if has_none
-            else None
-        )
+        objection = "has tails too heavy for a variance, so the divergence is infinite"
+        return objection if has_none else None
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ class BoundFamily(ABC):
 
     def sampled_moments(self, params: Symbols) -> tuple[Variable, Variable, Variable]:
         """Estimate :meth:`moments` from fixed draws, for a family that is not Gaussian."""
-        noise = self.noise.noise(np.random.default_rng(0), max(1024, self.noise.min_draws))
+        noise = self.noise.noise(np.random.default_rng(0), 1024)
         draws = self.draw(params, pt.constant(noise))
         centred = draws - draws.mean(axis=0)
         return draws.mean(axis=0), draws.std(axis=0), pt.dot(centred.T, centred) / len(noise)

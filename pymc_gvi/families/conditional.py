@@ -86,7 +86,7 @@ class Conditional(Family):
         is_local = np.isin(pattern.order[leading:], layout.indices(local)).astype(int)
         curved = min(len(core), MAX_CURVED) * (pattern.blocks.size <= MAX_CURVED_LOCALS)
         is_scaled = np.isin(structure.scaled_by, layout.indices(drivers))
-        is_scaled &= np.isin(np.arange(layout.size), layout.indices(local))
+        is_scaled &= layout.marks(local)
         scaled_by = np.where(is_scaled, structure.scaled_by, -1)
         return BoundConditional(
             layout.size, pattern.core, pattern.blocks, leading, skewed, curved, is_local, scaled_by

@@ -175,10 +175,8 @@ class BoundConditional(BoundFamily):
         size += (columns[g:, g:] ** 2).sum(axis=1) + (params["inner_slope"] ** 2).sum(axis=1)
         size += params["offset"] ** 2 * slope[:, 0]
         more_growth_rate = own * step["growth_rate"] / pt.sqrt(2 * size)[:, None]
-        offset, inner_slope = (
-            params["offset"][:, None] + more_offset,
-            params["inner_slope"] + more_inner_slope,
-        )
+        offset = params["offset"][:, None] + more_offset
+        inner_slope = params["inner_slope"] + more_inner_slope
         gained = more_offset * params["growth_rate"] + offset * more_growth_rate + more_inner_slope
         linear = pt.concatenate([columns[:g, :g], columns[g:, :g] - gained])
         mean = params["mean"] - pt.concatenate([np.zeros(g), more_offset[:, 0]])
@@ -186,15 +184,12 @@ class BoundConditional(BoundFamily):
 
         to_core = step_triangle(step["core"], r)
         shift, turn, straight = step["mean"][:g], to_core[:g, :g], params["spread_slope"][:, :g]
-        growth, spread = (
-            pt.exp(pt.dot(growth_rate, shift))[:, None],
-            pt.exp(pt.dot(straight, shift)),
-        )
+        growth = pt.exp(pt.dot(growth_rate, shift))[:, None]
+        spread = pt.exp(pt.dot(straight, shift))
         offset += pt.dot(inner_slope, shift)[:, None]
         offset += times_factor(step["mean"][g:r, None], step["mean"][r:, None])
-        inner_slope = pt.dot(inner_slope, turn) + times_factor(
-            to_core[g:, :g], step["border"][:, :g]
-        )
+        inner_slope = pt.dot(inner_slope, turn)
+        inner_slope += times_factor(to_core[g:, :g], step["border"][:, :g])
         inner = growth * times_factor(to_core[g:, g:], step["border"][:, g:]) * spread[: r - g]
         inner = pt.concatenate([np.zeros((g, r - g)), inner])
         new_columns = pt.concatenate([pt.dot(linear, turn), inner], axis=1)
@@ -272,10 +267,8 @@ class BoundConditional(BoundFamily):
 
     def _drivers_from(self, params: Symbols, noise: Variable) -> Variable:
         """Make h: the sinh-arcsinh of Jones and Pewsey (2009), given the earlier drivers."""
-        (skew, power, _), (shift, log_spread) = (
-            self._shape(params),
-            self._given_earlier(params, noise),
-        )
+        skew, power, _ = self._shape(params)
+        shift, log_spread = self._given_earlier(params, noise)
         shaped = pt.sinh(self._angle(params, noise)[0]) - MEAN_HYPOT * pt.sinh(skew)
         return shift + shaped * pt.exp(log_spread) / power**1.5
 
@@ -324,9 +317,8 @@ class BoundConditional(BoundFamily):
         h, log_spread = self._drivers_from(params, e), self._given_earlier(params, e)[1]
         angle, rate = self._angle(params, e)
         stretch = pt.log(pt.cosh(angle) * rate / power**1.5)
-        growth_rates, spreads = (
-            pt.dot(real[g:], params[x]) for x in ("growth_rate", "spread_slope")
-        )
+        growth_rates = pt.dot(real[g:], params["growth_rate"])
+        spreads = pt.dot(real[g:], params["spread_slope"])
         varying = (stretch + log_spread + h * growth_rates).sum(axis=1)
         skew = params["skew"][g:] * real[g:]
         varying += pt.log(pt.cosh(skew) + pt.sinh(skew) * rest / pt.sqrt(1 + rest**2)).sum(axis=1)

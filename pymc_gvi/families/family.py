@@ -97,7 +97,7 @@ class UsersFamily(BoundFamily):
     def from_gaussian(self, q: Gaussian) -> Params:
         """Minimise KL to the Gaussian, which is cheap and has no other optimum to fall into."""
         functions = self._functions
-        noise = self.noise.noise(np.random.default_rng(0), max(self.noise.min_draws, 128))
+        noise = self.noise.noise(np.random.default_rng(0), 128)
         inverse = np.linalg.inv(q.core) if len(q.core) else None
 
         def evaluate(params: Params) -> tuple[float, np.ndarray]:

@@ -76,10 +76,8 @@ class FamilyFunctions:
         energies, slopes = Callback([rest, thetas])(function, thetas)
         gradient = pt.grad(None, noise, known_grads={thetas: slopes, rest: pt.ones_like(rest)})
         program = Program([function, noise], [energies + rest, gradient, thetas])
-        slopes_only = partial(
-            Program([function, noise], [gradient]), partial(energy, gradient="only")
-        )
-        return partial(program, energy), lambda points: slopes_only(points)[0]
+        force, of_energy = Program([function, noise], [gradient]), partial(energy, gradient="only")
+        return partial(program, energy), lambda points: force(of_energy, points)[0]
 
     def slope(self, params: Params, thetas: np.ndarray) -> np.ndarray:
         """Return the gradient of log q with respect to each draw."""

@@ -149,9 +149,8 @@ class BoundSparse(BoundFamily):
         each = params["factor"] - pt.dot(powers[:, :g], params["factor_slopes"])
         for values, inverse in ((params["factor"], False), (each, True), (params["factor"], False)):
             sites = self.factor(values, sites, inverse, transposed=True)
-        rest = pt.concatenate([dense, sites], axis=1) * pt.exp(
-            -pt.dot(spreads, params["spread_curves"].T)
-        )
+        shrink = pt.exp(-pt.dot(spreads, params["spread_curves"].T))
+        rest = pt.concatenate([dense, sites], axis=1) * shrink
         hyper = solve_lower(triangle(params["hyper"], g), x[:, :g].T).T
         return self.own_logq(params, pt.concatenate([hyper, rest], axis=1))
 

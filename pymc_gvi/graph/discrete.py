@@ -11,8 +11,8 @@ from pytensor.graph import Variable
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.distributions import CUSTOM, MIXTURES, base_of, is_a, is_truncated
 from pymc_gvi.graph.snapshot import Snapshot
+from pymc_gvi.numerics.execute.inspection import depends_on
 from pymc_gvi.numerics.execute.interpreter import evaluate
-from pymc_gvi.numerics.execute.rewrites import depends_on
 
 MAX_STATES = 2048
 _ADVICE = (

@@ -21,7 +21,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 
 from pymc_gvi.compat import HurdleRV
-from pymc_gvi.numerics.execute.rewrites import is_elementwise
+from pymc_gvi.numerics.execute.inspection import bare, is_elementwise, is_op
 
 MIXTURES = (MixtureRV, HurdleRV)
 CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
@@ -37,6 +37,11 @@ LOCATION_SCALE = {
     pm.Moyal.rv_type: (0, 1),
     pm.SkewNormal.rv_type: (0, 1),
 }
+
+
+def is_distribution(variable: Variable) -> bool:
+    """Say whether it is one random variable, and no expression of some."""
+    return is_op(variable, RandomVariable | pm.SymbolicRandomVariable)
 
 
 def kind(rv: Variable) -> str:
@@ -69,18 +74,15 @@ def as_distribution(variable: Variable) -> Variable:
 def _as_censored(variable: Variable) -> Variable:
     inner, *bounds = variable.owner.inputs
     base = as_distribution(inner) if inner.owner else inner
-    if not (base.owner and isinstance(base.owner.op, RandomVariable | pm.SymbolicRandomVariable)):
+    if not is_distribution(base):
         return variable
     # A missing bound is written as the variable itself.
     limits = [
         None if any(isinstance(y.type, RandomType) for y in ancestors([x])) else x for x in bounds
     ]
-    limits = (
-        [None] * is_elementwise(variable, ps.Minimum)
-        + limits
-        + [None] * is_elementwise(variable, ps.Maximum)
-    )
-    return pm.Censored.dist(base, *limits)
+    if is_elementwise(variable, ps.Minimum):
+        return pm.Censored.dist(base, None, *limits)
+    return pm.Censored.dist(base, limits[0], limits[1] if limits[1:] else None)
 
 
 def is_discrete(rv: Variable) -> bool:
@@ -148,6 +150,11 @@ def base_of(rv: Variable) -> Variable:
     return pm.Normal.dist(*parameters(rv)[:2])
 
 
+def unbounded(rv: Variable) -> Variable:
+    """Return a distribution as it is before any censoring or truncation."""
+    return base_of(rv) if limits(rv) else rv
+
+
 def is_truncated(rv: Variable | None) -> bool:
     return rv is not None and isinstance(rv.owner.op, TruncatedRV | pm.TruncatedNormal.rv_type)
 
@@ -172,9 +179,7 @@ def atoms(rv: Variable) -> list[Variable]:
 
 
 def _is_infinite(bound: Variable) -> bool:
-    while bound.owner and isinstance(bound.owner.op, DimShuffle):
-        bound = bound.owner.inputs[0]
-    return isinstance(bound, Constant) and bool(np.isinf(bound.data).all())
+    return isinstance(constant := bare(bound), Constant) and bool(np.isinf(constant.data).all())
 
 
 def is_label(rv: Variable | None) -> bool:
@@ -188,14 +193,11 @@ def with_parameters(rv: Variable, values: Sequence[Variable | None]) -> Variable
     if limits(rv):
         base = with_parameters(base_of(rv), values[:-2])
         if not isinstance(op, TruncatedRV):
-            return (pm.Censored if isinstance(op, CensoredRV) else pm.Truncated).dist(
-                base, *values[-2:]
-            )
+            bounded = pm.Censored if isinstance(op, CensoredRV) else pm.Truncated
+            return bounded.dist(base, *values[-2:])
         # PyMC is slow to build the sampler of a truncated variable, so this one cannot be drawn.
-        ends = (
-            pt.as_tensor(y if x is None else x)
-            for x, y in zip(values[-2:], (-np.inf, np.inf), strict=True)
-        )
+        bounds = zip(values[-2:], (-np.inf, np.inf), strict=True)
+        ends = (pt.as_tensor(absent if x is None else x) for x, absent in bounds)
         return Apply(op, [*base.owner.inputs, *ends], [base.type()]).outputs[0]
     if isinstance(op, RandomVariable):
         return op.make_node(rv.owner.inputs[0], None, *values).default_output()

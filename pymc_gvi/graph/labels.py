@@ -41,7 +41,7 @@ def labelled(
 def on_own_scale(graph: ModelGraph, thetas: np.ndarray) -> dict[str, np.ndarray]:
     """Return each continuous variable at each draw, with its entries in a row."""
     names = [slot.name for slot in graph.layout.continuous if slot.size]
-    draws = graph.draws(names, graph.with_start_state(thetas), np.random.default_rng(0))
+    draws = graph.draws(names, graph.with_start_state(thetas))
     return {name: x.reshape(len(x), -1) for name, x in draws.items()}
 
 
@@ -63,9 +63,8 @@ def by_row(graph: ModelGraph, arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
     """Label arrays that have an entry for each row of an observed variable."""
     dataset = labelled(graph.labels, arrays)
     for name, array in arrays.items():
-        if (is_present := graph.present_rows(name)) is not None and array.shape == (
-            is_present.sum(),
-        ):
+        is_present = graph.present_rows(name)
+        if is_present is not None and array.shape == (is_present.sum(),):
             whole = name.removesuffix("_observed")
             (labels,) = labelled(graph.labels, {whole: is_present}).coords.values()
             dataset = dataset.assign_coords({dataset[name].dims[0]: labels.to_numpy()[is_present]})

@@ -71,6 +71,10 @@ class Layout:
         columns = np.arange(self.width)
         return np.concatenate([columns[:0], *(columns[self[name].columns] for name in names)])
 
+    def marks(self, names: Iterable[str]) -> np.ndarray:
+        """Say of each continuous coordinate whether it belongs to one of the named variables."""
+        return np.isin(np.arange(self.size), self.indices(names))
+
     def name_at(self, column: int) -> str:
         return next(slot.name for slot in self if column < slot.columns.stop)
 

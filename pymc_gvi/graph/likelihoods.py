@@ -16,12 +16,13 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.censoring import imputed_limits, lacks_limits
 from pymc_gvi.graph.discrete import support_of
-from pymc_gvi.graph.distributions import CUSTOM, as_distribution, base_of, kind
+from pymc_gvi.graph.distributions import CUSTOM, as_distribution, base_of, is_distribution, kind
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.graph.snapshot import Snapshot, minibatches, not_random
 from pymc_gvi.graph.steps import as_series
+from pymc_gvi.numerics.execute.inspection import by_value, depends_on, is_elementwise
 from pymc_gvi.numerics.execute.interpreter import evaluate
-from pymc_gvi.numerics.execute.rewrites import by_value, depends_on, is_elementwise, substitute
+from pymc_gvi.numerics.execute.rewrites import substitute
 
 
 def observation_of(graph: Snapshot, rv: Variable) -> Observation:
@@ -80,26 +81,18 @@ def with_censoring_limits(found: Observation) -> Observation:
 def _with_density(graph: Snapshot, rv: Variable, found: Observation, scale: float) -> Observation:
     # A copy of the node, since the variable itself would be replaced by its data.
     own = rv.owner.clone().outputs[rv.index]
-    own = (
-        _as_mixture(graph, own, found.data.shape)
-        if hasattr(rv.owner.op, "n_dependent_rvs")
-        else own
-    )
+    if hasattr(rv.owner.op, "n_dependent_rvs"):
+        own = _as_mixture(graph, own, found.data.shape)
     if own is None or isinstance(rv.owner.op, PartialObservedRV):
-        return replace(
-            found, logp=graph.lower(graph.model.logp([rv], sum=False))[0]
-        ).with_even_weights(scale)
-    own = (
-        _inlined(own)[own.index]
-        if kind(own) == "DimCensored" and not isinstance(own.owner.op, CUSTOM)
-        else own
-    )
+        (logp,) = graph.lower(graph.model.logp([rv], sum=False))
+        return replace(found, logp=logp).with_even_weights(scale)
+    if kind(own) == "DimCensored" and not isinstance(own.owner.op, CUSTOM):
+        own = _inlined(own)[own.index]
     distribution = as_distribution(graph.express([own])[0])
     if (series := as_series(distribution)) and series.has_steps:
         steps, logp, is_first = series.stepwise(found.value, found.data)
-        return replace(found, distribution=steps, logp=logp, is_first=is_first).with_even_weights(
-            scale
-        )
+        found = replace(found, distribution=steps, logp=logp, is_first=is_first)
+        return found.with_even_weights(scale)
     distribution, counts = _unweighted(distribution, found) or (distribution, None)
     logp = pm.logp(distribution, found.value)
     found = replace(found, distribution=distribution, logp=logp).with_even_weights(scale)
@@ -115,7 +108,7 @@ def _unweighted(rv: Variable, found: Observation) -> tuple[Variable, np.ndarray]
     if not (fixed := [x for x in factors if by_value([x]).isdisjoint(inputs)]):
         return None
     inner = _inlined(rv)[rv.index]
-    if not isinstance(inner.owner.op, RandomVariable | pm.SymbolicRandomVariable):
+    if not is_distribution(inner):
         return None
     weights, whole, own = found.evaluate([pt.mul(1.0, *fixed), logp, pm.logp(inner, found.value)])
     if whole.ndim != 2 or not np.allclose(whole, weights * own, equal_nan=True):
@@ -131,20 +124,15 @@ def _inlined(rv: Variable) -> list[Variable]:
 
 def _as_mixture(graph: Snapshot, rv: Variable, shape: tuple[int, ...]) -> Variable | None:
     """Read what ``pymc_extras.marginalize`` made as a mixture, if each row had its own label."""
-    op = rv.owner.op
-    if not kind(rv).startswith("MarginalFinite") or list(op.dims_connections) != [
-        tuple(range(len(shape)))
-    ]:
+    by_row = [tuple(range(len(shape)))]
+    if not kind(rv).startswith("MarginalFinite") or list(rv.owner.op.dims_connections) != by_row:
         return None
     label, response = _inlined(rv)[:2]
     if not isinstance(response.owner.op, RandomVariable) or response.owner.op.ndim_supp:
         return None
-    states = [
-        pt.constant(np.full(shape, x, label.dtype)) for x in support_of(graph, label, "label")
-    ]
-    if label.ndim != len(shape) or graph.observe(graph.express([label.shape]))[0].tolist() != list(
-        shape
-    ):
+    support = support_of(graph, label, "label")
+    states = [pt.constant(np.full(shape, x, label.dtype)) for x in support]
+    if label.ndim != len(shape) or tuple(graph.at_start(label.shape)) != shape:
         return None
     shares = pt.stack([pt.exp(pm.logp(label, x, warn_rvs=False)) for x in states], axis=-1)
     return pm.Mixture.dist(shares, [substitute([response], {label: x})[0] for x in states])

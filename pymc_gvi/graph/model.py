@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph import Variable
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.likelihoods import observation_of, with_censoring_limits
@@ -51,21 +52,23 @@ class ModelGraph(Snapshot):
             if name in self.sample_weight:
                 weights = weights.times(self.sample_weight[name])
             weights = weights.as_survey() if self.is_survey and not weights.is_even else weights
-            own = replace(
-                observation, weights=weights, is_tailored=self.is_tailored, far=self.far.get(name)
-            )
-            found[name] = with_censoring_limits(own)
+            own = replace(observation, is_tailored=self.is_tailored, far=self.far.get(name))
+            found[name] = with_censoring_limits(replace(own, weights=weights))
         return found
+
+    @property
+    def likelihoods(self) -> list[Variable]:
+        """The distribution of each observed variable whose rows have one."""
+        return [x.distribution for x in self.observations.values() if x.distribution is not None]
 
     @cached_property
     def scorable(self) -> dict[str, Observation]:
         """The observed variables, and the Potentials as they are scored if they count as data."""
-        return self.observations | {
-            name: Observation(
-                name, None, pt.dscalar(), np.zeros(()), logp, self.layout, self.start
-            ).with_even_weights()
-            for name, logp in self.potentials.items()
-        }
+        found = dict(self.observations)
+        for name, logp in self.potentials.items():
+            own = Observation(name, None, pt.dscalar(), np.zeros(()), logp, self.layout, self.start)
+            found[name] = own.with_even_weights()
+        return found
 
     @cached_property
     def sample_weight(self) -> dict[str, np.ndarray]:
@@ -89,14 +92,15 @@ class ModelGraph(Snapshot):
         name = getattr(key, "name", key)
         return f"{name}_observed" if f"{name}_observed" in self._unweighted else name
 
+    def whole_name(self, name: str) -> str:
+        """Invert :meth:`observed_name`."""
+        return name if self.present_rows(name) is None else name.removesuffix("_observed")
+
     def by_row(self, argument: str, given: Any, names: Sequence[str]) -> dict[str, pd.Series]:
         """Read a value for each row of these variables. Those of missing responses are dropped."""
-        is_dict = isinstance(given, Mapping)
-        given = (
-            {self.observed_name(x): given[x] for x in given}
-            if is_dict
-            else dict.fromkeys(names, given)
-        )
+        if not isinstance(given, Mapping):
+            given = dict.fromkeys(names, given)
+        given = {self.observed_name(x): given[x] for x in given}
         if set(given) != set(names):
             raise GVIError(f"{argument} is given for {quoted(given)}. Give it for {quoted(names)}.")
         columns = {}
@@ -128,7 +132,7 @@ class ModelGraph(Snapshot):
             return None
         present, missing = model[name], model[f"{whole}_unobserved"]
         marks = {x: pt.full(x.shape, int(x is present), dtype=x.dtype) for x in (present, missing)}
-        return self.observe(self.express(substitute([model[whole]], marks)))[0] == 1
+        return self.at_start(substitute([model[whole]], marks)[0]) == 1
 
     def row_labels(self, name: str, count: int | None = None) -> pd.Index | int:
         """Return the labels of an observed variable's rows, or their number if they have none."""

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc import SymbolicRandomVariable
 from pytensor.graph import Variable
-from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
+from pymc_gvi.graph.distributions import is_distribution
 from pymc_gvi.graph.layout import Layout
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.interpreter import simulate
-from pymc_gvi.numerics.execute.rewrites import split_checks
+from pymc_gvi.numerics.execute.rewrites import unchecked
 
 ONE_ROW = RowWeights.even(1)
 
@@ -84,7 +83,7 @@ class Observation:
                 "jointly with missing entries, or share a discrete variable that was summed out. "
                 "Give it LogLoss(), or drop the incomplete rows."
             )
-        if not isinstance(self.distribution.owner.op, RandomVariable | SymbolicRandomVariable):
+        if not is_distribution(self.distribution):
             raise GVIError(
                 f"{self.name!r} is an expression of random variables, which this loss cannot "
                 "integrate. Write it as a pm.CustomDist with dist=, or give it LogLoss()."
@@ -115,13 +114,13 @@ class Observation:
         """Evaluate graphs at the anchor. Those that are random are drawn ``draws`` times."""
         given = self.layout.read(np.tile(self.anchor, (draws, 1)))
         given[self.value] = np.broadcast_to(self.data, (draws, *self.data.shape))
-        return simulate(split_checks(graphs)[0], given, np.random.default_rng(0))
+        return simulate(unchecked(graphs), given)
 
     def replicated(self, thetas: np.ndarray) -> np.ndarray:
         """Draw a data set from the likelihood at each full draw, or NaN if it has no sampler."""
         try:
             given = self.layout.read(thetas)
-            return simulate(split_checks([self.rv])[0], given, np.random.default_rng(0))[0]
+            return simulate(unchecked([self.rv]), given)[0]
         except NotImplementedError:  # the only way in which a CustomDist says so
             return np.full((1, *self.data.shape), np.nan)
 

@@ -11,10 +11,8 @@ import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
-from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import LogSoftmax, Softmax
 
 from pymc_gvi.compat import GATHER_OPS
@@ -31,9 +29,9 @@ from pymc_gvi.graph.distributions import (
     weights_of,
 )
 from pymc_gvi.graph.observation import FarRows, Observation
-from pymc_gvi.graph.structure.roles import is_dot
+from pymc_gvi.numerics.execute.inspection import dependents, is_dot, is_elementwise
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import is_elementwise, split_checks, substitute
+from pymc_gvi.numerics.execute.rewrites import substitute, unchecked
 from pymc_gvi.spreads import are_far
 
 LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc, ps.Tanh)
@@ -48,7 +46,7 @@ def far_rows(observation: Observation) -> FarRows | None:
     found = dict(_parameters(observation.rv))
     given = {x: y[0] for x, y in layout.read(observation.anchor[None]).items()}
     given[observation.value] = observation.data
-    products = _products(split_checks(list(found))[0], tuple(found.values()), list(given))
+    products = _products(unchecked(list(found)), tuple(found.values()), list(given))
     if not products:
         return None
     typical = weights.sample(MOST_ROWS, np.random.default_rng(0)).written_out()
@@ -90,10 +88,7 @@ def _products(
     graphs: list[Variable], are_linear: tuple[bool, ...], free: list[Variable]
 ) -> dict[Variable, Variable]:
     """Map each array that may hold predictors to the product in which a parameter scales it."""
-    varying = set(free)
-    for node in toposort(graphs):
-        if not isinstance(node.op, Shape | Shape_i) and not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
+    varying = dependents(graphs, free)
     found, seen = dict[Variable, Variable](), set()
     stack: list[tuple[Variable, bool, Variable | None]] = [
         (x, is_linear, None) for x, is_linear in zip(graphs, are_linear, strict=True)
@@ -120,9 +115,8 @@ def _products(
         is_linear &= not is_elementwise(variable, ps.Log)
         is_product = is_linear and is_elementwise(variable, (ps.Mul, ps.TrueDiv))
         for x in inputs:
-            is_scaled = (is_product or is_dot(variable)) and any(
-                y in varying for y in inputs if y is not x
-            )
+            has_partner = any(y in varying for y in inputs if y is not x)
+            is_scaled = has_partner and (is_product or is_dot(variable))
             stack.append((x, is_linear, variable if is_scaled else product))
     return found
 

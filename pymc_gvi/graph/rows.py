@@ -8,19 +8,19 @@ import pandas as pd
 import pytensor.tensor as pt
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, Variable
-from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
-from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.sort import SortOp
 from pytensor.tensor.special import LogSoftmax, Softmax
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi import compat
 from pymc_gvi.graph.weights import RowWeights
+from pymc_gvi.numerics.execute.inspection import dependents
 from pymc_gvi.numerics.execute.interpreter import Program, evaluate
 from pymc_gvi.numerics.execute.tabulated import Lookup
 
@@ -51,11 +51,7 @@ class RowSlicer:
         self.rows = 1
         self.shapes = Program(list(varying), outputs).shapes(*varying.values())
         self._examples = varying
-        self._varying = set(varying)
-        for node in toposort(outputs):
-            is_shape = isinstance(node.op, Shape | Shape_i)
-            if not is_shape and not self._varying.isdisjoint(node.inputs):
-                self._varying.update(node.outputs)
+        self._varying = dependents(outputs, varying)
         self._index = pt.lvector("rows")
         self._sources: list[tuple[Variable, int]] = []
         self.columns = [self._index]
@@ -103,13 +99,8 @@ class RowSlicer:
             return op(*taken, return_list=True)[node.outputs.index(out)]
 
         if isinstance(op, (Elemwise, Lookup, *compat.ELEMENTWISE_GRAPHS)):
-            return rebuild(
-                {
-                    i: axis - out.ndim + x.ndim
-                    for i, x in enumerate(inputs)
-                    if x.ndim >= out.ndim - axis
-                }
-            )
+            axes = {i: axis - out.ndim + x.ndim for i, x in enumerate(inputs)}
+            return rebuild({i: own for i, own in axes.items() if own >= 0})
         if isinstance(op, Blockwise) and axis < op.batch_ndim(node):
             return rebuild(dict.fromkeys(range(len(inputs)), axis))
         if isinstance(op, SpecifyShape):

@@ -24,20 +24,18 @@ from pytensor.sparse import as_sparse_variable
 from pytensor.tensor import TensorType
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
 from scipy.sparse import issparse
 
 from pymc_gvi.errors import GVIError, quoted
 from pymc_gvi.graph.distributions import is_discrete
 from pymc_gvi.graph.layout import Layout
+from pymc_gvi.numerics.execute.inspection import by_value, is_elementwise, is_op
 from pymc_gvi.numerics.execute.interpreter import evaluate, simulate
 from pymc_gvi.numerics.execute.rewrites import (
-    by_value,
     infer_shapes,
-    is_elementwise,
     rewrite,
-    split_checks,
     substitute,
+    unchecked,
     with_dims_of,
 )
 
@@ -64,6 +62,8 @@ class Snapshot:
         self.model = model = _with_counts_untransformed(model)
         #: The Bambi model that it was built by, if draws are to follow Bambi's conventions.
         self.bambi: Any = None
+        #: What stands for the data of each observed variable.
+        self.observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         self._frozen: dict[Variable, Variable] = {}
         self._inputs: dict[str, Variable] = {}
         #: The dims and coords as they are now, which is all that labelling draws needs of a model.
@@ -84,11 +84,9 @@ class Snapshot:
 
         #: Missing responses that nothing depends on. They are drawn afterwards, not fitted.
         self.imputed = [rv.name for rv in model.free_RVs if self._is_missing_response(rv)]
-        self.free = {rv.name: rv for rv in model.free_RVs if rv.name not in self.imputed}
         places = {name: i for i, name in enumerate(order)}
-        self.free = dict(
-            sorted(self.free.items(), key=lambda x: places.get(model.rvs_to_values[x[1]].name, 0))
-        )
+        rvs = sorted(model.free_RVs, key=lambda rv: places.get(model.rvs_to_values[rv].name, 0))
+        self.free = {rv.name: rv for rv in rvs if rv.name not in self.imputed}
         if not self.free:
             raise GVIError(
                 "The model has no free variable, so there is no posterior to fit. "
@@ -104,26 +102,26 @@ class Snapshot:
         self.started = [x.name for x in self.layout.continuous if named & {x.name, x.value_name}]
         #: Those, and the variables with an ``initval``.
         self.placed = {
-            *self.started,
-            *(n for n, rv in self.free.items() if model.rvs_to_initial_values[rv] is not None),
+            n for n, rv in self.free.items() if model.rvs_to_initial_values[rv] is not None
         }
+        self.placed.update(self.started)
         self.start = np.concatenate([point[slot.name].ravel() for slot in self.layout], dtype=float)
         # The mean of a wide LogNormal, which is PyMC's start, can overflow.
-        is_ours = np.isin(
-            np.arange(self.layout.width), self.layout.indices(self.placed), invert=True
-        )
-        self.start[is_ours & np.isposinf(self.start)] = 0
+        self.start[np.flatnonzero(~self.layout.marks(self.placed) & np.isposinf(self.origin))] = 0
+
+    @property
+    def origin(self) -> np.ndarray:
+        """The continuous coordinates of the start."""
+        return self.start[: self.layout.size]
 
     @cached_property
     def priors(self) -> dict[str, Variable]:
         """The log prior of each free variable, Jacobian included, and not summed."""
         logps = self.lower(self.model.logp(list(self.free.values()), sum=False))
         for (name, rv), logp in zip(self.free.items(), logps, strict=True):
-            op = getattr(rv.owner.op, "core_op", rv.owner.op)
             # The density of a joint variable's missing entries is in that of its observed ones.
-            if not isinstance(op, (*MAY_BE_FLAT, PartialObservedRV)) and _is_placeholder(
-                logp, self._inputs[name]
-            ):
+            may_lack = is_op(rv, (*MAY_BE_FLAT, PartialObservedRV))
+            if not may_lack and _is_placeholder(logp, self._inputs[name]):
                 raise GVIError(
                     f"The variable {name!r} has no log density, because it needs its own "
                     "sampler, as a BART variable does. Use pm.sample for this model, or replace "
@@ -145,15 +143,14 @@ class Snapshot:
     def express(self, variables: Sequence[Variable]) -> list[Variable]:
         """Write variables of the model in terms of the unconstrained inputs and the data."""
         known = {rv: with_dims_of(rv, self.constrained[name]) for name, rv in self.free.items()}
-        known |= {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
-        return self.lower(substitute(variables, known))
+        return self.lower(substitute(variables, known | self.observed))
 
     def draws(
-        self, names: Sequence[str], thetas: np.ndarray, rng: np.random.Generator
+        self, names: Sequence[str], thetas: np.ndarray, rng: Any = 0
     ) -> dict[str, np.ndarray]:
         """Return the named variables and Deterministics at each flat draw."""
         given = self.layout.read(thetas)
-        graphs, _ = split_checks(self.express([self.model[name] for name in names]))
+        graphs = unchecked(self.express([self.model[name] for name in names]))
         # An untransformed variable is a view of the draws, which may be too large to copy.
         derived = [graph for graph in graphs if graph not in given]
         values = given | dict(zip(derived, simulate(derived, given, rng), strict=True))
@@ -165,15 +162,12 @@ class Snapshot:
             name: pt.tensor(dtype=x.dtype, shape=x.type.shape) for name, x in self.free.items()
         }
         known = {rv: with_dims_of(rv, given[name]) for name, rv in self.free.items()}
-        known |= {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
         graphs = []
         for rv in (self.free[slot.name] for slot in self.layout):
             transform = self.model.rvs_to_transforms[rv]
             graphs.append(transform.forward(rv, *rv.owner.inputs) if transform else rv)
-        graphs = split_checks(self.lower(substitute(graphs, known)))[0]
-        parts = simulate(
-            graphs, {x: draws[name] for name, x in given.items()}, np.random.default_rng(0)
-        )
+        graphs = self.lower(substitute(graphs, known | self.observed))
+        parts = simulate(unchecked(graphs), {x: draws[name] for name, x in given.items()})
         return np.hstack([x.reshape(len(x), -1) for x in parts], dtype=float)
 
     def with_start_state(self, thetas: np.ndarray) -> np.ndarray:
@@ -184,21 +178,26 @@ class Snapshot:
         self, graphs: Sequence[Variable], theta: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """Evaluate expressed graphs at one continuous draw, by default the start."""
-        theta = self.start[: self.layout.size] if theta is None else theta
+        theta = self.origin if theta is None else theta
         return [x[0] for x in self.evaluate(graphs, theta[None])]
 
     def evaluate(self, graphs: Sequence[Variable], thetas: np.ndarray) -> list[np.ndarray]:
         """Evaluate expressed graphs at each continuous draw."""
         given = self.layout.read(self.with_start_state(thetas))
-        return simulate(split_checks(graphs)[0], given, np.random.default_rng(0))
+        return simulate(unchecked(graphs), given)
+
+    def at_start(self, variable: Variable) -> np.ndarray:
+        """Evaluate a variable of the model at the start."""
+        return self.observe(self.express([variable]))[0]
 
     def data_of(self, variable: Variable) -> np.ndarray:
+        """Return the numbers in an observed variable, a container or any graph of those."""
+        variable = self.observed.get(variable, variable)
         return evaluate(self.lower([variable]))[0].astype(variable.dtype, copy=False)
 
     def detach(self, variables: Sequence[Variable]) -> list[Variable]:
         """Rebuild variables of the model with data in the place of the observed variables."""
-        observed = {rv: self.model.rvs_to_values[rv] for rv in self.model.observed_RVs}
-        return self._freeze(substitute(variables, observed))
+        return self._freeze(substitute(variables, self.observed))
 
     def label_at(self, column: int) -> str:
         """Label an unconstrained coordinate as ArviZ would: ``a``, or ``a[north, slope]``."""
@@ -221,8 +220,8 @@ class Snapshot:
         """Take each angle to the turn that is nearest to ``centre``. Its density repeats."""
         if not self.angles:
             return thetas
-        is_angle = np.isin(np.arange(self.layout.size), self.layout.indices(self.angles))
-        return thetas - is_angle * 2 * np.pi * np.round((thetas - centre) / (2 * np.pi))
+        turns = np.round((thetas - centre) / (2 * np.pi))
+        return thetas - self.layout.marks(self.angles) * 2 * np.pi * turns
 
     @cached_property
     def angles(self) -> list[str]:
@@ -237,8 +236,7 @@ class Snapshot:
     @property
     def batch_size(self) -> int | None:
         """The size of the model's own minibatches, if it has any."""
-        batches = minibatches([self.model.rvs_to_values[rv] for rv in self.model.observed_RVs])
-        return next((x.type.shape[0] for x in batches), None)
+        return next((x.type.shape[0] for x in minibatches(list(self.observed.values()))), None)
 
     def _tensor_input(self, rv: Variable) -> Variable:
         value = self.model.rvs_to_values[rv]
@@ -289,8 +287,8 @@ class Snapshot:
             initval_strategies=overrides,
             return_transformed=True,
         )
-        graphs = infer_shapes(split_checks(self.lower(graphs))[0])
-        values = simulate(graphs, {pt.scalar(): np.zeros(1)}, np.random.default_rng(0))
+        graphs = infer_shapes(unchecked(self.lower(graphs)))
+        values = simulate(graphs, {pt.scalar(): np.zeros(1)})
         return {name: value[0] for name, value in zip(self._inputs, values, strict=True)}
 
     def _initial_values(self, start: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -304,10 +302,8 @@ class Snapshot:
         point = self._support_points(overrides)
         for name, value in point.items():
             expected = self._inputs[name].type.shape
-            if value.ndim != len(expected) or any(
-                size not in (None, actual)
-                for size, actual in zip(expected, value.shape, strict=True)
-            ):
+            sizes = zip(expected, value.shape, strict=False)
+            if value.ndim != len(expected) or any(x not in (None, actual) for x, actual in sizes):
                 raise GVIError(
                     f"The start of {name!r} has shape {value.shape} on the unconstrained scale, "
                     f"where the variable has {expected}. Give one value for each entry."
@@ -321,9 +317,8 @@ def _with_counts_untransformed(model: pm.Model) -> pm.Model:
     if not counts:
         return model
     view = object.__new__(type(model))
-    vars(view).update(
-        vars(model), rvs_to_transforms=model.rvs_to_transforms | dict.fromkeys(counts)
-    )
+    vars(view).update(vars(model))
+    view.rvs_to_transforms = model.rvs_to_transforms | dict.fromkeys(counts)
     return view
 
 
@@ -335,16 +330,12 @@ def _is_placeholder(logp: Variable, value: Variable) -> bool:
 
 def minibatches(graphs: Sequence[Variable]) -> dict[Variable, Variable]:
     """Map each minibatch in the graphs to the data that it is drawn from."""
-    return {
-        x: x.owner.inputs[x.index]
-        for x in ancestors(graphs)
-        if x.owner and isinstance(x.owner.op, MinibatchOp) and isinstance(x.type, TensorType)
-    }
+    batches = (x for x in ancestors(graphs) if is_op(x, MinibatchOp))
+    return {x: x.owner.inputs[x.index] for x in batches if isinstance(x.type, TensorType)}
 
 
 def not_random(name: str, logp: Variable) -> Variable:
-    shapes = [x for x in ancestors([logp]) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    if any(isinstance(x.type, RandomType) for x in ancestors([logp], blockers=shapes)):
+    if any(isinstance(x.type, RandomType) for x in by_value([logp])):
         raise GVIError(
             f"The log density of {name!r} is itself random, as a Simulator's is. GVI needs one "
             "that it can evaluate: use pm.sample_smc for this model."

@@ -19,10 +19,9 @@ from pymc_gvi.graph.observation import ONE_ROW, Observation
 from pymc_gvi.graph.rows import ALL_ROWS, RowIndex, RowSlicer
 from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.backend import Function, build
+from pymc_gvi.numerics.execute.inspection import by_value, is_elementwise
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.rewrites import (
-    by_value,
-    is_elementwise,
     merge_branches,
     split_checks,
     stabilise,
@@ -126,12 +125,7 @@ class Term:
     @property
     def variables_in_steps(self) -> list[str]:
         """The free variables that pass through a comparison or a rounding."""
-        steps = [
-            x
-            for x in ancestors([self._graphs["loss"]])
-            if not getattr(x, "dtype", "float").startswith("float") or is_elementwise(x, _ROUNDINGS)
-        ]
-        used = set(ancestors(steps))
+        used = set(ancestors(filter(_is_stepped, ancestors([self._graphs["loss"]]))))
         return [slot.name for slot in self._slots if slot.input in used]
 
     @cached_property
@@ -199,14 +193,11 @@ class Term:
         """Return :meth:`total` as a graph of one draw, and of the discrete variables' ``state``."""
         rows = self._counted(weights)
         values = self._arguments(self._theta, power, rows.index, rows.counts)
-        given = {
-            x: pt.constant(np.array(y, x.dtype))
-            for x, y in zip(self._inputs(), values, strict=True)
-        }
+        pairs = zip(self._inputs(), values, strict=True)
+        given = {x: pt.constant(np.array(value, x.dtype)) for x, value in pairs}
         flat = pt.concatenate([theta, state])
-        given |= {
-            x.input: flat[x.columns].reshape(x.shape).astype(x.input.dtype) for x in self._slots
-        }
+        for slot in self._slots:
+            given[slot.input] = flat[slot.columns].reshape(slot.shape).astype(slot.input.dtype)
         total, valid = substitute([self._total(rows.is_even), self._valid], given)
         return rows.scale * total + disconnected_grad(pt.switch(valid, 0.0, np.inf))
 
@@ -227,28 +218,24 @@ class Term:
 
         def run(chunk: Chunk) -> list[np.ndarray]:
             draws, chosen, places = chunk
+            arguments = partial(self._arguments, thetas[draws], power, chosen)
             if counts.ndim > 1:
-                return function(
-                    *self._arguments(thetas[draws], power, chosen), counts[draws, places]
-                )
-            return function(
-                *self._arguments(thetas[draws], power, chosen, counts[places]), same=same
-            )
+                return function(*arguments(), counts[draws, places])
+            return function(*arguments(counts[places]), same=same)
 
         with np.errstate(invalid="ignore", over="ignore"):
             for (draws, _, _), (total, valid, *parts) in self._map(run, chunks, len(thetas), count):
                 values[draws] += np.where(valid, total, np.inf)
                 for slot, part in zip(self._continuous, parts, strict=False):
                     slopes[draws, slot.columns] += part.reshape(len(part), slot.size)
-            return (
-                (values, slopes) if rows.scale == 1 else (values * rows.scale, slopes * rows.scale)
-            )
+            if rows.scale == 1:
+                return values, slopes
+            return values * rows.scale, slopes * rows.scale
 
     @cached_property
     def _pooled(self) -> RowWeights:
-        is_rowwise = self._value is not self._whole and {self._whole, self._columns[0]}.isdisjoint(
-            by_value([self._graphs["loss"], self._valid])
-        )
+        used = by_value([self._graphs["loss"], self._valid])
+        is_rowwise = self._value is not self._whole and not used & {self._whole, self._columns[0]}
         return self._table.pooled(self.data, self._weights) if is_rowwise else self._weights
 
     def pointwise(
@@ -339,9 +326,8 @@ class Term:
         counts = pt.tensor(dtype="float64", shape=[None] * len(self.shape))
         total = pt.switch(counts > 0, counts * self._graphs["loss"], 0.0).sum()
         batched = [*(slot.input for slot in self._slots), counts]
-        return Program(
-            [*self._inputs(), counts], self._with_gradient(total), batched, zero_wins=True
-        )
+        inputs = [*self._inputs(), counts]
+        return Program(inputs, self._with_gradient(total), batched, zero_wins=True)
 
     @cached_property
     def _loss_program(self) -> Program:
@@ -376,21 +362,20 @@ class Term:
         places = [slice(i, i + step) for i in range(0, max(len(chosen), 1), step)]
         runs = [chosen[place] for place in places]
         parts = [slice(p.start, p.stop) if isinstance(p, range) else p for p in runs]
-        return [
-            (slice(i, i + batch), part, place)
-            for part, place in zip(parts, places, strict=True)
-            for i in range(0, draws, batch)
-        ], len(chosen)
+        batches = [slice(i, i + batch) for i in range(0, draws, batch)]
+        return [(x, *run) for run in zip(parts, places, strict=True) for x in batches], len(chosen)
 
     def _map(
         self, run: Callable[[Chunk], Any], chunks: list[Chunk], draws: int, rows: int
     ) -> Iterable[tuple[Chunk, Any]]:
-        if (
-            len(chunks) == 1
-            or draws * self.cost(rows) < THREADED_WORK
-            or self._loss_program.one_by_one
-        ):
+        is_small = len(chunks) == 1 or draws * self.cost(rows) < THREADED_WORK
+        if is_small or self._loss_program.one_by_one:
             yield from zip(chunks, map(run, chunks), strict=True)
             return
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             yield from zip(chunks, pool.map(run, chunks), strict=True)
+
+
+def _is_stepped(variable: Variable) -> bool:
+    is_float = getattr(variable, "dtype", "float").startswith("float")
+    return not is_float or is_elementwise(variable, _ROUNDINGS)

@@ -43,6 +43,9 @@ class RowWeights:
         counts = self.counts * factors[self.index]
         return replace(self, index=self.index[counts > 0], counts=counts[counts > 0])
 
+    def without(self, rows: np.ndarray) -> "RowWeights":
+        return self.times(np.isin(np.arange(self.size), rows, invert=True))
+
     def as_survey(self) -> "RowWeights":
         """Scale the weights so that they add up to the effective number of rows (Kish, 1965)."""
         factor = self.counts.sum() / (self.counts**2).sum()

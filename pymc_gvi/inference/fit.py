@@ -96,7 +96,7 @@ class Fit:
     @classmethod
     def first(cls, problem: Problem) -> "Fit":
         """Return a narrow Gaussian at the model's initial point."""
-        mean = problem.graph.start[: problem.family.size]
+        mean = problem.graph.origin
         return cls(problem, Gaussian.independent(problem.family.pilot, mean, 0.1), problem.target)
 
     def leading_to(self, problem: Problem) -> "Fit":
@@ -117,8 +117,7 @@ class Fit:
 
     def asking(self, **changes: Any) -> "Fit":
         """Return the fit with other draws requested of it."""
-        problem = replace(self.problem, request=self.request.but(**changes))
-        return self.but(problem=problem)
+        return self.but(problem=replace(self.problem, request=self.request.but(**changes)))
 
     def __deepcopy__(self, memo: dict) -> "Fit":
         return self  # It never changes, and copied graphs would lose track of their inputs.
@@ -175,6 +174,15 @@ class Fit:
     def draw(self, noise: np.ndarray) -> np.ndarray:
         """Map rows of noise to unconstrained draws from q."""
         return self.problem.q.draw(self.params, noise)
+
+    def noise(self, rng: np.random.Generator, count: int = 0) -> np.ndarray:
+        """Return at least this many rows of q's noise, with exact moments."""
+        return self.problem.family.noise.noise(rng, count)
+
+    @property
+    def centre(self) -> np.ndarray:
+        """The full draw that has no noise, as one row."""
+        return self.target.complete(self.draw(np.zeros((1, len(self.problem.family.noise.order)))))
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return independent, unconstrained draws from q."""

@@ -69,11 +69,10 @@ def make_plan(fit: Fit) -> Plan:
     reason = "the objective has a gradient"
     if fit.request.solver != "auto":
         reason = "it was asked for"
+    elif problem.structure.is_network:
+        reason = "the model has a learnt hidden layer"
     elif problem.is_stochastic:
-        is_network = problem.structure.is_network
-        reason = (
-            "the model has a learnt hidden layer" if is_network else "the score gradient is noisy"
-        )
+        reason = "the score gradient is noisy"
     solver = "stochastic" if problem.is_stochastic else "deterministic"
     sampling = *before_draws(to_sample), *drawing(to_sample)
     return Plan(problem.family.name, problem.family_reason, solver, reason, fitting(fit), sampling)
@@ -81,26 +80,21 @@ def make_plan(fit: Fit) -> Plan:
 
 def solving(fit: Fit) -> tuple[Stage, ...]:
     """Return the stages that find q, and judge it as far as that is cheap."""
-    purpose = (
-        "Look for reasons not to trust q, and compare it with the posterior by importance sampling."
-    )
+    purpose = "Look for faults in q, and compare it with the posterior by importance sampling."
     if not _is_left_unrefined(fit):
         return *_locating(fit), _refining(fit), Stage("judge", purpose, verdicts.judge)
 
     def judge(fit: Fit, rng: np.random.Generator) -> Fit:
         return verdicts.judge(fit.but(is_optimal=True, is_sketch=True), rng)
 
-    weighing = Stage(
-        "refine", "Settle the automatic weights, which depend on the fit.", weigh.weigh
-    )
+    weighing = Stage("refine", "Settle the automatic weights at the fit.", weigh.weigh)
     return *_locating(fit), *[weighing] * fit.is_adaptive, Stage("judge", purpose, judge)
 
 
 def before_pymc(fit: Fit) -> tuple[Stage, ...]:
     """Return what PyMC's optimisers cannot do: set automatic weights, or shape a sparse q."""
-    return (
-        solving(fit)[:-1] if fit.is_adaptive or isinstance(fit.problem.family, BoundSparse) else ()
-    )
+    is_needed = fit.is_adaptive or isinstance(fit.problem.family, BoundSparse)
+    return solving(fit)[:-1] if is_needed else ()
 
 
 def before_draws(fit: Fit) -> tuple[Stage, ...]:
@@ -129,9 +123,8 @@ def drawing(fit: Fit, is_judged: bool = True) -> tuple[Stage, ...]:
         purpose = "Widen the intervals that were found too narrow."
         stages.append(Stage("calibrate", purpose, calibration.widen))
     if fit.request.insists_on_calibrating:
-        stages.append(
-            Stage("calibrate", "Give the draws the sandwich spread.", calibration.calibrate)
-        )
+        purpose = "Give the draws the sandwich spread."
+        stages.append(Stage("calibrate", purpose, calibration.calibrate))
     return tuple(stages)
 
 
@@ -146,9 +139,8 @@ def run_stages(stages: Sequence[Stage], fit: Fit, rng: np.random.Generator) -> S
 def solve(stages: Sequence[Stage], fit: Fit, rng: np.random.Generator) -> Steps:
     """Run stages that fit q, with nothing taken as settled."""
     unsettled = tuple(fit.weights) if fit.is_adaptive else ()
-    return run_stages(
-        stages, fit.but(is_optimal=False, error=np.zeros(0), unsettled=unsettled), rng
-    )
+    fit = fit.but(is_optimal=False, error=np.zeros(0), unsettled=unsettled)
+    return run_stages(stages, fit, rng)
 
 
 JUDGE_LIKELIHOOD = Stage(
@@ -183,25 +175,17 @@ def _refining(fit: Fit) -> Stage:
     if problem.structure.is_network:
         return Stage("refine", "Run Adam on minibatches of the rows.", train.train)
     if isinstance(problem.family, BoundSparse):
-        return Stage(
-            "refine", "Fit the series by Laplace's method, or else in another family.", _integrate
-        )
+        purpose = "Fit the series by Laplace's method, or else in another family."
+        return Stage("refine", purpose, _integrate)
     if problem.is_stochastic:
-        purpose = "Run Adam on fresh draws at every step"
-        purpose += (
-            "."
-            if problem.has_gradient
-            else ", unless Newton's method on a fitted quadratic serves."
-        )
-        return Stage("refine", purpose, _descend)
+        unless = "" if problem.has_gradient else ", unless Newton's method on a quadratic serves"
+        return Stage("refine", f"Run Adam on fresh draws at every step{unless}.", _descend)
     budget = polish.FIRST_BUDGET if correction.chains_follow(fit) else polish.LAST_BUDGET
     purpose = "Run L-BFGS on fixed draws, and add draws until fresh ones agree."
     run: Callable[..., Steps] = partial(polish.polish, budget=budget)
     if anneal.suits(problem):
-        purpose, run = (
-            "Take natural steps on fresh draws, since many groups overfit fixed ones.",
-            anneal.anneal,
-        )
+        purpose = "Take natural steps on fresh draws, since many groups overfit fixed ones."
+        run = anneal.anneal
 
     def refine(fit: Fit, rng: np.random.Generator) -> Steps:
         return (yield from run((yield from weigh.weigh(fit, rng)), rng))

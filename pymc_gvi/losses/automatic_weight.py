@@ -86,10 +86,8 @@ class WeightRule:
         say = 1.0
         if "weight" in term.names:
             # A row that is ignored may still expect a huge gradient, if its predictors are extreme.
-            say = np.minimum(
-                term.pointwise(["weight"], centre[None], power, self._rows)[0] / IGNORED, 1
-            )
-            say = say if say.any() else 1.0
+            (weights,) = term.pointwise(["weight"], centre[None], power, self._rows)
+            say = np.minimum(weights / IGNORED, 1) if weights.any() else 1.0
         return say * slope * score, say * slope**2
 
     def _under_data(

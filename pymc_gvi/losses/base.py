@@ -13,7 +13,7 @@ from pytensor.tensor.random.type import RandomType
 from pymc_gvi.errors import GVIError, check_number, quoted
 from pymc_gvi.graph.distributions import CUSTOM
 from pymc_gvi.graph.observation import Observation
-from pymc_gvi.numerics.execute.rewrites import by_value
+from pymc_gvi.numerics.execute.inspection import by_value, is_op
 
 Weight = float | Literal["auto"]
 
@@ -115,12 +115,8 @@ class Loss(ABC):
                 "states as a pm.GaussianRandomWalk or a pm.AR under a pm.Normal likelihood."
             )
         inner = getattr(op := observation.distribution.owner.op, "inner_outputs", ())
-        if isinstance(op, CUSTOM) and any(
-            x.owner
-            and isinstance(x.owner.op, Scan)
-            and any(isinstance(y.type, RandomType) for y in x.owner.inputs)
-            for x in ancestors(inner)
-        ):
+        looped = (y for x in ancestors(inner) if is_op(x, Scan) for y in x.owner.inputs)
+        if isinstance(op, CUSTOM) and any(isinstance(x.type, RandomType) for x in looped):
             raise GVIError(
                 f"The steps of {name!r} are drawn inside a scan, so {self!r} cannot ask about one "
                 "step given its past. Write it as a pm.AR, or as a regression on its lags."

@@ -16,7 +16,7 @@ from pytensor.graph import Op, Variable
 from scipy import special
 
 from pymc_gvi.graph.distributions import parameters
-from pymc_gvi.numerics.execute.rewrites import is_elementwise
+from pymc_gvi.numerics.execute.inspection import is_elementwise
 
 Rule = Callable[[Op, Variable, Variable], Variable | None]
 LOG_2PI = np.log(2 * np.pi)

@@ -26,9 +26,10 @@ from pymc_gvi.losses.closed_forms import closed_form, closed_form_of_logs
 from pymc_gvi.losses.domains import POSITIVE, REAL, UNIT, Domain, domain_of
 from pymc_gvi.losses.quadrature import Quadrature, atom_masses
 from pymc_gvi.losses.tables import numerical_integral
+from pymc_gvi.numerics.execute.inspection import depends_on
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.random_kernels import sampler
-from pymc_gvi.numerics.execute.rewrites import depends_on, split_checks
+from pymc_gvi.numerics.execute.rewrites import unchecked
 
 #: A Binomial with at most this many trials is summed term by term.
 MAX_TRIALS = 40
@@ -111,9 +112,8 @@ def _log_integral(
 
     parts = spread_parts(rv) if isinstance(op, MIXTURES) and atoms(rv) else []
     if len(parts) == 1:
-        total = power * pt.log(parts[0][0]) + _log_integral(
-            observation, parts[0][1], power, scale=scale
-        )
+        ((share, part),) = parts
+        total = power * pt.log(share) + _log_integral(observation, part, power, scale=scale)
     else:
         total = numerical_integral(observation, rv, power, scale)
     total += (power - 1) * log_unit
@@ -166,11 +166,9 @@ class Replicates:
         if not is_plain and observation.logp.ndim == observation.value.ndim:
             nodes = Quadrature(observation).nodes
             cells = [(nodes.points, nodes.measure * pt.exp(nodes.logp))]
-            cells += [
-                (atom, pt.exp(mass) - pt.exp(shared))
-                for atom, mass, shared in atom_masses(observation.rv)
-            ]
-            grid = split_checks([pt.as_tensor(part) for cell in cells for part in cell])[0]
+            for atom, mass, shared in atom_masses(observation.rv):
+                cells.append((atom, pt.exp(mass) - pt.exp(shared)))
+            grid = unchecked([pt.as_tensor(part) for cell in cells for part in cell])
             self._grid = Program([slot.input for slot in observation.layout], grid)
 
     def __call__(self, theta: np.ndarray, count: int) -> np.ndarray:
@@ -179,9 +177,8 @@ class Replicates:
             return values if self._rows is ALL_ROWS else values[:, self._rows]
         node = self._observation.rv.owner
         found = term.pointwise(term.names[:-1], theta[None], rows=self._rows)
-        given = [
-            x[0].astype(y.dtype) for x, y in zip(found, node.op.dist_params(node), strict=True)
-        ]
+        dtypes = (x.dtype for x in node.op.dist_params(node))
+        given = [x[0].astype(dtype) for x, dtype in zip(found, dtypes, strict=True)]
         return sampler(node.op)(np.random.default_rng(0), *given, (count, *given[0].shape))
 
     def _whole(self, theta: np.ndarray, count: int) -> np.ndarray:
@@ -196,6 +193,5 @@ class Replicates:
         uniforms = np.random.default_rng(0).random((count, *shape)) * cumulative[-1]
         chosen = np.stack([(cumulative < u).sum(axis=0) for u in uniforms])
         values = np.take_along_axis(points, chosen, axis=0)
-        return (values.round() if is_discrete(observation.rv) else values).astype(
-            observation.data.dtype
-        )
+        values = values.round() if is_discrete(observation.rv) else values
+        return values.astype(observation.data.dtype)

@@ -38,9 +38,8 @@ class _PowerLoss(Loss):
         logp, log_integral = density_and_integral(observation, power, is_automatic)
         height, zeros = self._height(logp, log_integral, power), pt.zeros_like(logp)
         is_tailored = is_automatic and observation.is_tailored
-        density = (
-            logp - _log_rarity(observation) if is_tailored and is_label(observation.rv) else logp
-        )
+        has_classes = is_tailored and is_label(observation.rv)
+        density = logp - _log_rarity(observation) if has_classes else logp
         graphs = {
             # A row's gradient is the log loss's times p^(c-1), whose mean is the integral.
             "weight": pt.exp(pt.minimum((power - 1) * density - log_integral, 0.0)),

@@ -30,10 +30,11 @@ from pymc_gvi.graph.distributions import (
     location_and_scale,
     logp_between_atoms,
     parameters,
+    unbounded,
 )
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.domains import COUNTS, POSITIVE, REAL, UNIT, Domain, domain_of
-from pymc_gvi.numerics.execute.rewrites import equals
+from pymc_gvi.numerics.execute.inspection import equals
 
 _LIGHT_TAILS = [1.2, 2.6, 4.3, 7.0]
 _COUNT_TAILS = [0.7, 1.5, 2.4, 3.6, 5.5, 9.0]
@@ -79,13 +80,11 @@ class Quadrature:
     @cached_property
     def nodes(self) -> Nodes:
         rv = self._rv
-        domain, density = self._domain(rv), base_of(rv) if limits(rv) else rv
+        domain, density = self._domain(rv), unbounded(rv)
         cuts = self._cuts(rv, domain, self._observation.value.ndim)
         if self._splits > 1:
-            steps = (
-                cuts[:-1] + (cuts[1:] - cuts[:-1]) * i / self._splits for i in range(self._splits)
-            )
-            parts = [*steps, cuts[-1:]]
+            widths, splits = cuts[1:] - cuts[:-1], self._splits
+            parts = [*(cuts[:-1] + widths * i / splits for i in range(splits)), cuts[-1:]]
             if is_a(density, pm.NegativeBinomial):
                 # With a small size, the power's mass lies at low counts, far below the mean.
                 low = domain.forward(_LOW_COUNTS.reshape(-1, *[1] * (cuts.ndim - 1)))
@@ -137,7 +136,7 @@ class Quadrature:
 
     def _domain(self, rv: Variable) -> Domain:
         """Return the support. That of a CustomDist is the one on which it integrates to 1."""
-        inner = base_of(rv) if limits(rv) else rv
+        inner = unbounded(rv)
         if not isinstance(inner.owner.op, CUSTOM):
             return domain_of(rv)
         errors = {}
@@ -177,9 +176,8 @@ class Quadrature:
                 cuts = domain.representable(domain.forward(own.backward(cuts)))
             if is_stack:
                 (count,) = self._observation.evaluate([part.shape[-1]])[0]
-                parts += [
-                    cuts[..., min(i, (cuts.type.shape[-1] or count) - 1)] for i in range(count)
-                ]
+                last = (cuts.type.shape[-1] or count) - 1
+                parts += [cuts[..., min(i, last)] for i in range(count)]
             else:
                 parts.append(cuts)
         zeros = sum(pt.zeros_like(part[:1]) for part in parts)
@@ -204,15 +202,9 @@ class Quadrature:
             else:
                 point = pt.constant(np.median(typical) if shared else data.astype(float))
                 point = pt.shape_padright(point, ndim - data.ndim) if point.ndim else point
-            width = (
-                (np.median(np.abs(typical - np.median(typical))) or 1.0) if domain == REAL else 1.0
-            )
-            guess = (
-                pt.clip(
-                    domain.forward(point), *np.array([-1e300 if domain == REAL else -30, 1e300])
-                ),
-                width,
-            )
+            width = np.median(np.abs(typical - np.median(typical))) if domain == REAL else 1.0
+            ends = np.array([-1e300 if domain == REAL else -30, 1e300])
+            guess = pt.clip(domain.forward(point), *ends), width or 1.0
         centre, scale = guess
         if bounds:
             centre = _clip(centre, domain, bounds, -0.5 * is_discrete(rv))
@@ -220,9 +212,8 @@ class Quadrature:
             cuts = _ladder(rv, domain, centre, scale, ndim)
             if bounds:
                 cuts = _clip(cuts, domain, bounds, -0.5 * is_discrete(rv))
-            centre, scale = _moments(
-                _nodes(inner, domain, cuts, guard=False, is_cut=bool(bounds)), domain
-            )
+            nodes = _nodes(inner, domain, cuts, guard=False, is_cut=bool(bounds))
+            centre, scale = _moments(nodes, domain)
         return centre, scale
 
 
@@ -249,9 +240,8 @@ def _known_spread(rv: Variable) -> tuple[Variable, Variable] | None:
         return pt.log(mean + 0.5), pt.sqrt(1 / (mean + 2) + pt.log1p(1 / size))
     if is_a(rv, pm.Binomial):
         trials, p = parameters(rv)
-        return pm.math.logit((trials * p + 0.5) / (trials + 1)), 1 / pt.sqrt(
-            trials * p * (1 - p) + 1
-        )
+        variance = trials * p * (1 - p)
+        return pm.math.logit((trials * p + 0.5) / (trials + 1)), 1 / pt.sqrt(variance + 1)
     return None
 
 

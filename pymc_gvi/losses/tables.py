@@ -13,17 +13,18 @@ from pymc_gvi.graph.distributions import (
     CUSTOM,
     LOCATION_SCALE,
     MIXTURES,
-    base_of,
     is_a,
     is_discrete,
     limits,
     parameters,
+    unbounded,
     with_parameters,
 )
 from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.domains import POSITIVE, REAL, Domain
 from pymc_gvi.losses.quadrature import Quadrature, shared_by_rows
-from pymc_gvi.numerics.execute.rewrites import depends_on, split_checks
+from pymc_gvi.numerics.execute.inspection import depends_on
+from pymc_gvi.numerics.execute.rewrites import unchecked
 from pymc_gvi.numerics.execute.tabulated import KNOTS, MOST_KNOTS, Lookup, Tables
 
 #: The families that become free of a parameter once the logs of their values are standardised.
@@ -64,7 +65,7 @@ def numerical_integral(
             part = pt.constant(known.pop(0))[chosen]
         values.append(part.backward(free.pop(0)) if isinstance(part, Axis) else part)
     nodes = Quadrature(observation, with_parameters(rv, values), splits=2).nodes
-    (exact,), _ = split_checks([nodes.on_scale(scale).log_integral(inputs[0]).ravel()])
+    (exact,) = unchecked([nodes.on_scale(scale).log_integral(inputs[0]).ravel()])
     lookup = Lookup(Tables(inputs, exact, levels.shape[1]))
     found = lookup(power, pt.constant(level.reshape(data[0].shape)), *(x.coordinate for x in axes))
     return found[0] + (1 - power) * pt.log(spread)
@@ -77,7 +78,7 @@ def _standardised(
 
     There are none for a likelihood that is more than a function of a few numbers.
     """
-    base, bounds = base_of(rv) if limits(rv) else rv, limits(rv) or ()
+    base, bounds = unbounded(rv), limits(rv) or ()
     op = base.owner.op
     if isinstance(op, (*CUSTOM, *MIXTURES)) or limits(base) or any(op.ndims_params):
         return [], 1.0
@@ -91,30 +92,30 @@ def _standardised(
         ends = [x if x is None else _axis(observation, x) for x in bounds]
         if any(isinstance(x, Axis) for x in ends) or (ends and not is_discrete(rv)):
             return [], 1.0
-        is_chance = is_a(base, pm.Binomial) or is_a(base, pm.NegativeBinomial)
-        axes = [
-            _axis(observation, x, partial(_is_positive, observation, base, i), is_chance and i == 1)
-            for i, x in enumerate(values)
-        ]
-        return [*axes, *ends], 1.0
+        return [*_axes(observation, base, values), *ends], 1.0
 
     def end(bound: Variable, side: float) -> Axis:
         # An absent bound must give no gradient.
         is_absent = pt.isinf(place := domain.forward(bound))
         place = (pt.switch(is_absent, 0.0, place) - centre) / spread
         place = pt.switch(is_absent, side, place).clip(-1e4, 1e4)
-        return Axis(
-            3 * pt.arcsinh(place), lambda u: domain.backward(domain.representable(pt.sinh(u / 3)))
-        )
+        return Axis(3 * pt.arcsinh(place), partial(_bound_at, domain))
 
-    ends = [
-        x if x is None else end(x, side) for x, side in zip(bounds, (-np.inf, np.inf), strict=False)
-    ]
-    axes = [
-        _axis(observation, x, partial(_is_positive, observation, base, i))
+    sides = zip(bounds, (-np.inf, np.inf), strict=False)
+    ends = [x if x is None else end(x, side) for x, side in sides]
+    return [*_axes(observation, base, values), *ends], spread
+
+
+def _bound_at(domain: Domain, coordinate: Variable) -> Variable:
+    return domain.backward(domain.representable(pt.sinh(coordinate / 3)))
+
+
+def _axes(observation: Observation, rv: Variable, values: list) -> list:
+    has_chance = is_a(rv, pm.Binomial) or is_a(rv, pm.NegativeBinomial)
+    return [
+        _axis(observation, x, partial(_is_positive, observation, rv, i), has_chance and i == 1)
         for i, x in enumerate(values)
     ]
-    return [*axes, *ends], spread
 
 
 def _is_positive(observation: Observation, rv: Variable, place: int) -> bool:

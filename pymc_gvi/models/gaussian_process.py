@@ -149,9 +149,8 @@ def _learnt(kind: type, columns: int) -> BaseCovariance:
             "one such as pm.gp.cov.Matern52, or a function that makes the priors and the kernel."
         )
     # Distances between standardised rows grow with the root of the number of columns.
-    return kind(
-        columns, ls=pm.LogNormal("lengthscale", np.log(columns) / 2 - 0.5, 1.0, dims="column")
-    )
+    lengthscale = pm.LogNormal("lengthscale", np.log(columns) / 2 - 0.5, 1.0, dims="column")
+    return kind(columns, ls=lengthscale)
 
 
 def _given(kernel: Any, points: np.ndarray) -> BaseCovariance:

@@ -200,9 +200,8 @@ def hierarchical_model(
         spectrum = Spectrum.of(design, response)
         defaults = default_priors(spectrum, design, response)
         if rho2_prior is None and not standardize:
-            warn_if_crushed(
-                design, targets[typical], likely_penalty(spectrum, defaults), phi.names, 4
-            )
+            penalty = likely_penalty(spectrum, defaults)
+            warn_if_crushed(design, targets[typical], penalty, phi.names, 4)
         sigma2_prior = defaults["sigma2"] if sigma2_prior is None else sigma2_prior
         rho2_prior = defaults["rho2"] if rho2_prior is None else rho2_prior
     with _new_model(rows, X, phi, features, scaling) as model:
@@ -243,9 +242,8 @@ def _new_model(
     coords: dict[str, Any] = {"feature": phi.names}
     if phi.columns.labels is not None:
         coords["column"] = phi.columns.labels
-    return model_with_table(
-        rows, row_index(X), coords, learns=hasattr(features, "fit") or bool(scaling)
-    )
+    learns = hasattr(features, "fit") or bool(scaling)
+    return model_with_table(rows, row_index(X), coords, learns=learns)
 
 
 def _coefficients(
@@ -279,10 +277,8 @@ def _variance(name: str, prior: Any) -> TensorVariable:
     variable = model.register_rv(change_dist_size(prior, ()), name)
     transform = model.rvs_to_transforms[variable]
     ends = pt.as_tensor(np.array([-700.0, 700.0]))
-    if (
-        transform is None
-        or transform.backward(ends, *variable.owner.inputs).eval(mode="FAST_COMPILE").min() < 0
-    ):
+    support = transform.backward(ends, *variable.owner.inputs) if transform else None
+    if support is None or support.eval(mode="FAST_COMPILE").min() < 0:
         raise GVIError(
             f"{argument} is discrete or allows negative values, but {name} is a variance. Use a "
             f"continuous distribution of positive values, {example}."

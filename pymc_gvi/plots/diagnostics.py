@@ -40,9 +40,8 @@ def observation_weights(
     rows, is_low = np.arange(weights.size), weights < LOW_WEIGHT
     ax = axes_or_new(ax)
     ax.plot(rows[~is_low], weights[~is_low], ".", label=f"counted ({(~is_low).sum()})")
-    ax.plot(
-        rows[is_low], weights[is_low], "x", color="C3", label=f"under {LOW_WEIGHT} ({is_low.sum()})"
-    )
+    label = f"under {LOW_WEIGHT} ({is_low.sum()})"
+    ax.plot(rows[is_low], weights[is_low], "x", color="C3", label=label)
     _name_rows(ax, variable, np.argsort(weights)[: min(is_low.sum(), MAX_NAMED)])
     ax.set_ylim(-0.05, 1.05)
     return finish(ax, _positions(variable), f"weight in the fit of {variable.name}")

@@ -188,17 +188,8 @@ def _score_table(
     fits: Mapping[Any, Fitted], scores: dict[Any, Scores], observed: Names, trim: float
 ) -> pd.DataFrame:
     fields = ["robust_elpd", "robust_se", "elpd", "se", "p", "proper_elpd", "proper_se"]
-    rows = [
-        "rank",
-        *fields[:2],
-        "robust_dse",
-        *fields[2:5],
-        "pareto_k",
-        "proper_elpd",
-        "proper_dse",
-        "proper_se",
-        "dse",
-    ]
+    rows = ["rank", "robust_elpd", "robust_se", "robust_dse", "elpd", "se", "p", "pareto_k"]
+    rows += ["proper_elpd", "proper_dse", "proper_se", "dse"]
     table = pd.DataFrame(np.nan, rows, range(len(fits)))
     scored = {place: scores[key] for place, key in enumerate(fits) if key in scores}
     for place, found in scored.items():

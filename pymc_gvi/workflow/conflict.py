@@ -13,6 +13,7 @@ from pymc.distributions.transforms import Ordered
 from pytensor.graph import Variable
 from scipy import stats
 
+from pymc_gvi.axes import variable_of
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.families.sparse_density import BoundSparse
 from pymc_gvi.graph.distributions import is_a
@@ -25,7 +26,7 @@ from pymc_gvi.graph.structure.effects import prior_form
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.sparse_fitter import fitter_for
 from pymc_gvi.inference.runtime import finish, fit_settings
-from pymc_gvi.numerics.execute.rewrites import split_checks
+from pymc_gvi.numerics.execute.rewrites import unchecked
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
 from pymc_gvi.numerics.solvers.newton import newton
 from pymc_gvi.workflow.draws import varying_sd
@@ -102,14 +103,12 @@ def conflict_table(fitted: Fitted, thetas: np.ndarray) -> pd.DataFrame:
     energies -= energies.mean(axis=1, keepdims=True)
     energies *= 1 if fitted.is_kl else np.nan
     densities = dict(zip((x.name for x in top_level), logps, strict=True))
-    table = pd.concat(
-        _rows(fit, x, densities[x.name], draws[some], alone, has_say, energies) for x in slots
-    )
+    found = draws[some], alone, has_say, energies
+    table = pd.concat(_rows(fit, x, densities[x.name], *found) for x in slots)
     if "chance_wrong" in attributes:
         chances = json.loads(attributes["chance_wrong"])
-        table["chance_wrong"] = [
-            chances.get(x, chances.get(x.partition("[")[0])) for x in table.index
-        ]
+        own = (chances.get(x, chances.get(variable_of(x))) for x in table.index)
+        table["chance_wrong"] = list(own)
     return table.astype(float)
 
 
@@ -121,7 +120,7 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
     problem, mean, rng = fit.problem, draws.mean(axis=0), np.random.default_rng(0)
     if not problem.has_gradient:
         return np.stack([mean, mean]), np.zeros(len(mean), bool)
-    is_bounded = np.isin(np.arange(len(mean)), fit.graph.layout.indices(problem.structure.scales))
+    is_bounded = fit.graph.layout.marks(problem.structure.scales)
     wide = np.where(is_bounded, 10, VAGUE * (draws.std(axis=0) + np.abs(mean)))
     vague = {
         x.name: -(((x.input - x.read(mean[None])[0]) / x.read(wide[None])[0]) ** 2) / 2
@@ -135,14 +134,14 @@ def _data_alone(fit: Fit, slots: list[Slot], draws: np.ndarray) -> tuple[np.ndar
         q = finish(fitter_for(problem, rng).settle(target, q)).q
     else:
         # The peak of a likelihood, unlike its mean, is the same on any scale.
-        sharpness, noise = 10.0, pattern.noise(rng, pattern.min_draws)
+        sharpness, noise = 10.0, pattern.noise(rng)
 
         def energy(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             values, slopes = target.energy(thetas)
             return sharpness**2 * values, sharpness**2 * slopes
 
         q = list(islice(newton(energy, q, noise, 0.05), 100))[-1].q
-    steps = sharpness * q.scale(q.pattern.noise(rng, max(256, q.pattern.min_draws)))
+    steps = sharpness * q.scale(q.pattern.noise(rng, 256))
     return q.mean + np.vstack([0 * mean, steps]), sharpness * q.sd < NO_SAY * wide
 
 
@@ -159,9 +158,8 @@ def _rows(
     graph, name = fit.graph, slot.name
     (one,) = graph.observe([graph.constrained[name]])
     prior, is_learnt = Prior(graph, [name]), bool(fit.problem.structure.involves[name])
-    is_plain = one.shape == slot.shape and (
-        density.ndim == one.ndim if is_learnt else prior.factorises
-    )
+    is_plain = one.shape == slot.shape
+    is_plain = is_plain and (density.ndim == one.ndim if is_learnt else prior.factorises)
     # A wrong prior inflates the noise that it is scaled by, and would hide behind that.
     parents = np.where(has_say, alone[0], draws.mean(axis=0))
 
@@ -229,6 +227,6 @@ def _prior_draws(fit: Fit, name: str, parents: np.ndarray) -> np.ndarray:
     if any(isinstance(x, Ordered) for x in getattr(transform, "transform_list", [transform])):
         fresh = pt.sort(fresh)
     free = transform.forward(fresh, *rv.owner.inputs) if transform else fresh
-    graphs = split_checks(graph.express([pt.as_tensor(getattr(free, "values", free))]))[0]
+    graphs = unchecked(graph.express([pt.as_tensor(getattr(free, "values", free))]))
     (draws,) = graph.evaluate(graphs, np.broadcast_to(parents, (DRAWS, graph.layout.size)))
     return draws.reshape(DRAWS, -1)

@@ -81,17 +81,15 @@ class Fitted:
 
     @property
     def can_be_restored(self) -> bool:
-        return bool(self.model) and set(self.saved.lacking if self.saved else ()) <= set(
-            self._choices
-        )
+        lacking = self.saved.lacking if self.saved else ()
+        return bool(self.model) and set(lacking) <= set(self._choices)
 
     @cached_property
     def fit(self) -> Fit:
         """The fit itself. For another method it is a fit of the same posterior, not yet begun."""
         if self.saved:
-            return restore_fit(self.idata, self._source or self.model, **self._choices).asking(
-                calibrate=False
-            )
+            fit = restore_fit(self.idata, self._source or self.model, **self._choices)
+            return fit.asking(calibrate=False)
         return Fit.first(problem_of(self.bambi or self.model, Request(correct="auto")))
 
     @cached_property
@@ -129,14 +127,9 @@ class Fitted:
         if set(dims := dims_of(model, name)) == set(template(draws).dims):
             draws = draws.transpose("chain", "draw", *dims)
         one = template(draws)
-        is_same = one.shape == self.graph.observe(self.graph.express([model[name]]))[
-            0
-        ].shape and all(
-            as_text(model.coords[dim]) == as_text(one[dim].to_index())
-            for dim in dims
-            if dim in one.coords and model.coords.get(dim) is not None
-        )
-        if not is_same:
+        labelled = (x for x in dims if x in one.coords and model.coords.get(x) is not None)
+        is_same = all(as_text(model.coords[x]) == as_text(one[x].to_index()) for x in labelled)
+        if not is_same or one.shape != self.graph.at_start(model[name]).shape:
             raise GVIError(
                 f"The draws of {name!r} have other labels or another shape than in the model. "
                 "Pass the model that was fitted, and new groups as coords=."
@@ -174,7 +167,7 @@ class Fitted:
         held = {"constant_data": {x.name: x for x in model.data_vars}}
         # Of a minibatch model, PyMC stores one batch.
         if self.saved or not graph.batch_size:
-            held["observed_data"] = {rv.name: model.rvs_to_values[rv] for rv in model.observed_RVs}
+            held["observed_data"] = {rv.name: rv for rv in model.observed_RVs}
         return [
             name
             for group, variables in held.items()
@@ -197,9 +190,8 @@ class Fitted:
             )
         observed = self.groups.get("observed_data", ())
         keeps_rows = not self.saved and self.posterior.attrs.get("inference_library") != EXACT
-        if keeps_rows and (
-            lacking := [x.name for x in self.graph.model.observed_RVs if x.name not in observed]
-        ):
+        lacking = [x.name for x in self.graph.observed if x.name not in observed]
+        if keeps_rows and lacking:
             return (
                 f"The observed_data of this fit lack {quoted(lacking)}. Pass the model that was "
                 "fitted, or call pm.compute_log_likelihood if the sampler stores no data. Draws "
@@ -217,9 +209,7 @@ class Fitted:
             return
         # pm.set_data replaces the rows, but not what was learnt from them.
         stored = self.groups.get("constant_data", xr.Dataset())
-        if changed := [
-            x for x in self.changed_data if not (x == "X" and _is_same(stored[x], rows))
-        ]:
+        if changed := [x for x in self.changed_data if x != "X" or not _is_same(stored[x], rows)]:
             raise GVIError(
                 f"This model was built on another {changed[0]!r} than the fit saw, so it may "
                 "centre and scale differently. Pass the model that was fitted, and the new rows as "

@@ -127,9 +127,8 @@ def _at_random(weights: RowWeights, count: int, rng: np.random.Generator) -> Pie
     """Deal the draws out evenly. Of a line that stands for very many, fewer serve as well."""
     draws = np.minimum(np.ceil(weights.repeats), MOST_DEALT // len(weights) + 1).astype(int)
     folds = rng.permutation(draws.sum()) % count
-    found, sizes = np.unique(
-        np.arange(len(draws)).repeat(draws) * count + folds, return_counts=True
-    )
+    rows = np.arange(len(draws)).repeat(draws)
+    found, sizes = np.unique(rows * count + folds, return_counts=True)
     return Pieces(weights.index[found // count], found % count, sizes / draws[found // count])
 
 

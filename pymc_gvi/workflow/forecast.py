@@ -49,9 +49,8 @@ def _fault(fitted: list, new: list, old: pd.Index) -> str | None:
 
 
 def _follows(whole: pd.Index, count: int) -> bool:
-    if whole.dtype.kind == "M" and (
-        frequency := pd.DatetimeIndex(whole[:count], freq="infer").freq
-    ):
+    frequency = whole.dtype.kind == "M" and pd.DatetimeIndex(whole[:count], freq="infer").freq
+    if frequency:
         return bool((pd.date_range(whole[0], periods=len(whole), freq=frequency) == whole).all())
     # Uneven steps, such as trading days, may be a little longer than any before.
     old, new = np.split(np.diff(whole.to_numpy()).astype(float), [count - 1])

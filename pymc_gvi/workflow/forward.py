@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions import transforms
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.transforms import Chain, Ordered, SumTo1, ZeroSumTransform
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorType
@@ -17,18 +17,14 @@ from pymc_gvi.compat import GATHER_OPS
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.steps import Series, as_series
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
-from pymc_gvi.numerics.execute.rewrites import by_value, split_checks, substitute, with_dims_of
+from pymc_gvi.numerics.execute.inspection import by_value, is_op
+from pymc_gvi.numerics.execute.rewrites import substitute, unchecked, with_dims_of
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forecast import steps_of
 from pymc_gvi.workflow.new_data import NewData, as_text, dims_of
 
 #: Transforms that tie the entries of a variable to each other.
-TYING_TRANSFORMS = (
-    transforms.Ordered,
-    transforms.Chain,
-    transforms.SumTo1,
-    transforms.ZeroSumTransform,
-)
+TYING_TRANSFORMS = (Ordered, Chain, SumTo1, ZeroSumTransform)
 
 
 class Forward:
@@ -61,7 +57,7 @@ class Forward:
 
     def build(self, variables: Sequence[Variable]) -> list[Variable]:
         """Write variables of the model in terms of the inputs in ``given``."""
-        return split_checks(self._graph.express(self._rebuilt(variables)))[0]
+        return unchecked(self._graph.express(self._rebuilt(variables)))
 
     def hold_as_input(self, name: str) -> Variable:
         """Make a container an input, which holds the fitted data."""
@@ -73,9 +69,8 @@ class Forward:
 
     def _rebuilt(self, variables: Sequence[Variable]) -> list[Variable]:
         model = self._model
-        for x in list(
-            ancestors(variables, blockers=[*model.basic_RVs, *self._known, *self._completed])
-        ):
+        blockers = [*model.basic_RVs, *self._known, *self._completed]
+        for x in list(ancestors(variables, blockers)):
             if x in self._known:
                 continue
             if x in self._completed:
@@ -83,9 +78,7 @@ class Forward:
             elif x in model.free_RVs:
                 self._known[x] = self._unfitted(x) if self._is_unfitted(x) else self._free(x)
             elif x in model.observed_RVs:
-                self._known[x] = self._observed(
-                    x, self._graph.data_of(model.rvs_to_values[x]).shape
-                )
+                self._known[x] = self._observed(x, self._graph.data_of(x).shape)
             elif x in model.data_vars:
                 self.new.check_left_out(x.name)
         return substitute(variables, self._known)
@@ -99,14 +92,14 @@ class Forward:
         if series is None or time not in self.new.named:
             return self._observed(self._unmasked(part, name), present.shape)
         data = np.zeros(present.shape)
-        data[present] = self._graph.data_of(self._model.rvs_to_values[part]).ravel()
+        data[present] = self._graph.data_of(part).ravel()
         (imputed,) = self._rebuilt([self._model[f"{name}_unobserved"]])
         past = pt.constant(data)[np.nonzero(~present)].set(imputed)
         return self._continued(series, past, present.shape, str(time))
 
     def _unmasked(self, part: Variable, name: str) -> Variable:
         """Undo PyMC's choice of the rows that were not missing, in the parameters of ``part``."""
-        picks = (x for x in part.owner.inputs if x.owner and isinstance(x.owner.op, GATHER_OPS))
+        picks = (x for x in part.owner.inputs if is_op(x, GATHER_OPS))
         sources = {x: x.owner.inputs[0] for x in picks if x.owner.inputs[-1].dtype == "bool"}
         if not isinstance(part.owner.op, RandomVariable):
             raise GVIError(f"{name!r} has missing values. Pass the model built on complete rows.")
@@ -117,8 +110,7 @@ class Forward:
 
     def _observed(self, rv: Variable, old: tuple[int, ...]) -> Variable:
         name = rv.name
-        dims, coords = dims_of(self._model, name), self.new.coords
-        shape = [len(coords[x]) if x in coords else n for x, n in zip(dims, old, strict=True)]
+        dims, shape = dims_of(self._model, name), self._new_shape(name, old)
         if old and (rows := self._new_rows(rv, dims[0], old[0]) or self.new.rows.get(name)):
             shape[0] = rows
             if rv in self._completed.values():
@@ -130,24 +122,23 @@ class Forward:
             rv = rv.owner.inputs[0]
         if series := self._series(rv):
             return self._observed_series(rv, series, tuple(shape))
-        if isinstance(rv.type, TensorType) and (
-            tuple(shape) != old or self._graph.batch_size or rv not in self._model.observed_RVs
-        ):
+        is_as_fitted = tuple(shape) == old and rv in self._model.observed_RVs
+        if isinstance(rv.type, TensorType) and (self._graph.batch_size or not is_as_fitted):
             rv = change_dist_size(rv, shape[: rv.ndim - (rv.owner.op.ndim_supp or 0)])
         return self._rebuilt([rv.owner.clone().outputs[rv.index]])[0]
+
+    def _new_shape(self, name: str, old: tuple[int, ...]) -> list[int]:
+        axes, coords = zip(dims_of(self._model, name), old, strict=True), self.new.coords
+        return [len(coords[dim]) if dim in coords else length for dim, length in axes]
 
     def _series(self, rv: Variable) -> Series | None:
         return as_series(rv) and as_series(rv, self._rebuilt(rv.owner.inputs))
 
     def _observed_series(self, rv: Variable, series: Series, shape: tuple[int, ...]) -> Variable:
-        data, dims = (
-            self._graph.data_of(self._model.rvs_to_values[rv]),
-            dims_of(self._model, rv.name),
-        )
+        data, dims = self._graph.data_of(rv), dims_of(self._model, rv.name)
         time, length = dims[series.axis], data.shape[series.axis]
-        if time not in self.new.named or np.array_equal(
-            self._places(str(time), length), np.arange(length)
-        ):
+        places = self._places(str(time), length) if time in self.new.named else None
+        if places is None or np.array_equal(places, np.arange(length)):
             return series.fresh(shape[: series.axis], shape[series.axis])
         if others := [dim for dim in dims if dim != time and dim in self.new.coords]:
             raise GVIError(
@@ -168,10 +159,8 @@ class Forward:
         if not (odd and more):
             return pt.take(series.extended(past, batch, more), steps, series.axis)
         after = series.after(pt.take(past, np.arange(length - odd), series.axis), batch, odd + more)
-        whole = pt.concatenate(
-            [past, pt.take(after, np.arange(odd, odd + more), series.axis)], series.axis
-        )
-        return pt.take(whole, steps, series.axis)
+        future = pt.take(after, np.arange(odd, odd + more), series.axis)
+        return pt.take(pt.concatenate([past, future], series.axis), steps, series.axis)
 
     def _is_unfitted(self, rv: Variable) -> bool:
         """Say whether a variable was added after the fit, to forecast with."""
@@ -181,16 +170,11 @@ class Forward:
 
     def _unfitted(self, rv: Variable) -> Variable:
         """Draw a variable given the fitted ones, and given the data of the observed ones."""
-        model = self._model
-        data = {
-            x: pt.constant(self._graph.data_of(model.rvs_to_values[x])) for x in model.observed_RVs
-        }
+        data = {x: pt.constant(self._graph.data_of(x)) for x in self._graph.observed}
         (given_data,) = substitute([rv.owner.clone().outputs[rv.index]], data)
         if (series := self._series(given_data)) is None:
             return self._rebuilt([given_data])[0]
-        old = self._graph.observe(self._graph.express([rv]))[0].shape
-        dims, coords = dims_of(model, rv.name), self.new.coords
-        shape = tuple(len(coords[x]) if x in coords else n for x, n in zip(dims, old, strict=True))
+        shape = tuple(self._new_shape(rv.name, self._graph.at_start(rv).shape))
         return series.fresh(shape[: series.axis], shape[series.axis])
 
     def _new_rows(self, rv: Variable, dim: str | None, old: int) -> int | None:

@@ -82,9 +82,8 @@ class Pointwise:
         """Return some numbers for each entry, in blocks. A row that does not count gets NaN."""
         rows, shape = self.rows, self.like.shape[1:]
         blocks = min(self.like.size * self.count // BLOCK + 1, len(rows))
-        found = np.hstack(
-            [measure(self._left_out(x)) for x in np.array_split(np.arange(len(rows)), blocks)]
-        )
+        places = np.array_split(np.arange(len(rows)), blocks)
+        found = np.hstack([measure(self._left_out(x)) for x in places])
         return [self.like.copy(data=rows.filled(x.reshape(-1, *shape), np.nan)) for x in found]
 
     def _left_out(self, places: np.ndarray) -> LeftOut:
@@ -99,9 +98,8 @@ class Pointwise:
         log_weights, pareto_k = ratios - _log_sums(ratios)[:, None], np.zeros(len(ratios))
         # A row that the loss ignores has level ratios, with no tail to fit. Among many rows, nearly
         # all have weights too even to need smoothing, which is slow.
-        has_tail = (
-            log_weights.max(axis=1) + np.log(self.count) > (self.like.size > MANY_ROWS) * EVEN
-        )
+        least = EVEN if self.like.size > MANY_ROWS else 0
+        has_tail = log_weights.max(axis=1) + np.log(self.count) > least
         has_tail[has_tail] = np.ptp(np.quantile(ratios[has_tail], [0.8, 1], axis=1), axis=0) > 0.02
         if has_tail.any():
             log_weights[has_tail], pareto_k[has_tail] = smooth_weights(ratios[has_tail], self.r_eff)
@@ -146,33 +144,23 @@ def pointwise(
             f"{MIN_DRAWS}, and preferably some thousands."
         )
     if _is_stored(fitted):
-        found = [
-            _stored(fitted, x, count)
-            for x in select(observed, fitted.groups["log_likelihood"], "observed")
-        ]
+        chosen = select(observed, fitted.groups["log_likelihood"], "observed")
+        found = [_stored(fitted, x, count) for x in chosen]
     else:
         fit, source, sizes = fitted.fit, fitted, posterior.sizes
         # Calibrated draws are not from the posterior that the ratios belong to, and q's are cheap.
         if fitted.is_calibrated or posterior.attrs.get("corrected") == 0:
-            again = draw(
-                fit.asking(
-                    log_likelihood=False,
-                    var_names=[x for x in names if x in fit.graph.model.named_vars],
-                    draws=sizes["draw"],
-                    chains=sizes["chain"],
-                ),
-                as_generator(random_seed),
-            )
+            wanted = [x for x in names if x in fit.graph.model.named_vars]
+            asked = fit.asking(draws=sizes["draw"], chains=sizes["chain"], var_names=wanted)
+            again = draw(asked.asking(log_likelihood=False), as_generator(random_seed))
             source = Fitted(again, fitted.bambi or fitted.model)
         posterior, thetas = source.posterior, source.stored_thetas(fit.graph)
         if sum(x.data.size for x in fit.graph.observations.values()) > MANY_ROWS:
             every = slice(None, None, max(count // ENOUGH_DRAWS, 1))
             thetas = np.concatenate([x[every] for x in np.split(thetas, sizes["chain"])])
             posterior = posterior.isel(draw=every)
-        found = [
-            Pointwise.of(fit, x, thetas)
-            for x in select(observed, fit.graph.observations, "observed")
-        ]
+        chosen = select(observed, fit.graph.observations, "observed")
+        found = [Pointwise.of(fit, x, thetas) for x in chosen]
     r_eff = _effective_share(posterior)
     return posterior, [replace(x, r_eff=r_eff) for x in found]
 
@@ -182,9 +170,10 @@ def _is_stored(fitted: Fitted) -> bool:
     has_weights = fitted.saved is None or fitted.saved.settings["row_weight"] is not None
     has_logps = bool(fitted.groups.get("log_likelihood"))
     # Draws that were widened unasked come with the losses at the draws that they were made from.
-    is_posterior = not fitted.is_calibrated or (
+    is_unasked = (
         fitted.saved is not None and fitted.saved.settings["request"]["calibrate"] == "auto"
     )
+    is_posterior = is_unasked or not fitted.is_calibrated
     return has_loss and has_weights and has_logps and is_posterior
 
 

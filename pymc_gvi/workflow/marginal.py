@@ -85,9 +85,8 @@ def evidence_of(fitted: Fitted, random_seed: RandomState) -> Evidence:
         masses, errors = np.transpose([log_mass(x) for x in runs])
     warn_of_each([unmixed(fit, x) for x in runs if x.error > LIMIT][:1], stacklevel=3)
     total = float(special.logsumexp(masses) - prior_mass)
-    return Evidence(
-        total, float(np.sqrt(variance + ((special.softmax(masses) * errors) ** 2).sum()))
-    )
+    variance += ((special.softmax(masses) * errors) ** 2).sum()
+    return Evidence(total, float(np.sqrt(variance)))
 
 
 def _log_prior_mass(fit: Fit, rng: np.random.Generator) -> tuple[float, float]:

@@ -54,9 +54,8 @@ class NewData:
         self.named = set(coords)
         #: The rows of observed variables, where no input says how many there are.
         self.rows: Mapping[str, int] = {}
-        self._row_dims = {
-            dim for rv in model.observed_RVs for dim in dims_of(model, rv.name)[:1] if dim
-        }
+        firsts = (dim for rv in model.observed_RVs for dim in dims_of(model, rv.name)[:1])
+        self._row_dims = set(filter(None, firsts))
         data = {name: self._in_order(name, given) for name, given in data.items()}
         self.values = {name: self._array(name, given) for name, given in data.items()}
         indexes = {repr(x): row_index(data[x]) for x in data if self._is_by_row(x)}
@@ -114,11 +113,8 @@ class NewData:
         return None if labels is None else tuple(labels)
 
     def _array(self, name: str, given: Any) -> np.ndarray:
-        container, old, dims = (
-            self.containers[name],
-            self.old_shape(name),
-            dims_of(self._model, name),
-        )
+        container, old = self.containers[name], self.old_shape(name)
+        dims = dims_of(self._model, name)
         if len(old) == 2:
             labels = self._labels(dims[1])
             array = as_matrix(name, given, Columns(len(labels) if labels else old[1], labels))[0]

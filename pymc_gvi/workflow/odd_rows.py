@@ -1,23 +1,23 @@
 """Put back into predictions the share of the rows that a robust fit discounted."""
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
-from pytensor.tensor.random.op import RandomVariable
 
 from pymc_gvi.errors import GVIError
 from pymc_gvi.graph.distributions import (
     CUSTOM,
     as_distribution,
-    base_of,
     is_discrete,
+    is_distribution,
     is_label,
     limits,
     location_and_scale,
+    unbounded,
 )
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
 from pymc_gvi.losses.domains import domain_of
+from pymc_gvi.numerics.execute.inspection import is_op
 from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.kernels import align
 from pymc_gvi.workflow.fitted import Fitted
@@ -44,10 +44,8 @@ def with_outliers(
             continue
         if is_low.shape != observation.data.shape:
             raise GVIError(f"The rows of {name!r} are vectors. Leave out include_outliers.")
-        data, expected = (
-            observation.data[is_low],
-            observation.replicated(thetas).mean(axis=0)[is_low],
-        )
+        data = observation.data[is_low]
+        expected = observation.replicated(thetas).mean(axis=0)[is_low]
         draws = arrays[name] = arrays[name].copy()
         counted = fitted.weights(name, len(is_low))
         counts = (np.ones(is_low.shape).T * counted.filled(counted.counts)).T
@@ -56,17 +54,13 @@ def with_outliers(
         (new,) = forward.build([graph.model[name]])
         ends = simulate(_support(as_distribution(new)), forward.given, rng)
         low, high = (np.broadcast_to(align(x, True, draws.ndim), draws.shape)[is_odd] for x in ends)
-        first, last = (
-            np.broadcast_to(x[0], is_low.shape)[is_low][rows]
-            for x in observation.evaluate(_support(observation.rv))
-        )
+        own_ends = observation.evaluate(_support(observation.rv))
+        first, last = (np.broadcast_to(x[0], is_low.shape)[is_low][rows] for x in own_ends)
         if is_label(observation.rv):
             moved = data[rows]
         elif np.isfinite([low, high, first, last]).all():
             moved = low + (high - low) * (data[rows] - first) / (last - first)
-        elif location_and_scale(
-            base_of(observation.rv) if limits(observation.rv) else observation.rv
-        ):
+        elif location_and_scale(unbounded(observation.rv)):
             moved = draws[is_odd] + (data - expected)[rows]
         else:
             moved = draws[is_odd] * (data / np.maximum(expected, 1e-12))[rows]
@@ -77,15 +71,11 @@ def with_outliers(
 def _support(rv: Variable) -> list[Variable]:
     """Return the lowest and the highest value, as far as they are known."""
     ends = [pt.constant(-np.inf), pt.constant(np.inf)]
-    if not isinstance(rv.owner.op, RandomVariable | pm.SymbolicRandomVariable) or isinstance(
-        rv.owner.op, CUSTOM
-    ):
+    if not is_distribution(rv) or is_op(rv, CUSTOM):
         return ends
     domain, margin = domain_of(rv), 0.5 * is_discrete(rv)
-    for lower, upper, inset in (
-        (domain.lower, domain.upper, margin),
-        (*(limits(rv) or (None, None)), 0),
-    ):
+    bounds = limits(rv) or (None, None)
+    for lower, upper, inset in ((domain.lower, domain.upper, margin), (*bounds, 0)):
         ends[0] = ends[0] if lower is None else pt.maximum(ends[0], lower + inset)
         ends[1] = ends[1] if upper is None else pt.minimum(ends[1], upper - inset)
     return ends

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ from pymc_gvi.graph.distributions import CUSTOM
 from pymc_gvi.graph.labels import labelled
 from pymc_gvi.graph.table import with_row_labels
 from pymc_gvi.inputs import as_pandas
+from pymc_gvi.numerics.execute.inspection import by_value, is_op
 from pymc_gvi.numerics.execute.interpreter import simulate
-from pymc_gvi.numerics.execute.rewrites import by_value, split_checks
+from pymc_gvi.numerics.execute.rewrites import split_checks
 from pymc_gvi.workflow.draws import Names, select, stacked
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forward import Forward
@@ -115,12 +116,8 @@ def predicted(
     include_outliers: bool = False,
 ) -> ArviZData:
     """Do the work of :func:`predict`."""
-    as_given, posterior, model, new = (
-        fitted.reported,
-        fitted.posterior,
-        fitted.graph.model,
-        forward.new,
-    )
+    as_given, posterior = fitted.reported, fitted.posterior
+    model, new = fitted.graph.model, forward.new
     if var_names is None and not model.observed_RVs:
         raise GVIError("The model has no observed variable to predict. Pass var_names.")
     default = forward.responses
@@ -158,9 +155,8 @@ def predicted(
             "predictions. Pass the model that was fitted, unless they were added afterwards.",
             stacklevel=3,
         )
-    labels: Any = SimpleNamespace(
-        named_vars_to_dims=model.named_vars_to_dims, coords={**model.coords, **new.coords}
-    )
+    labels = copy(fitted.graph.labels)
+    labels.coords = {**model.coords, **new.coords}
     predictions = labelled(labels, arrays, posterior.sizes["chain"])
     if not new.coords:
         predictions = with_row_labels(predictions, model)
@@ -172,7 +168,7 @@ def predicted(
 
 def _check_size(names: list[str], graphs: list[Variable], forward: Forward) -> None:
     first = {variable: draws[:1] for variable, draws in forward.given.items()}
-    size = sum(x.size for x in simulate(graphs, first, np.random.default_rng(0)))
+    size = sum(x.size for x in simulate(graphs, first))
     if size * (draws := len(next(iter(forward.given.values())))) > MAX_ELEMENTS:
         raise GVIError(
             f"{draws} draws of {quoted(names)} would take {8e-9 * size * draws:.0f} GB; the limit "
@@ -184,19 +180,12 @@ def _check_size(names: list[str], graphs: list[Variable], forward: Forward) -> N
 def _check_parameters(names: list[str], graphs: list[Variable], forward: Forward) -> None:
     """Some samplers give a number where there is no distribution, as for a negative rate."""
     for name, graph in zip(names, graphs, strict=True) if forward.new.values else ():
-        rvs = [
-            x
-            for x in ancestors([graph])
-            if x.owner and isinstance(x.owner.op, RandomVariable) and x.index
-        ]
-        logps = [
-            pm.logp(x, pt.ones_like(x), warn_rvs=False)
-            for x in rvs
-            if not isinstance(x.owner.op, CUSTOM)
-        ]
+        draws = (x for x in ancestors([graph]) if is_op(x, RandomVariable) and x.index)
+        rvs = [x for x in draws if not is_op(x, CUSTOM)]
+        logps = [pm.logp(x, pt.ones_like(x), warn_rvs=False) for x in rvs]
         if not (conditions := split_checks(logps)[1]):
             continue
-        checks = simulate([x.all() for x in conditions], forward.given, np.random.default_rng(0))
+        checks = simulate([x.all() for x in conditions], forward.given)
         message = (
             f"At the new data, the parameters of {name!r} are out of range in "
             f"{(share := 1 - np.all(checks, axis=0).mean()):.1%} of the draws, as a negative rate "
@@ -229,7 +218,7 @@ def _check_index(source: Variable, index: Variable, axis: int, forward: Forward)
     if not names and not moved:
         return
     first = {variable: draws[:1] for variable, draws in forward.given.items()}
-    (array,), (places,) = simulate([source, pt.as_tensor(index)], first, np.random.default_rng(0))
+    (array,), (places,) = simulate([source, pt.as_tensor(index)], first)
     if names:
         _check_range(names, np.asarray(places), array.shape[axis])
     elif stale := [dim for dim in moved if len(forward.new.coords[dim]) == array.shape[axis]]:

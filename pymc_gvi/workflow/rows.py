@@ -20,8 +20,6 @@ from pymc_gvi.graph.term import Term
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.runtime import fit_settings
 from pymc_gvi.inputs import Columns, as_matrix
-from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import split_checks
 from pymc_gvi.workflow import importance
 from pymc_gvi.workflow.draws import Names, select, stacked, varying_sd
 from pymc_gvi.workflow.fitted import Fitted
@@ -125,12 +123,11 @@ def influence(
         refits = RowRefits(fit)
         shift = _shift_from(fit, names, refits.thetas, fitted.bambi)
         if values is None:
-            shifts = {
-                name: rows.filled(
-                    np.array([shift(refits.without(name, i)) for i in rows.index]), np.nan
-                )
-                for name, rows in ((x, fit.data[x].offered) for x in terms)
-            }
+            shifts = {}
+            for name in terms:
+                rows = fit.data[name].offered
+                found = [shift(refits.without(name, i)) for i in rows.index]
+                shifts[name] = rows.filled(np.array(found), np.nan)
             result = fitted.with_row_labels(labelled(fit.graph.labels, shifts))
         else:
             points = _points(terms, values)
@@ -178,14 +175,10 @@ def _shift_from(
     if not (names := [x for x in names if set(imputed).isdisjoint(ancestors([graph.model[x]]))]):
         raise GVIError("var_names has only imputed responses. Name a free variable.")
     stored = list(dict.fromkeys([*graph.free, *reported_names(bambi), *names] if bambi else names))
-    inputs = [slot.input for slot in graph.layout]
-    program = Program(
-        inputs, split_checks(graph.express([graph.model[x] for x in stored]))[0], inputs
-    )
 
     def watched(thetas: np.ndarray) -> np.ndarray:
         full = fit.target.complete(thetas, np.random.default_rng(0))
-        arrays = dict(zip(stored, program(*graph.layout.read(full).values()), strict=True))
+        arrays = graph.draws(stored, full)
         return _entries(as_reported(bambi, labelled(graph.labels, arrays, 1)), names)
 
     before = watched(thetas)

@@ -142,9 +142,8 @@ class Tally:
             totals = np.bincount(self.clusters, self.counts * values)
             return Tally(np.ones(len(totals))).se(totals)
         size = self.counts.sum()
-        return float(
-            np.sqrt(size * self.total((values - self.total(values) / size) ** 2) / (size - 1))
-        )
+        squares = self.total((values - self.total(values) / size) ** 2)
+        return float(np.sqrt(size * squares / (size - 1)))
 
     def trimmed(self, values: np.ndarray, trim: float) -> tuple[float, np.ndarray]:
         """Return the count times the mean without the lowest values, and each one's part in it."""
@@ -152,9 +151,8 @@ class Tally:
         kept = np.clip(self.counts[order].cumsum() - int(trim * size), 0, self.counts[order])
         lowest, kept = values[order][kept > 0], kept[kept > 0]
         # A trimmed mean varies as the mean of the winsorised values does, over the share kept.
-        return float(size * kept @ lowest / kept.sum()), np.maximum(
-            values, lowest[0]
-        ) * size / kept.sum()
+        parts = np.maximum(values, lowest[0]) * size / kept.sum()
+        return float(size * kept @ lowest / kept.sum()), parts
 
 
 def unreliable(pareto_k: Any, good_k: float, advice: str = SCORE_ADVICE) -> str:
@@ -176,15 +174,9 @@ def scored_rows(
     even = np.nan
     if data is not None and data.size % held.size == 0:
         even = even_log_density(data, seen.notnull().to_numpy())
-    columns = {
-        "held": held,
-        "seen": seen,
-        "even": even,
-        "count": (held.dims[0], rows.filled(rows.counts)),
-    }
-    return xr.Dataset(
-        columns | dict(zip(["pareto_k"], pareto_k, strict=False)), attrs={"name": held.name}
-    )
+    table = xr.Dataset({"held": held, "seen": seen, "even": even}, attrs={"name": held.name})
+    table["count"] = held.dims[0], rows.filled(rows.counts)
+    return table.assign(pareto_k=pareto_k[0]) if pareto_k else table
 
 
 def _table(fitted: Fitted, rows: RowWeights, *found: xr.DataArray) -> xr.Dataset:
@@ -192,9 +184,8 @@ def _table(fitted: Fitted, rows: RowWeights, *found: xr.DataArray) -> xr.Dataset
     data: Any = fitted.groups.get("observed_data", xr.Dataset()).get(name)
     if data is None and fitted.model is not None and name in fitted.graph.observations:
         data = fitted.graph.observations[name].data
-    return fitted.with_row_labels(
-        scored_rows(None if data is None else np.asarray(data), rows, *found)
-    )
+    table = scored_rows(None if data is None else np.asarray(data), rows, *found)
+    return fitted.with_row_labels(table)
 
 
 def pooled(tables: list[xr.Dataset]) -> xr.Dataset:
@@ -226,9 +217,8 @@ def _summed(
     if (pareto_k := table.get("pareto_k")) is not None:
         fields |= {"pareto_k": pareto_k, "warning": bool((~(pareto_k <= fields["good_k"])).any())}
     robust, contributions = tally.trimmed(values, trim)
-    proper = (
-        proper_scores(values, even, counts, trim) if np.isfinite(even).all() else values * np.nan
-    )
+    has_range = np.isfinite(even).all()
+    proper = proper_scores(values, even, counts, trim) if has_range else values * np.nan
     extras: dict[str, Any] = {"robust_elpd": robust, "robust_se": tally.se(contributions)}
     extras |= {"proper_elpd": tally.total(proper), "proper_se": tally.se(proper)}
     extras |= {"proper_elpd_i": proper, "method": method, "tally": tally, "row_elpd": held}

@@ -182,9 +182,8 @@ class Path:
             problem = problem_of(bambi, request) if is_rebuilt else fit.problem.changed(request)
             return read(refit(fit, problem, seed, is_checked, shows))
 
-        found = {self._first: read(fit)} | dict(
-            zip(others, run_each(again, requests, client), strict=True)
-        )
+        found = {self._first: read(fit)}
+        found.update(zip(others, run_each(again, requests, client), strict=True))
         return {x: found[x] for x in self.choices}
 
 
@@ -195,8 +194,6 @@ def _with(choice: Any, field: str, value: float) -> Any:
         return choice
     if value != LIMITS.get(field) or not is_ours(type(choice)):
         return replace(choice, **{field: value})
-    return (
-        KL()
-        if field in ("alpha", "chance")
-        else LogLoss(1 if choice.weight == "auto" else choice.weight)
-    )
+    if field in ("alpha", "chance"):
+        return KL()
+    return LogLoss(1 if choice.weight == "auto" else choice.weight)

@@ -17,8 +17,8 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_gvi import compat
 from pymc_gvi.errors import GVIError
+from pymc_gvi.numerics.execute.inspection import by_value
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import by_value
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.forward import Forward
 from pymc_gvi.workflow.new_data import NewData, as_text, dims_of

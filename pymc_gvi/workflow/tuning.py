@@ -14,7 +14,7 @@ from pymc.util import RandomState
 from pymc_gvi.divergences import KL
 from pymc_gvi.errors import GVIError, check_number
 from pymc_gvi.graph.distributions import is_discrete
-from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.draw import calibratable, sandwich
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.likelihood import MOST_ROWS
 from pymc_gvi.inference.request import LossChoice
@@ -130,11 +130,9 @@ def tune(
         means.index,
     )
     is_eligible, path = table["converged"] | (not table["converged"][pilot]), [pilot]
-    tally, observations = found[pilot].tally, graph.observations.values()
+    tally, is_by_score = found[pilot].tally, any(map(is_discrete, graph.likelihoods))
     totals = pd.Series([tally.total(found[beta].scores) for beta in grid], means.index)
-    is_by_score = any(
-        x.distribution is not None and is_discrete(x.distribution) for x in observations
-    )
+
     # Each move lowers the variance, so the path ends.
     while True:
         table["squared_bias"] = ((means - means.loc[path[-1]]) ** 2).mean(axis=1)
@@ -173,7 +171,7 @@ def _measured(columns: np.ndarray, seed: int, fit: Fit) -> Measured:
     pattern, rng = fit.problem.family.noise, np.random.default_rng(seed)
     draws = fit.draw(pattern.noise(rng, max(2 * pattern.min_draws, 512)))
     thetas, errors = fit.target.complete(draws, rng), draws.std(axis=0)
-    if not sandwich.obstacle(fit):  # Elsewhere the automatic weight has set the spread.
+    if not calibratable.obstacle(fit):  # Elsewhere the automatic weight has set the spread.
         found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
         errors[found.columns] *= found.ratios
     variables = [Pointwise.of(fit, name, thetas) for name in fit.graph.observations]

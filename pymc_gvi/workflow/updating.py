@@ -7,8 +7,7 @@ import pymc as pm
 import xarray as xr
 from pymc.util import RandomState
 
-from pymc_gvi.api.drawing import OF_THE_CALL, handed_out, sample_quietly
-from pymc_gvi.api.keywords import as_choices
+from pymc_gvi.api.drawing import handed_out, of_the_request, sample_quietly
 from pymc_gvi.api.reading import problem_of
 from pymc_gvi.api.storage import record
 from pymc_gvi.compat import ArviZData
@@ -47,9 +46,7 @@ def update(
         Any arguments of :func:`sample`, which override the earlier ones.
     """
     saved = record.read(idata)
-    request = saved.request(
-        **{n: x for n, x in as_choices(options)[0].items() if n not in OF_THE_CALL}
-    )
+    request = saved.request(**of_the_request(options))
     by_row = [x for x in ("sample_weight", "calibrate") if isinstance(getattr(request, x), dict)]
     if not set(by_row) <= set(options):
         raise GVIError(
@@ -58,11 +55,8 @@ def update(
         )
     fitted = Fitted(idata, model)
     if request.start and {"start", "initvals"}.isdisjoint(options):
-        same = {
-            name
-            for name, shape in fitted.graph.layout.shapes
-            if [name, shape] in saved.settings["model"]["variables"]
-        }
+        earlier = saved.settings["model"]["variables"]
+        same = {name for name, shape in fitted.graph.layout.shapes if [name, shape] in earlier}
         request = request.but(start={name: x for name, x in request.start.items() if name in same})
 
     def begin(model: Any, **choices: Any) -> Fit:
@@ -76,14 +70,12 @@ def update(
 def _warm(fit: Fit, posterior: xr.Dataset) -> Fit:
     """Start at the earlier means. A variable that has grown keeps the model's own start."""
     graph = fit.graph
-    values = graph.draws(list(graph.free), graph.start[None], np.random.default_rng(0))
+    values = graph.draws(list(graph.free), graph.start[None])
     for name in (x.name for x in graph.layout.continuous if x.name in posterior):
-        if (mean := stacked(posterior[name]).mean(axis=0, keepdims=True)).shape == values[
-            name
-        ].shape:
+        mean = stacked(posterior[name]).mean(axis=0, keepdims=True)
+        if mean.shape == values[name].shape:
             values[name] = mean
     mean = graph.unconstrained(values)[0, : graph.layout.size]
-    mean = np.where(np.isfinite(mean), mean, graph.start[: len(mean)])
-    return fit.but(
-        point=Gaussian.independent(fit.problem.family.pilot, mean, START_SD), is_warm=True
-    )
+    mean = np.where(np.isfinite(mean), mean, graph.origin)
+    start = Gaussian.independent(fit.problem.family.pilot, mean, START_SD)
+    return fit.but(point=start, is_warm=True)

@@ -11,7 +11,6 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.util import RandomState
 from pytensor.graph import Variable
-from pytensor.tensor.random.op import RandomVariable
 from scipy import special
 
 from pymc_gvi.api.bambi_codes import as_given
@@ -24,10 +23,10 @@ from pymc_gvi.compat import (
     from_arviz,
 )
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.distributions import as_distribution, is_a, is_discrete
+from pymc_gvi.graph.distributions import as_distribution, is_a, is_discrete, is_distribution
 from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, in_order_of, row_index
 from pymc_gvi.numerics.execute.interpreter import simulate
-from pymc_gvi.numerics.execute.rewrites import split_checks
+from pymc_gvi.numerics.execute.rewrites import unchecked
 from pymc_gvi.workflow.draws import stacked, template
 from pymc_gvi.workflow.fitted import Fitted
 from pymc_gvi.workflow.prediction import forward_to, predicted
@@ -64,16 +63,10 @@ def anomalies(
     fitted = Fitted(idata, model)
     powers = json.loads(fitted.posterior.attrs.get("powers", "{}"))
     if fitted.bambi:
-        return _of_bambi(
-            fitted, idata, as_pandas(data), max(powers.values(), default=1), random_seed
-        )
+        power = max(powers.values(), default=1)
+        return _of_bambi(fitted, idata, as_pandas(data), power, random_seed)
     given = dict(as_pandas(data).items())
-    observed = [
-        rv.name.removesuffix("_observed")
-        if fitted.graph.present_rows(rv.name) is not None
-        else rv.name
-        for rv in fitted.graph.model.observed_RVs
-    ]
+    observed = [fitted.graph.whole_name(rv.name) for rv in fitted.graph.observed]
     responses = {name: as_pandas(given.pop(name)) for name in observed if name in given}
     if not responses:
         raise GVIError(f"data holds no responses to score. Give it {quoted(observed)}.")
@@ -111,10 +104,9 @@ def _of_bambi(
             "truncated() or weighted(). Write the model in PyMC, or use Bambi's predict."
         )
     given, rng = {pt.dscalar(): np.zeros(1)}, as_generator(seed)
-    draws = simulate(split_checks([rv])[0], given, rng)[0].reshape(-1, len(frame))
-    return _table(
-        values, draws.mean(axis=0), _tails(rv, values, draws, given, rng), power
-    ).set_axis(frame.index)
+    draws = simulate(unchecked([rv]), given, rng)[0].reshape(-1, len(frame))
+    tails = _tails(rv, values, draws, given, rng)
+    return _table(values, draws.mean(axis=0), tails, power).set_axis(frame.index)
 
 
 def _matched(
@@ -139,10 +131,7 @@ def _tails(
     rv: Variable, values: np.ndarray, draws: np.ndarray, given: dict, rng: np.random.Generator
 ) -> np.ndarray:
     """Return the chance of a value further out on the same side. A tie counts for half."""
-    if (
-        not isinstance(rv.owner.op, RandomVariable | pm.SymbolicRandomVariable)
-        or rv.owner.op.ndim_supp
-    ):
+    if not is_distribution(rv) or rv.owner.op.ndim_supp:
         return _tails_of_draws(values, draws)
     before = np.ceil(values) - 1 if is_discrete(rv) else np.nextafter(values, -np.inf)
     try:
@@ -150,7 +139,7 @@ def _tails(
     except NotImplementedError:  # PyMC has no other way to ask
         return _tails_of_draws(values, draws)
     sides = [(pt.exp(a) + pt.exp(b)) / 2 for a, b in (logs[:2], logs[2:])]
-    chances = simulate(split_checks(sides)[0], given, rng)
+    chances = simulate(unchecked(sides), given, rng)
     # A mixture's distribution function may round to over 1, where the log of the rest is NaN.
     chances[1] = np.where(np.isclose(chances[0], 1), np.nan_to_num(chances[1]), chances[1])
     return np.minimum(*(x.reshape(-1, *values.shape).mean(axis=0) for x in chances))
@@ -163,9 +152,8 @@ def _tails_of_draws(values: np.ndarray, draws: np.ndarray) -> np.ndarray:
     low, middle, high = np.quantile(draws.astype(float), [RARE, 0.5, 1 - RARE], axis=0)
     reach = np.where(values > middle, high, low) - middle
     beyond = np.divide(values - middle, reach, np.zeros(values.shape), where=reach != 0)
-    return np.where(
-        beyond > 1, np.minimum(special.ndtr(beyond * special.ndtri(RARE)), tails), tails
-    )
+    continued = special.ndtr(beyond * special.ndtri(RARE))
+    return np.where(beyond > 1, np.minimum(continued, tails), tails)
 
 
 def _table(
@@ -173,10 +161,5 @@ def _table(
 ) -> pd.DataFrame:
     distances = special.ndtri(tails.clip(1e-300))
     weights = np.minimum(np.sqrt(power) * np.exp((1 - power) * distances**2 / 2), 1)
-    columns = {
-        "observed": values,
-        "expected": expected,
-        "tail_probability": 2 * tails,
-        "weight": weights,
-    }
+    columns = dict(observed=values, expected=expected, tail_probability=2 * tails, weight=weights)
     return pd.DataFrame({name: np.ravel(x).astype(float) for name, x in columns.items()})

@@ -13,11 +13,9 @@ from pymc_gvi.families.family import Family, UsersFamily
 def encode_family(family: BoundFamily) -> tuple[dict[str, Any], np.ndarray]:
     """Return settings for JSON, and the entries of the integer arrays, which may be many."""
     source: Any = family.family if isinstance(family, UsersFamily) else family
-    if not is_dataclass(source) or any(
-        np.asarray(x).dtype == object for x in _fields(source).values()
-    ):
+    values = _fields(source) if is_dataclass(source) else None
+    if values is None or any(np.asarray(x).dtype == object for x in values.values()):
         return {"family": family.name, "size": family.size, "options": None}, np.zeros(0, "int64")
-    values = _fields(source)
     arrays = {name: x for name, x in values.items() if isinstance(x, np.ndarray | np.generic)}
     integers = {name: x for name, x in arrays.items() if x.dtype.kind == "i"}
     settings = {
@@ -45,9 +43,8 @@ def decode_family(settings: Mapping[str, Any], numbers: np.ndarray) -> Any:
         rebuild: Any = {"ndarray": np.array, "tuple": tuple}.get(kind)
         arguments[name] = rebuild(value) if rebuild else value
     if (size := settings.get("size")) is None:
-        found = {getattr(x, "name", None): x for x in _subclasses(BoundFamily)}.get(
-            settings["family"]
-        )
+        ours = {getattr(x, "name", None): x for x in _subclasses(BoundFamily)}
+        found = ours.get(settings["family"])
         return found and found(**arguments)
     found = _class_of(settings["family"], Family)
     return found and UsersFamily(found(**arguments), size)
@@ -58,11 +55,8 @@ def encode(choice: Any) -> Any:
     if isinstance(choice, Mapping):
         return [[_key(key), encode(value)] for key, value in choice.items()]
     options = _fields(choice)
-    is_plain = all(
-        isinstance(y, str | int | float | np.number | None)
-        for x in options.values()
-        for y in (x if isinstance(x, list) else [x])
-    )
+    entries = (y for x in options.values() for y in (x if isinstance(x, list) else [x]))
+    is_plain = all(isinstance(x, str | int | float | np.number | None) for x in entries)
     return {"name": type(choice).__name__, "options": options if is_plain else None}
 
 

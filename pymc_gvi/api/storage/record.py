@@ -34,17 +34,10 @@ from pymc_gvi.verdict import Verdict
 
 FORMAT_VERSION = 3
 #: The fields of a request that JSON holds as they are.
-PLAIN: tuple[str, ...] = (
-    "gradient",
-    "potentials",
-    "starts",
-    "backend",
-    "solver",
-    "draws",
-    "chains",
-    "var_names",
+PLAIN = (
+    *("gradient", "potentials", "starts", "backend", "solver", "draws", "chains", "var_names"),
+    *("log_likelihood", "resample", "correct", "include_transformed"),
 )
-PLAIN += ("log_likelihood", "resample", "correct", "include_transformed")
 
 
 @dataclass(frozen=True)
@@ -102,10 +95,8 @@ class Record:
         given = {name: x for name, x in given.items() if x is not None}
         check_kinds(given.get("loss", {}), given.get("divergence", {}))
         for name in {"loss", "divergence"} & set(given):
-            saved = self.settings[name]
-            choice = (
-                at_powers(given[name], self.settings["powers"]) if name == "loss" else given[name]
-            )
+            saved, choice = self.settings[name], given[name]
+            choice = at_powers(choice, self.settings["powers"]) if name == "loss" else choice
             if not _is_same(encode(choice), saved):
                 raise GVIError(
                     f"The {name} {given[name]!r} is not the one that was fitted, which was saved "
@@ -113,9 +104,8 @@ class Record:
                     "family= to a new one."
                 )
         request = self.request(**{name: given.get(name) for name in self.lacking})
-        return request, self._rebuilt["family"] or UsersFamily(
-            given["family"], self.settings["size"]
-        )
+        family = self._rebuilt["family"] or UsersFamily(given["family"], self.settings["size"])
+        return request, family
 
     @cached_property
     def _rebuilt(self) -> dict[str, Any]:
@@ -173,15 +163,12 @@ def write(fit: Fit) -> xr.Dataset:
         "clusters": clusters or {},
         "far": {} if problem.partitions else {n: x.far.index for n, x in scored if x.far},
     }
+    started = (graph.layout[name] for name in graph.started)
     asked = {name: getattr(request, name) for name in PLAIN} | {
         "loss": encode(request.loss),
         "divergence": encode(request.divergence),
         "family": _family(request.family),
-        "start": {
-            x.value_name: x.read(graph.start[None])[0]
-            for x in graph.layout
-            if x.name in graph.started
-        },
+        "start": {x.value_name: x.read(graph.start[None])[0] for x in started},
         "calibrate": "by cluster" if clusters else request.calibrate,
     }
     settings = family | {

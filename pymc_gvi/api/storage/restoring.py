@@ -33,12 +33,10 @@ def restore_fit(idata: ArviZData, model: Any, **choices: Any) -> Fit:
     saved = record.read(idata)
     (request, family), settings = saved.as_fitted(**choices), saved.settings
     order = [name for name, _ in settings["model"]["variables"]]
-    graph, partitions = read_model(
-        model, request.but(calibrate=settings["is_survey"]), settings["skips_codes"], order
-    )
+    as_read = request.but(calibrate=settings["is_survey"])
+    graph, partitions = read_model(model, as_read, settings["skips_codes"], order)
     graph.is_tailored, far = settings["is_tailored"], saved.by_variable("far")
-    names = graph.model.observed_RVs
-    graph.far = {x.name: FarRows(far.get(x.name, np.arange(0))) for x in names}
+    graph.far = {x.name: FarRows(far.get(x.name, np.arange(0))) for x in graph.observed}
     if graph.layout.shapes != settings["model"]["variables"]:
         raise GVIError(
             f"This is another model: the fit has the variables {settings['model']['variables']}, "
@@ -65,11 +63,11 @@ def restore_fit(idata: ArviZData, model: Any, **choices: Any) -> Fit:
     )
     then, now = settings["model"], record.fingerprint(fit)
     if name := _differing(then["densities"], now["densities"]):
+        is_earlier_factory = "X" in graph.model.named_vars and not graph.is_tailored
         raise GVIError(
             f"This is another model, or other data: the log density of {name!r} differs from "
             "when the fit was made. Pass the model that was fitted, with its data."
-            + EARLIER_FACTORY
-            * ("X" in graph.model.named_vars and not graph.is_tailored)
+            + (EARLIER_FACTORY if is_earlier_factory else "")
         )
     if name := _differing(then["losses"], now["losses"]):
         raise GVIError(f"The loss of {name!r} has other code than was fitted. Pass the same loss=.")

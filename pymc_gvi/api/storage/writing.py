@@ -49,15 +49,13 @@ def as_arviz(fit: Fit, rng: np.random.Generator, seconds: float) -> ArviZData:
     if graph.bambi:
         posterior = as_bambi_reports(graph.bambi, posterior)
     groups = {"posterior": posterior} | row_groups(fit.problem, fit.target, draws.thetas)
-    stats = {"diverging": np.zeros(len(thetas), bool)} | {
-        n: x[kept] for n, x in draws.stats.items()
-    }
+    stats = {"diverging": np.zeros(len(thetas), bool)}
+    stats |= {name: x[kept] for name, x in draws.stats.items()}
     groups["sample_stats"] = labelled(pm.Model(model=None), stats, chains)
     groups["sample_stats"].attrs["sampling_time"] = seconds
     if request.log_likelihood:
-        groups |= pointwise_groups(
-            graph, fit.target, draws.thetas[kept] if request.may_calibrate else thetas, chains
-        )
+        scored = draws.thetas[kept] if request.may_calibrate else thetas
+        groups |= pointwise_groups(graph, fit.target, scored, chains)
     return to_arviz(groups | {"variational": record.write(fit)})
 
 

@@ -45,12 +45,8 @@ def find_blocks(
         if not loose:
             return dense, blocks
         if len(layout.indices(dense)) + loose[0].size > MAX_DENSE:
-            small = [
-                block[i : i + MAX_BLOCK]
-                for block in blocks
-                for i in range(0, len(block), MAX_BLOCK)
-            ]
-            return dense, small
+            cuts = (np.split(x, range(MAX_BLOCK, len(x), MAX_BLOCK)) for x in blocks)
+            return dense, [part for parts in cuts for part in parts]
         dense.append(loose[0].name)
         slots = [slot for slot in slots if slot is not loose[0]]
 

@@ -16,8 +16,9 @@ from scipy import fft
 from pymc_gvi.graph.distributions import as_distribution, is_a, location_and_scale, parameters
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.graph.structure.roles import MAX_TERMS, Structure, is_dot, parameter_graphs
-from pymc_gvi.numerics.execute.rewrites import depends_on, is_elementwise, split_checks
+from pymc_gvi.graph.structure.roles import MAX_TERMS, Structure, parameter_graphs
+from pymc_gvi.numerics.execute.inspection import depends_on, is_dot, is_elementwise, is_op
+from pymc_gvi.numerics.execute.rewrites import unchecked
 
 #: The longest walk that is turned into waves, which takes a dense matrix.
 MAX_WALK = 1000
@@ -79,12 +80,11 @@ def find_effects(graph: ModelGraph, structure: Structure) -> Iterator[Effect]:
         noise = _noise(graph, later)
         if field := _field(graph, structure, slot, root, variables, later):
             root, seen, unit = field
-            (mean,), _ = split_checks(graph.express([mean]))
+            (mean,) = unchecked(graph.express([mean]))
             yield Effect(slot, mean, root, seen[0], seen[1], noise, 1, unit=unit, is_field=True)
             continue
-        if not structure.involves[slot.name] and (
-            found := _cholesky(graph, slot, variables, later)
-        ):
+        is_standard = not structure.involves[slot.name]
+        if is_standard and (found := _cholesky(graph, slot, variables, later)):
             terms, axis = slot.shape[found[1]], found[1]
             unit = pt.constant(np.ones(terms))
             yield Effect(slot, seen[0], found[0], seen[0], seen[1], noise, terms, None, axis, unit)
@@ -95,7 +95,7 @@ def find_effects(graph: ModelGraph, structure: Structure) -> Iterator[Effect]:
                 seen = [(seen[0] / seen[1] * np.ones(slot.shape)) @ waves.T, pt.constant(1.0)]
             elif not seen[1].owner:
                 seen[1] = _by_shape(graph, structure, slot)
-        mean, root = split_checks(graph.express([mean, root]))[0]
+        mean, root = unchecked(graph.express([mean, root]))
         if depends_on([root, seen[1]], [x.input for x in graph.layout.continuous]):
             yield Effect(slot, mean, root, seen[0], seen[1], noise, terms, waves)
 
@@ -120,11 +120,8 @@ def prior_form(
         return pt.log(a / b), pt.sqrt(1 / a + 1 / b), None
     if is_a(rv, pm.ZeroSumNormal):
         return zero, parameters(rv)[0], None
-    if (
-        transform is None
-        and is_a(rv, pm.MvNormal)
-        and (slot.size > 1 == len(slot.shape) or 1 < slot.shape[-1] <= MAX_TERMS)
-    ):
+    is_joint = transform is None and is_a(rv, pm.MvNormal)
+    if is_joint and (slot.size > 1 == len(slot.shape) or 1 < slot.shape[-1] <= MAX_TERMS):
         mean, cov = parameters(rv)
         return mean, pt.linalg.cholesky(cov) * np.ones((*slot.shape, 1)), None
     is_walk = isinstance(rv.owner.op, RandomWalkRV) and 1 < slot.shape[-1] <= MAX_WALK
@@ -154,7 +151,7 @@ def _as_seen(
         else:
             offset = pt.add(offset, *others)
         seen = user
-    return split_checks([offset, factor])[0]
+    return unchecked([offset, factor])
 
 
 def _field(
@@ -168,24 +165,20 @@ def _field(
     """Return a long vector's lower matrix, how the data see it, and its unit if not centred."""
     if len(slot.shape) != 1 or slot.size <= MAX_TERMS:
         return None
-    (root,), _ = split_checks(graph.express([root]))
+    (root,) = unchecked(graph.express([root]))
     if root.ndim == 2:
         return root, _as_seen(graph, slot, slot.input, variables, later), None
 
     def views(of: Variable) -> list[Variable]:
-        shuffled = (x for x in variables if x.owner and isinstance(x.owner.op, DimShuffle))
-        return [of, *(x for x in shuffled if x.owner.inputs[0] is of)]
+        return [of, *(x for x in variables if is_op(x, DimShuffle) and x.owner.inputs[0] is of)]
 
     for product in () if structure.involves[slot.name] else filter(is_dot, variables):
         matrix, own = product.owner.inputs[:2]
         if matrix.ndim == 2 and own in views(slot.input) and not depends_on([matrix], later):
-            (matrix,), _ = split_checks([matrix])
-            (value,) = graph.observe([matrix], graph.start[: graph.layout.size] + 0.3)
-            if (
-                value.shape == (slot.size,) * 2
-                and not np.triu(value, 1).any()
-                and np.diag(value).all()
-            ):
+            (matrix,) = unchecked([matrix])
+            (value,) = graph.observe([matrix], graph.origin + 0.3)
+            is_square = value.shape == (slot.size, slot.size)
+            if is_square and not np.triu(value, 1).any() and np.diag(value).all():
                 seen = next((x for x in views(product) if x.ndim == 1), product)
                 return matrix * root, _as_seen(graph, slot, seen, variables, later), root
     return None
@@ -195,17 +188,14 @@ def _cholesky(
     graph: ModelGraph, slot: Slot, variables: list[Variable], later: list[Variable]
 ) -> tuple[Variable, int] | None:
     """Return the lower matrix that multiplies a non-centred effect, and the axis it acts on."""
-    views = {slot.input: 0} | {
-        x: 1
-        for x in variables
-        if x.owner and x.owner.inputs == [slot.input] and x.ndim == 2
-        if getattr(x.owner.op, "is_matrix_transpose", False)
-    }
+    own_views = (x for x in variables if x.owner and x.owner.inputs == [slot.input] and x.ndim == 2)
+    transposes = (x for x in own_views if getattr(x.owner.op, "is_matrix_transpose", False))
+    views = {slot.input: 0} | dict.fromkeys(transposes, 1)
     for product in (x for x in variables if is_dot(x) and len(slot.shape) == 2):
         for side, (own, matrix) in enumerate([product.owner.inputs[::-1], product.owner.inputs]):
             if own in views and matrix.ndim == 2 and not depends_on([matrix], later):
-                root = split_checks([matrix.T if side else matrix])[0][0]
-                (value,) = graph.observe([root], graph.start[: graph.layout.size] + 0.3)
+                root = unchecked([matrix.T if side else matrix])[0]
+                (value,) = graph.observe([root], graph.origin + 0.3)
                 is_small = 1 < len(value) == len(value.T) <= MAX_TERMS
                 if is_small and not np.triu(value, 1).any():
                     return root, side ^ views[own]
@@ -223,8 +213,7 @@ def _by_shape(graph: ModelGraph, structure: Structure, slot: Slot) -> Variable:
 
 def _noise(graph: ModelGraph, later: list[Variable]) -> Variable:
     """Return the scale of the likelihood, if there is just one."""
-    found = [x.distribution for x in graph.observations.values() if x.distribution is not None]
-    pair = location_and_scale(found[0]) if len(found) == 1 else None
+    pair = location_and_scale(graph.likelihoods[0]) if len(graph.likelihoods) == 1 else None
     if pair is None or not all(pair[1].type.broadcastable) or depends_on([pair[1]], later):
         return pt.constant(1.0)
-    return split_checks([pair[1].sum()])[0][0]
+    return unchecked([pair[1].sum()])[0]

@@ -17,7 +17,8 @@ from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.structure.coupling import MANY, Gradient, probe
 from pymc_gvi.graph.structure.effects import prior_form
 from pymc_gvi.graph.structure.roles import MAX_TERMS, Structure
-from pymc_gvi.numerics.execute.rewrites import split_checks, substitute
+from pymc_gvi.numerics.execute.inspection import is_op
+from pymc_gvi.numerics.execute.rewrites import substitute, unchecked
 
 #: With fewer groups, no majority can say which one is odd.
 MIN_GROUPS = 3
@@ -126,18 +127,15 @@ def _no_groups(name: str, reason: str) -> GVIError:
 
 def _normal_prior(graph: ModelGraph, slot: Slot) -> tuple[Variable, Variable]:
     """Return the prior's mean, and a lower root for each entry or for each correlated row."""
-    op, form = graph.free[slot.name].owner.op, prior_form(graph, slot)
+    form = prior_form(graph, slot)
     normals = tuple(x.rv_type for x in (pm.Normal, pm.LogNormal, pm.MvNormal))
-    if (
-        form is None
-        or (form[1].ndim > len(slot.shape) and slot.shape[-1] > MAX_TERMS)
-        or not isinstance(getattr(op, "core_op", op), normals)
-    ):
+    is_field = form and form[1].ndim > len(slot.shape) and slot.shape[-1] > MAX_TERMS
+    if form is None or is_field or not is_op(graph.free[slot.name], normals):
         raise _no_groups(slot.name, "its prior is not a Normal, a LogNormal or an MvNormal")
-    mean, root = split_checks(graph.express(form[:2]))[0]
-    root, width = (
-        (root, slot.shape[-1]) if root.ndim > len(slot.shape) else (root[..., None, None], 1)
-    )
+    mean, root = unchecked(graph.express(form[:2]))
+    is_correlated = root.ndim > len(slot.shape)
+    root = root if is_correlated else root[..., None, None]
+    width = slot.shape[-1] if is_correlated else 1
     shape = (*slot.shape, width) if width > 1 else (*slot.shape, 1, 1)
     return mean + np.zeros(slot.shape), pt.specify_shape(root + np.zeros(shape), shape)
 
@@ -170,7 +168,7 @@ def _scale(graph: ModelGraph, slot: Slot, places: np.ndarray, theta: np.ndarray)
         if len(own) < k or np.linalg.matrix_rank(plain[own]) < k:
             raise _no_groups(slot.name, "not every group is multiplied by a scale of its own rows")
         chosen[group] = np.sort(own[linalg.qr(plain[own].T, mode="r", pivoting=True)[1][:k]])
-    return split_checks([slopes[chosen]])[0][0]
+    return unchecked([slopes[chosen]])[0]
 
 
 def _first_products(graph: ModelGraph, slot: Slot, outputs: Sequence[Variable]) -> list[Variable]:

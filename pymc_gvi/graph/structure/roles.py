@@ -5,19 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph import Constant, Op, Variable, ancestors
+from pytensor.graph import Constant, Variable, ancestors
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.einsum import Einsum
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.compat import SOLVES, Cholesky
 from pymc_gvi.graph.distributions import location_and_scale
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.numerics.execute.inspection import bare, is_dot, is_elementwise, is_op
 from pymc_gvi.numerics.execute.interpreter import simulate
-from pymc_gvi.numerics.execute.rewrites import is_elementwise, split_checks
+from pymc_gvi.numerics.execute.rewrites import unchecked
 
 Names = frozenset[str]
 NONE: Names = frozenset()
@@ -25,17 +24,8 @@ Uses = dict[Variable, Names]
 
 #: The scalar Ops of which activations are made. Sums of exponentials or of waves are not
 #: networks but nonlinear regressions, whose parameters have a meaning.
-ACTIVATIONS: tuple[type, ...] = (
-    ps.Tanh,
-    ps.Sigmoid,
-    ps.Softplus,
-    ps.Erf,
-    ps.Erfc,
-    ps.Abs,
-    ps.Clip,
-    ps.Switch,
-)
-ACTIVATIONS += (ps.GT, ps.GE, ps.Maximum)
+SMOOTH_ACTIVATIONS = (ps.Tanh, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc)
+ACTIVATIONS = (*SMOOTH_ACTIVATIONS, ps.Abs, ps.Clip, ps.Switch, ps.GT, ps.GE, ps.Maximum)
 #: With fewer hidden units than this, a model is a nonlinear regression too.
 MIN_UNITS = 4
 #: More scales than this on one variable are local scales, and not those of a group's terms.
@@ -104,7 +94,7 @@ def find_structure(graph: ModelGraph) -> Structure:
         slot.name for slot in layout.continuous if _is_bounded(graph.constrained[slot.name], uses)
     )
 
-    summed = {x.owner.inputs[0] for x in ancestors(parameters) if isinstance(_op(x), Sum)}
+    summed = {x.owner.inputs[0] for x in ancestors(parameters) if is_op(x, Sum)}
     inputs: set[Variable] = set()
     has_inducing_points = has_products = False
     for product, factor, other in _products(parameters):
@@ -122,18 +112,15 @@ def find_structure(graph: ModelGraph) -> Structure:
             has_inducing_points = True
         elif len(own) == 1 and not own & others:
             slot = layout[min(own)]
-            is_scaled = others & scales or is_elementwise(_bare(other), ps.Exp)
+            is_scaled = others & scales or is_elementwise(bare(other), ps.Exp)
             # A local scale multiplies the global one directly. A kernel's lengthscale does not.
             is_offset = (
                 not _has_learnt_dot(factor, uses)
                 if slot.name in scales
                 else not (graph.start[slot.columns].any() and graph.default_start[slot.name].any())
             )
-            is_larger = (
-                slot.size > 1
-                and _axes(factor)
-                and all(layout[name].size <= slot.size for name in others)
-            )
+            is_largest = all(layout[name].size <= slot.size for name in others)
+            is_larger = slot.size > 1 and _axes(factor) and is_largest
             # A factor behind a link, as in shape / exp(X @ b), is no multiple of the variable.
             is_linked = _is_bounded(factor, uses, graph.constrained[slot.name])
             if is_scaled and is_offset and is_larger and not (slot.discrete or is_linked):
@@ -144,36 +131,20 @@ def find_structure(graph: ModelGraph) -> Structure:
         if not involves[name] and name not in scales and len(parents & scales) == 1:
             for column, part in _scaled_columns(layout[name], layout[min(parents & scales)]):
                 scaled_by[part] = column
-    rvs = (x.distribution for x in graph.observations.values() if x.distribution is not None)
-    noises = NONE.union(*(uses.get(x[1], NONE) for x in map(location_and_scale, rvs) if x))
-    pooled = (
-        x
-        for x, parents in effects.items()
-        if layout[x].size > 1 and (x in noises or parents - noises)
-    )
-    return Structure(
-        involves,
-        effects,
-        frozenset(pooled),
-        scales,
-        scaled_by,
-        is_network,
-        has_inducing_points,
-        frozenset(inputs),
-        has_products,
-    )
+    located = filter(None, map(location_and_scale, graph.likelihoods))
+    noises = NONE.union(*(uses.get(scale, NONE) for _, scale in located))
+    vectors = (name for name in effects if layout[name].size > 1)
+    pooled = frozenset(name for name in vectors if name in noises or effects[name] - noises)
+    network = is_network, has_inducing_points, frozenset(inputs)
+    return Structure(involves, effects, pooled, scales, scaled_by, *network, has_products)
 
 
 def parameter_graphs(graph: ModelGraph) -> list[Variable]:
     """Return the graphs to look for products in, since a log density has products of its own."""
-    return [
-        *graph.express([x for rv in graph.free.values() for x in rv.owner.inputs]),
-        *(
-            x.logp if x.distribution is None else x.distribution
-            for x in graph.observations.values()
-        ),
-        *graph.potentials.values(),
-    ]
+    of_priors = graph.express([x for rv in graph.free.values() for x in rv.owner.inputs])
+    rows = graph.observations.values()
+    likelihoods = [x.logp if x.distribution is None else x.distribution for x in rows]
+    return [*of_priors, *likelihoods, *graph.potentials.values()]
 
 
 def _scaled_columns(effect: Slot, scale: Slot) -> Iterator[tuple[int, np.ndarray]]:
@@ -195,16 +166,16 @@ def is_hard_constraint(potential: Variable) -> bool:
     """Say whether a Potential drops off a cliff where a condition fails."""
     for variable in ancestors([potential]):
         if is_elementwise(variable, ps.Switch):
-            branches = [_bare(x) for x in variable.owner.inputs[1:]]
+            branches = [bare(x) for x in variable.owner.inputs[1:]]
             is_cliff = [isinstance(x, Constant) and np.any(x.data <= -1e3) for x in branches]
             # PyMC's own log densities guard their support like this, beside a real density.
             if any(is_cliff) and all(isinstance(x, Constant) for x in branches):
                 return True
         if is_elementwise(variable, ps.Log):
-            argument = _bare(variable.owner.inputs[0])
+            argument = bare(variable.owner.inputs[0])
             if argument.dtype == "bool" or (
                 is_elementwise(argument, ps.Switch)
-                and all(isinstance(_bare(x), Constant) for x in argument.owner.inputs[1:])
+                and all(isinstance(bare(x), Constant) for x in argument.owner.inputs[1:])
             ):
                 return True
     return False
@@ -227,25 +198,8 @@ def _products(outputs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable,
             yield from ((variable, a, b) for a in factors for b in factors if a is not b)
 
 
-def _op(variable: Variable) -> Op | None:
-    op = variable.owner and variable.owner.op
-    return getattr(op, "core_op", op)
-
-
-def is_dot(variable: Variable) -> bool:
-    return isinstance(_op(variable), Dot | Einsum)
-
-
 def _has_learnt_dot(variable: Variable, uses: Uses) -> bool:
     return any(is_dot(x) and uses.get(x) for x in ancestors([variable]))
-
-
-def _bare(variable: Variable) -> Variable:
-    while variable.owner and (
-        isinstance(variable.owner.op, DimShuffle) or is_elementwise(variable, ps.Cast)
-    ):
-        variable = variable.owner.inputs[0]
-    return variable
 
 
 def _is_bounded(variable: Variable, uses: Uses, since: Variable | None = None) -> bool:
@@ -256,7 +210,7 @@ def _is_bounded(variable: Variable, uses: Uses, since: Variable | None = None) -
 
 def _hidden_inputs(features: Variable, uses: Uses) -> set[Variable]:
     """Return the data that reach ``features`` by a learnt projection and its activations."""
-    if any(isinstance(_op(x), (*SOLVES, Cholesky)) for x in ancestors([features])):
+    if any(is_op(x, (*SOLVES, Cholesky)) for x in ancestors([features])):
         return set()  # a kernel matrix, whose distances are clipped
     activations = [
         x for x in ancestors([features]) if is_elementwise(x, ACTIVATIONS) and _axes(x) > 1
@@ -277,17 +231,17 @@ def _are_output_weights(graph: ModelGraph, factor: Variable, size: int) -> bool:
     Shares of latent classes do not, nor the gates of a mixture of experts.
     """
     rng = np.random.default_rng(0)
-    thetas = graph.start[: graph.layout.size] + rng.normal(0, 3, (32, graph.layout.size))
+    thetas = graph.origin + rng.normal(0, 3, (32, graph.layout.size))
     given = graph.layout.read(graph.with_start_state(thetas))
     observed = {x.value: x.data for x in graph.observations.values()}
     given |= {x: np.broadcast_to(data, (32, *data.shape)) for x, data in observed.items()}
-    (values,) = simulate(split_checks([factor])[0], given, rng)
+    (values,) = simulate(unchecked([factor]), given, rng)
     return bool(values[0].size <= size and (values < 0).any() and (values > 0).any())
 
 
 def _is_learnt_basis(features: Variable, product: Variable, uses: Uses) -> bool:
     """Say whether ``features`` depends only on what sets a matrix that ``product`` solves with."""
-    solves = [x for x in ancestors([product]) if isinstance(_op(x), SOLVES)]
+    solves = [x for x in ancestors([product]) if is_op(x, SOLVES)]
     matrices = [uses.get(x.owner.inputs[0], NONE) for x in solves]
     is_kernel = any(uses[features] <= used < uses[product] for used in matrices)
     return is_kernel and _axes(features) > 1 and _has_learnt_dot(features, uses)

@@ -6,8 +6,7 @@ from pytensor.tensor.extra_ops import CumOp
 
 from pymc_gvi.graph.layout import Slot
 from pymc_gvi.graph.model import ModelGraph
-from pymc_gvi.numerics.execute.interpreter import simulate
-from pymc_gvi.numerics.execute.rewrites import by_value, split_checks
+from pymc_gvi.numerics.execute.inspection import by_value, is_op
 
 
 def find_sums(graph: ModelGraph, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,8 +34,7 @@ def find_sums(graph: ModelGraph, theta: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _is_sum(variable: Variable) -> bool:
-    op = variable.owner and variable.owner.op
-    return isinstance(op, CumOp) and op.mode == "add"
+    return is_op(variable, CumOp) and getattr(variable.owner.op, "mode", None) == "add"
 
 
 def _weights(
@@ -45,11 +43,10 @@ def _weights(
     """Return how much each entry adds to the sum, if each adds to one term of it."""
     thetas = np.tile(theta, (2, 1))
     thetas[1, slot.columns] += 1
-    (terms,) = split_checks(total.owner.inputs)[0]
+    (terms,) = total.owner.inputs
     if any(x.value in by_value([terms]) for x in graph.observations.values()):
         return None
-    given = graph.layout.read(graph.with_start_state(thetas))
-    changes = np.diff(simulate([terms], given, np.random.default_rng(0))[0], axis=0).ravel()
+    changes = np.diff(graph.evaluate([terms], thetas)[0], axis=0).ravel()
     changes = np.abs(changes[changes != 0])
     if len(changes) != slot.size:
         # The first entries may be left unused, or stand for the start.

@@ -119,17 +119,16 @@ class HessianProbe:
         signed = steps[sites] * self._signs
         nudges = np.zeros((count + len(dense) + len(lone), len(theta)))
         nudges[colours, sites] = signed
-        nudges[count + np.arange(len(dense) + len(lone)), np.r_[dense, sites[lone]]] = np.r_[
-            steps[dense], steps[sites[lone]]
-        ]
+        singles = np.r_[dense, sites[lone]]
+        nudges[count + np.arange(len(singles)), singles] = steps[singles]
         slopes = gradient(np.vstack([theta + nudges, theta - nudges, theta]))
         changes = (slopes[: len(nudges)] - slopes[len(nudges) : -1]) / 2
         by_colour, by_dense, by_lone = np.split(changes, [count, count + len(dense)])
 
-        uniform = np.array(
-            [np.median(x[sites[y]]) if y.any() else 0 for x, y in zip(by_lone, far, strict=True)]
+        levels = (
+            np.median(x[sites[y]]) if y.any() else 0 for x, y in zip(by_lone, far, strict=True)
         )
-        uniform /= steps[sites[lone]]
+        uniform = np.fromiter(levels, float) / steps[sites[lone]]
         sums = np.zeros((count, len(lone)))
         np.add.at(sums, (colours, self.kinds), signed)
         shared = (sums * uniform)[colours[others], self.kinds[rows]]

@@ -104,18 +104,14 @@ def _worst(
         return
     parts = []
     for level, cut in zip(LEVELS, cuts, strict=True):
-        ours, theirs = (
-            (x < cut)[:, varies] / stats.norm.pdf(special.ndtri(level)) for x in (own, draws)
-        )
+        density = stats.norm.pdf(special.ndtri(level))
+        ours, theirs = ((x < cut)[:, varies] / density for x in (own, draws))
         scores = (special.ndtri((x > 0).mean(axis=0).clip(1e-3, 1 - 1e-3)) for x in (theirs, ours))
         parts.append((f"{level:.0%} point", np.subtract(*scores), ours, theirs))
     own, draws = (((x - mean) / np.where(varies, sd, 1))[:, varies] for x in (own, draws))
     shift, spread = own.mean(axis=0), np.maximum(own.std(axis=0), 1e-6)
-    for kind, sizes, ours, theirs in (
-        ("mean", shift, own, draws),
-        ("sd", np.log(spread), ((own - shift) / spread) ** 2 / 2, draws**2 / 2),
-        *parts,
-    ):
+    of_sd = "sd", np.log(spread), ((own - shift) / spread) ** 2 / 2, draws**2 / 2
+    for kind, sizes, ours, theirs in (("mean", shift, own, draws), of_sd, *parts):
         between = theirs.reshape(batches, -1, len(sizes)).mean(axis=1).var(axis=0, ddof=1)
         noise = margin * np.sqrt(between / batches + ours.var(axis=0) / len(ours))
         for worst in {np.argmax(np.abs(sizes) + side * noise) for side in (-1, 1)}:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.draw import calibratable, sandwich, scatter
 from pymc_gvi.inference.fit import Draws, Fit
 from pymc_gvi.inference.runtime import untimed
 from pymc_gvi.inputs import as_pandas
@@ -18,7 +19,7 @@ GROSS = 0.09
 OFF_CENTRE, STANDARD_ERRORS = 1.0, 3.0
 
 
-def clusters_of(fit: Fit) -> sandwich.Clusters | None:
+def clusters_of(fit: Fit) -> calibratable.Clusters | None:
     """Check the argument ``calibrate``, and return the cluster of each row if it has labels."""
     calibrate = as_pandas(fit.request.calibrate)
     if isinstance(calibrate, dict) and not calibrate:
@@ -33,7 +34,7 @@ def clusters_of(fit: Fit) -> sandwich.Clusters | None:
     names = list(fit.graph.observations)
     is_by_row = calibrate is True or fit.problem.partitions or not names
     clusters = None if is_by_row else fit.graph.codes("calibrate", calibrate, names)
-    sandwich.check(fit, clusters)
+    calibratable.check(fit, clusters)
     return clusters
 
 
@@ -63,16 +64,12 @@ def widen(fit: Fit, rng: np.random.Generator) -> Fit:
     """Calibrate if the intervals were found too narrow, but make none narrower."""
     assert fit.draws is not None
     said, thetas = fit.verdict.about("spread"), fit.draws.thetas
-    if not said or not sandwich.is_automatic(fit):
+    if not said or not calibratable.is_automatic(fit):
         return fit
     many = sandwich.draws_for(fit, sandwich.DRAWS, rng)
     found = sandwich.estimate(fit, many)
-    note = Finding(
-        "calibrated",
-        f"{said[0].message} They were widened to match.",
-        variable=said[0].variable,
-        size=said[0].size,
-    )
+    message = f"{said[0].message} They were widened to match."
+    note = replace(said[0], kind="calibrated", message=message, remedy="")
     findings = note, *_off_centre(fit, many, found.widened(many), found.columns)
     return _recorded(fit, found, found.widened(thetas), "row", findings)
 
@@ -97,29 +94,24 @@ def _off_centre(
 
     One Newton step shows where the log loss of all but the gross outliers would put it.
     """
-    robust = [
-        x for name, x in fit.data.items() if x.loss.is_tailored and name in fit.graph.observations
-    ]
-    columns = np.setdiff1d(columns, sandwich.noise_scales(fit))
+    robust = [x for x in map(fit.data.__getitem__, fit.graph.observations) if x.loss.is_tailored]
+    columns = np.setdiff1d(columns, calibratable.noise_scales(fit))
     if fit.verdict.about("fit") or not (robust and fit.verdict.about("spread") and columns.size):
         return
     centre, sums = thetas.mean(axis=0), np.zeros((2, len(columns)))
     sds = thetas[:, columns].std(axis=0)
-    steps = (
-        (thetas[:, columns] - centre[columns]).T @ (thetas - centre) / len(thetas) / sds[:, None]
-    )
+    deviations = thetas - centre
+    steps = deviations[:, columns].T @ deviations / len(thetas) / sds[:, None]
     for own in robust:
-        rows = own.rows.sample(sandwich.BATCH // len(steps) // 4, np.random.default_rng(0))
+        rows = own.rows.sample(scatter.BATCH // len(steps) // 4, np.random.default_rng(0))
         weights = own.loss_weights(centre[None], rows.index).ravel()
         is_near = weights > GROSS ** (4 * (own.loss.power - 1))
         plain, pulls = (
-            x.weight * sandwich.differences(x, centre, steps, rows.index)[0]
+            x.weight * scatter.differences(x, centre, steps, rows.index)[0]
             for x in (fit.problem.plain.data[own.name], own)
         )
-        gaps, counts = (
-            np.where(is_near, plain, 0) - pulls,
-            rows.counts.repeat(len(weights) // len(rows)),
-        )
+        gaps = np.where(is_near, plain, 0) - pulls
+        counts = rows.counts.repeat(len(weights) // len(rows))
         sums += [rows.scale * gaps @ counts, rows.scale**2 * gaps**2 @ counts]
     # Noise that is only wide moves the two centres apart by chance.
     is_real = sums[0] ** 2 > STANDARD_ERRORS**2 * sums[1]
@@ -131,7 +123,7 @@ def _off_centre(
             f"The rows scatter more than the likelihood allows, and the loss has discounted more "
             f"on one side. That moves {name!r} by {size:.1f} sds, so its interval may miss though "
             "it was widened.",
-            f"To mend that, {sandwich.cure(fit)}.",
+            f"To mend that, {calibratable.cure(fit)}.",
             name,
             size,
         )

@@ -43,22 +43,13 @@ class ShortChains:
         The number of chains is a multiple of this.
     """
 
-    def __init__(
-        self,
-        fit: Fit,
-        draws: int,
-        multiple: int,
-        rng: np.random.Generator,
-    ) -> None:
+    def __init__(self, fit: Fit, draws: int, multiple: int, rng: np.random.Generator) -> None:
         self._fit, self._rng = fit, rng
         self._region: Region = lambda x: np.ones(len(x), bool)
         #: The part of these chains' error that shows in the draws of all the modes together.
         self.weight = 1.0
         # More chains share the cost of a call, but each has to warm up, and is shorter afterwards.
-        overhead, cost = (
-            CALL_COST * (100 + fit.target.calls),
-            fit.target.cost + fit.problem.family.cost,
-        )
+        overhead, cost = CALL_COST * (100 + fit.target.calls), fit.cost
         draws, multiple = max(draws, DRAWS), np.lcm(multiple, 2)
         best = np.clip(np.sqrt(draws * overhead / (sum(WARM_UP) * (cost + 1))), 16, 96)
         self.count = int(-(-best // multiple) * multiple)
@@ -70,10 +61,8 @@ class ShortChains:
         self._centre = np.median(self.chains.state.draws, axis=0)
         self._record: list[dict[str, np.ndarray]] = []
         self._stride, self._compiling = 1, compiling(frame, self.chains)
-        self._may_compile, self._switch_at = (
-            fit.request.backend != "numpy" and bool(frame.force),
-            np.inf,
-        )
+        self._may_compile = fit.request.backend != "numpy" and bool(frame.force)
+        self._switch_at = np.inf
         #: A draw at which a chain has left for a far higher mode, if one has.
         self.escape: np.ndarray | None = None
         #: The largest standard error of a quantile or a log sd, in sds, and its coordinate.
@@ -156,9 +145,7 @@ class ShortChains:
 
     def _adapt(self, windows: tuple[int, ...], is_first: bool = True) -> Iterator[None]:
         chains = self.chains
-        is_bent = (
-            bool(self.frame.map and self.frame.map.evidence) and len(self._centre) < self.count
-        )
+        is_bent = self.frame.map and self.frame.map.evidence and len(self._centre) < self.count
         for i, transitions in enumerate(windows, 1):
             states, moves = [], np.zeros(self.count)
             for moved in chains.tune(transitions):

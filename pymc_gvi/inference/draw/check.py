@@ -68,9 +68,8 @@ def unmixed(fit: Fit, short: ShortChains) -> Finding:
 def errors_of(fit: Fit, short: ShortChains, rng: np.random.Generator) -> list[Error]:
     if not short.has_draws:
         return []
-    return errors_against(
-        fit.graph, fit.sample(DRAWS, rng), short.kept(length=-(-DRAWS // short.count))
-    )
+    batches = short.kept(length=-(-DRAWS // short.count))
+    return errors_against(fit.graph, fit.sample(DRAWS, rng), batches)
 
 
 def _undecided(error: Error) -> Finding:

@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from pytensor.graph import Variable
 
 from pymc_gvi.errors import import_extra, log
 from pymc_gvi.inference.draw.frames import Frame, ModelFrame
@@ -28,17 +27,15 @@ _programs: dict[bytes, Future] = {}
 
 def compiling(frame: Frame, chains: Chains) -> Iterator[None]:
     """Begin to compile on another thread and yield. Then give the chains the path, if it agrees."""
-    if not isinstance(frame, ModelFrame) or (found := frame.map.graph()) is None:
+    if not isinstance(frame, ModelFrame) or frame.map.graph is None:
         return
     if find_spec("jax") is None:
         return _advise()
     for is_double in (False, True):
         try:
-            path = _Path(frame, is_double, *found, _trial(chains))
+            path = _Path(frame, is_double, _trial(chains))
         except (NotImplementedError, TypeError, ValueError, IndexError) as reason:  # JAX's refusals
-            return log.info(
-                f"The chains stay in NumPy, since JAX cannot run this model: {reason!s:.80}"
-            )
+            return log.info(f"The chains stay in NumPy, since JAX refuses: {reason!s:.80}")
         if not is_double:
             yield
         with np.errstate(all="ignore"):
@@ -63,14 +60,7 @@ def _advise() -> None:
 class _Path:
     """Runs half of the chains on each of two threads, since XLA keeps small arrays on one core."""
 
-    def __init__(
-        self,
-        frame: ModelFrame,
-        is_double: bool,
-        inputs: list[Variable],
-        energy: Variable,
-        example: tuple,
-    ) -> None:
+    def __init__(self, frame: ModelFrame, is_double: bool, example: tuple) -> None:
         global _programs
         self._jax = jax = import_extra("jax", "jax")
         self._frame, self._is_double, self._pool = frame, is_double, ThreadPoolExecutor(2)
@@ -80,6 +70,7 @@ class _Path:
             return travel(jax.lax.fori_loop, frame.through(force), *arguments)
 
         with jax.enable_x64(is_double):
+            inputs, energy = frame.map.graph
             potential, data = as_jax(inputs, [energy], is_double)
             self._data = [jax.numpy.asarray(x) for x in data]
             lowered = jax.jit(path).lower(*self._halves(*example)[0])
@@ -90,9 +81,7 @@ class _Path:
 
     def __call__(self, metric: Metric, *arguments: Any) -> tuple[np.ndarray, np.ndarray, State]:
         results = self._pool.map(self._run, self._halves(metric, *arguments))
-        units, momenta, slopes = (
-            np.concatenate(x, dtype=float) for x in zip(*results, strict=True)
-        )
+        units, momenta, slopes = np.concatenate(list(results), axis=1, dtype=float)
         values, draws = self._frame.values(points := metric.points(units))
         return units, momenta, State(points, values, slopes, draws)
 

@@ -64,12 +64,10 @@ def _length(request: Request) -> int:
 
 
 def _corrected(fit: Fit, rng: np.random.Generator) -> Steps:
-    request = fit.request
+    request, count = fit.request, _length(fit.request) * fit.request.chains
     runs: list[ShortChains] = []
     try:
-        runs.append(
-            ShortChains(fit, count := _length(request) * request.chains, request.chains, rng)
-        )
+        runs.append(ShortChains(fit, count, request.chains, rng))
         yield from runs[0].warm_up()
         if fit.is_sketch and not fit.modes and (thetas := runs[0].without_steps(count)) is not None:
             draws = Draws(fit.target.complete(thetas, rng), {}, {"corrected": 1})
@@ -78,11 +76,8 @@ def _corrected(fit: Fit, rng: np.random.Generator) -> Steps:
         shares = special.softmax([log_mass(x)[0] for x in runs]) if runs[1:] else np.ones(1)
     except stops() as stop:
         runs, shares = runs[:1], np.ones(1)
-        what = (
-            "they may not have mixed"
-            if any(x.has_draws for x in runs)
-            else "these are q's own, unchecked draws"
-        )
+        has_draws = any(x.has_draws for x in runs)
+        what = "they may not have mixed" if has_draws else "these are q's own, unchecked draws"
         kind, cause = why_stopped(stop)
         faults = [Finding(kind, f"The chains that correct the fit were {cause}, so {what}.")]
         faults += [x for x in fit.verdict.findings if x.kind == "modes"]
@@ -92,9 +87,8 @@ def _corrected(fit: Fit, rng: np.random.Generator) -> Steps:
     with untimed():
         # Measuring so large a q would take a good part of the time, and no draw comes from it.
         is_large = fit.problem.family.size > MOST_MEASURED and not fit.verdict.is_right
-        fit = measured(
-            fit, runs[0], None if fit.is_sketch or is_large else errors_of(fit, runs[0], rng)
-        )
+        errors = None if fit.is_sketch or is_large else errors_of(fit, runs[0], rng)
+        fit = measured(fit, runs[0], errors)
         weighty = [x for x, share in zip(runs, shares, strict=True) if share > 0.01]
         faults = [unmixed(fit, x) for x in weighty if x.error > LIMIT][:1]
         faults = faults or [*unreached(fit, runs[0])]
@@ -140,9 +134,8 @@ def explore(
             fit = fit.with_modes((fit.modes[0], *apart))
         for i, q in enumerate(fit.modes):
             if i:
-                runs.append(
-                    ShortChains(fit.but(point=q).judged(is_near=False), draws, multiple, rng)
-                )
+                there = fit.but(point=q).judged(is_near=False)
+                runs.append(ShortChains(there, draws, multiple, rng))
             runs[i].keep_in(partial(_is_in, fit.modes, i))
             yield from runs[i].warm_up()
         rough = [log_mass(x, ROUGH_TRANSITIONS)[0] for x in runs] if runs[1:] else [0.0]
@@ -177,9 +170,8 @@ def _resampled(fit: Fit, rng: np.random.Generator) -> Fit:
             return fit.but(draws=Draws(_own_draws(fit, rng), findings=(refusal,)))
         # Systematic resampling repeats a draw no more often than its weight demands.
         edges = np.cumsum(np.exp(log_weights))
-        chosen = rng.permutation(
-            np.searchsorted(edges / edges[-1], (rng.random() + chosen) / count)
-        )
+        levels = (rng.random() + chosen) / count
+        chosen = rng.permutation(np.searchsorted(edges / edges[-1], levels))
     return fit.but(draws=Draws(fit.target.complete(thetas[chosen], rng), {}, {"resampled": 1}))
 
 
@@ -202,20 +194,16 @@ def _mixed(
     runs: list[ShortChains], shares: np.ndarray, request: Request, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Return the draws and their statistics, one long chain after the other."""
-    each = -(-_length(request) * request.chains // min(x.count for x in runs))
-    modes = np.searchsorted(
-        shares.cumsum()[:-1], (np.arange(_length(request)) + 0.5) / _length(request)
-    )
-    modes = rng.permuted(np.tile(modes, (request.chains, 1)), axis=1)
+    length, chains = _length(request), request.chains
+    each = -(-length * chains // min(x.count for x in runs))
+    modes = np.searchsorted(shares.cumsum()[:-1], (np.arange(length) + 0.5) / length)
+    modes = rng.permuted(np.tile(modes, (chains, 1)), axis=1)
     arrays: dict[str, np.ndarray] = {}
     for name in ("draws", *STATS):
         for i, short in enumerate(runs):
-            x = end_to_end(short.kept(name, each), request.chains)[:, : _length(request)]
-            if i:
-                x = np.where(
-                    (modes == i).reshape(*modes.shape, *[1] * (x.ndim - 2)), x, arrays[name]
-                )
-            arrays[name] = x
+            own = end_to_end(short.kept(name, each), chains)[:, :length]
+            if arrays.setdefault(name, own) is not own:
+                arrays[name][modes == i] = own[modes == i]
     return {name: x.reshape(-1, *x.shape[2:]) for name, x in arrays.items()}
 
 

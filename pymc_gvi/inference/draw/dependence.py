@@ -11,7 +11,7 @@ from pymc_gvi.graph.labels import by_row
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import split_checks, with_gradient
+from pymc_gvi.numerics.execute.rewrites import unchecked, with_gradient
 from pymc_gvi.times import as_times
 
 #: With fewer times than this, nothing can be told of their dependence.
@@ -21,13 +21,9 @@ FEWEST_TIMES = 20
 def times_of(graph: ModelGraph, name: str) -> np.ndarray | None:
     """Return the rank in time of each of a variable's losses, if they have a time coordinate."""
     has_dims = name in graph.labels.named_vars_to_dims or name.endswith("_observed")
-    if (
-        not has_dims
-        or name not in graph.observations
-        or not (ndim := graph.observations[name].logp.ndim)
-    ):
+    observation = graph.observations.get(name)
+    if not (has_dims and observation and (ndim := observation.logp.ndim)):
         return None
-    observation = graph.observations[name]
     shape, counted = observation.data.shape[:ndim], observation.weights
     rows = by_row(graph, {name: np.broadcast_to(False, shape)})[name]
     for axis, dim in enumerate(rows.dims):
@@ -67,7 +63,7 @@ def nested_effects(fit: Fit, used: Iterable[np.ndarray]) -> Callable[[int, np.nd
         owners, users = np.where(is_used, cluster, owners), users + is_used
     which, total = pt.dscalar(), pt.constant(np.float64(0))
     for slot in (graph.layout[name] for name in fit.problem.structure.effects):
-        (logp,) = split_checks([graph.priors[slot.name]])[0]
+        (logp,) = unchecked([graph.priors[slot.name]])
         own = np.where(users == 1, owners, -1)[slot.columns].reshape(slot.shape)
         if logp.ndim == own.ndim - 1 > 0:  # one density for the several effects of a group
             own = own[..., 0]

@@ -30,11 +30,8 @@ def mapped_field(
     shift = pt.linalg.solve_triangular(factor, pulls @ (estimates - centre), lower=True)
     is_diagonal = effect.unit is not None
     if back:
-        z = (
-            (x - mean) / own
-            if is_diagonal
-            else pt.linalg.solve_triangular(own, x - mean, lower=True)
-        )
+        gaps = x - mean
+        z = gaps / own if is_diagonal else pt.linalg.solve_triangular(own, gaps, lower=True)
         result = factor.T @ z - shift
     else:
         z = pt.linalg.solve_triangular(factor.T, shift + x, lower=False)

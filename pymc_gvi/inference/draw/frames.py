@@ -60,9 +60,8 @@ class ModelFrame(Frame):
         is_small = self._size <= MAX_DENSE
         bounded = [x for x in others if x.name != x.value_name and x.name not in fit.graph.angles]
         bounded *= is_small and is_smooth
-        self.map = Noncentring(
-            fit.target, layout, effects, bounded, plain if is_small else None, is_smooth
-        )
+        followed = plain if is_small else None
+        self.map = Noncentring(fit.target, layout, effects, bounded, followed, is_smooth)
         self.potential, self.force = self.map.potential, self.map.force if is_smooth else None
         self._base: Gaussian | None = None
 
@@ -81,7 +80,7 @@ class ModelFrame(Frame):
             return np.resize(points, (count, self._size)), Metric.fitted(points, slopes)
         pattern, sd = self._fit.problem.family.pilot, np.sqrt(points.std(0) / slopes.std(0))
         guess = Gaussian.independent(pattern, points.mean(axis=0), sd)
-        noise = pattern.noise(rng, pattern.min_draws)
+        noise = pattern.noise(rng)
         *_, last = islice(newton(self._energy, guess, noise, 0.2), 10)
         self._base, self.log_volume = last.q, np.log(last.q.diagonal).sum()
         self.potential, self.force = self._potential, self.through(self.map.force)
@@ -121,9 +120,8 @@ class ModelFrame(Frame):
     def _on_base(self, points: Any, function: Callable, place: int) -> list[Any]:
         """Call a function of the map's coordinates, whose result at ``place`` is a gradient."""
         assert self._base
-        base, pattern = self._base, self._base.pattern
         results = list(function(self._mapped(points)))
-        results[place] = pattern.join(*base.whiten(results[place]))[:, pattern.places]
+        results[place] = self._base.pull(results[place])[:, self._base.pattern.places]
         return results
 
     def _at(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

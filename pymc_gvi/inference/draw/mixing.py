@@ -20,9 +20,8 @@ def standard_error(draws: np.ndarray) -> tuple[float, int]:
     draws, errors = draws[:, length % (2 * pieces) :], []
     margin, densities = stats.t.isf(1e-3 / size, chains - 1), stats.norm.pdf(stats.norm.ppf(LEVELS))
     for part in np.array_split(draws, draws.size // 2**20 + 1, axis=2):
-        part = np.ascontiguousarray(part.transpose(2, 0, 1)).reshape(
-            part.shape[2], chains * pieces, -1
-        )
+        part = np.ascontiguousarray(part.transpose(2, 0, 1))
+        part = part.reshape(len(part), chains * pieces, -1)
         ranked = np.sort(part.reshape(len(part), -1), axis=1)
         cuts = ranked[:, (LEVELS * ranked.shape[1]).astype(int)].T[..., None, None]
         ends = ranked[:, [len(ranked.T) // 200, -1 - len(ranked.T) // 200]].T[..., None, None]
@@ -30,13 +29,10 @@ def standard_error(draws: np.ndarray) -> tuple[float, int]:
         with np.errstate(all="ignore"):
             squares = (gaps**2).mean(axis=-1)
             variances = squares.mean(axis=1, keepdims=True)
-            found = [
-                *((part <= cuts).mean(axis=-1) / densities[:, None, None]),
-                squares / variances / 2,
-            ]
-            drifts = (
-                np.diff(gaps.reshape(len(part), chains, 2, -1).mean(-1))[..., 0] / variances**0.5
-            )
+            of_quantiles = (part <= cuts).mean(axis=-1) / densities[:, None, None]
+            found = [*of_quantiles, squares / variances / 2]
+            halves = gaps.reshape(len(part), chains, 2, -1).mean(axis=-1)
+            drifts = np.diff(halves)[..., 0] / variances**0.5
         spread = np.std(found, axis=-1, ddof=1).max(axis=0) / np.sqrt(chains * pieces)
         drift = np.abs(drifts.mean(axis=1)) - margin * drifts.std(axis=1, ddof=1) / np.sqrt(chains)
         errors.append(spread + drift.clip(0))

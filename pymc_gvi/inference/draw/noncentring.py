@@ -7,6 +7,7 @@ unit from its mean. This is centred where the data pin an effect down, and non-c
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -68,21 +69,19 @@ class Noncentring:
 
     def values(self, points: np.ndarray) -> Sequence[np.ndarray]:
         energy = partial(self._target.energy, gradient=False)
-        return (
-            self._run(self._programs[3], points, energy)
-            if self.evidence
-            else (energy(points)[0], points)
-        )
+        if not self.evidence:
+            return energy(points)[0], points
+        return self._run(self._programs[3], points, energy)
 
     def force(self, points: np.ndarray) -> np.ndarray:
-        def slopes(thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return self._target.energy(thetas, "only")
+        slopes = partial(self._target.energy, gradient="only")
 
         found = self._run(self._programs[1], points, slopes) if self.evidence else slopes(points)
         return found[-1]
 
-    def graph(self) -> tuple[list[Variable], Variable] | None:
-        """Return the potential as one graph, of a point and the evidence, if it can be one."""
+    @cached_property
+    def graph(self) -> Any:
+        """The inputs and the output of the potential as one graph, or None if it cannot be one."""
         theta, log_volume = self._forward
         energy = self._target.graph(theta)
         return None if energy is None else ([self._point, *self._symbols], energy - log_volume)
@@ -176,18 +175,14 @@ class Noncentring:
             x, waves, estimate = given[effect.slot.input], effect.waves, evidence[2]
             others = pt.concatenate(followed) if followed else pt.constant(np.zeros(0))
             if followed:
-                estimate += (others @ evidence[3:].reshape((-1, effect.slot.size))).reshape(
-                    effect.slot.shape
-                )
+                slopes = evidence[3:].reshape((-1, effect.slot.size))
+                estimate += (others @ slopes).reshape(effect.slot.shape)
             x = x @ waves.T if back and waves is not None else x
-            x, log_stretch, (c, s, w, *rest) = _mapped_effect(
-                effect, values, evidence, estimate, x, back
-            )
+            x, log_stretch, found = _mapped_effect(effect, values, evidence, estimate, x, back)
+            c, s, w, *rest = found
             results[effect.slot.input] = x if back or waves is None else x @ waves
-            log_volume, parts = (
-                log_volume + log_stretch,
-                [*parts, c + 0 * w, s + 0 * w, w, *rest, others],
-            )
+            log_volume += log_stretch
+            parts += [c + 0 * w, s + 0 * w, w, *rest, others]
             followed += [] if self._plain is None else [(c + s * w).ravel()]
         return self._layout.joined(results), log_volume, parts
 

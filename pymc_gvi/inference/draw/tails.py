@@ -50,9 +50,8 @@ def fitted_bend(draws: np.ndarray) -> np.ndarray:
         least = np.array([found[0] - 10 * np.ptp(found), stretch.min() / 4, 0, 0])
         for _ in range(3):
             weights = precisions / stretch
-            bend = (
-                least + optimize.nnls((values * weights).T, (found - least @ values) * weights)[0]
-            )
+            rest = (found - least @ values) * weights
+            bend = least + optimize.nnls((values * weights).T, rest)[0]
             stretch = bend @ slopes
         bends.append(bend)
     return np.transpose(bends).reshape(4, *draws.shape[1:])

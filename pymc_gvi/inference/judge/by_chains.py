@@ -22,10 +22,10 @@ def check(fit: Fit, rng: np.random.Generator) -> Steps:
         return fit
     if obstacle(fit):
         is_cheap = fit.cost < CHEAP and not (anneal.suits(problem) or problem.partitions)
-        is_twinned = (
-            is_cheap and problem.blocks and not (problem.is_stochastic or fit.verdict.warnings)
-        )
-        return (yield from _check_family(fit, rng)) if is_twinned else fit
+        is_twinned = is_cheap and problem.blocks and not problem.is_stochastic
+        if is_twinned and fit.verdict.converged:
+            return (yield from _check_family(fit, rng))
+        return fit
     short = ShortChains(fit, DRAWS, 1, rng)
     yield from short.run()
     return measured(fit, short, errors_of(fit, short, rng))

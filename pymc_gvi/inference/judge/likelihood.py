@@ -8,7 +8,7 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 
 from pymc_gvi.graph.labels import by_row, entry_labels
-from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.draw import calibratable, sandwich
 from pymc_gvi.inference.draw.dependence import times_of
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.locate.outliers.misfit import MOST_IGNORED, lack_of_fit
@@ -46,7 +46,7 @@ def check_likelihood(fit: Fit, rng: np.random.Generator) -> Fit:
 def _misfit(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     rows = {name: fit.data[name] for name in fit.problem.plain.data}
     target = replace(fit.target, data=rows, groups=()).thinned(MOST_ROWS, rng)
-    centre = fit.draw(np.zeros((1, len(fit.problem.family.noise.order))))
+    centre = fit.centre[:, : fit.graph.layout.size]
     if max(target.ignored(centre).values(), default=0) > MOST_IGNORED:
         plain = fit.problem.plain.each(lambda x: x.on_sample(target.data[x.name].sample))
         yield from lack_of_fit(Rows.of(plain, target), centre[0], True)
@@ -54,11 +54,11 @@ def _misfit(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
 
 def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
     """Compare with the sandwich, unless the user has set the spread by a fixed weight."""
-    names, is_automatic = fit.graph.observations, sandwich.is_automatic(fit)
+    names, is_automatic = fit.graph.observations, calibratable.is_automatic(fit)
     is_in_time = any(times_of(fit.graph, name) is not None for name in names)
-    if not (is_automatic or is_in_time) or sandwich.obstacle(fit):
+    if not (is_automatic or is_in_time) or calibratable.obstacle(fit):
         return
-    if len(sandwich.global_columns(fit)) > MOST_PARAMETERS:
+    if len(calibratable.global_columns(fit)) > MOST_PARAMETERS:
         return
     thetas = sandwich.draws_for(fit, 1024, rng)
     found = too_narrow(fit, sandwich.estimate(fit, thetas, most_rows=MOST_ROWS))
@@ -67,7 +67,7 @@ def _spread(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
 
 def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
     least = found.ratios**2 * np.exp(-STANDARD_ERRORS * found.errors)
-    noises = sandwich.noise_scales(fit)
+    noises = calibratable.noise_scales(fit)
     limits = np.where(np.isin(found.columns, noises), TOO_NARROW_FOR_A_SCALE, TOO_NARROW)
     is_narrow = (least > limits) & (found.freedom >= sandwich.MIN_FREEDOM) & found.is_quadratic
     if not is_narrow.any():
@@ -76,7 +76,7 @@ def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
     worst = ratios.dropna().nlargest(3)
     sizes = ", ".join(f"{ratio:.1f} times for {name!r}" for name, ratio in worst.items())
     kind, cause = "too_narrow", "The rows scatter more than the likelihood allows"
-    cure = sandwich.cure(fit)
+    cure = calibratable.cure(fit)
     if (is_narrow & (found.by_time**2 > TOO_NARROW)).any():
         kind, cause = "autocorrelated", "The residuals are autocorrelated in time"
         cure = "add a term that follows them, such as a pm.AR or a random walk"
@@ -91,7 +91,7 @@ def too_narrow(fit: Fit, found: sandwich.Sandwich) -> Iterator[Finding]:
 
 
 def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
-    centre = fit.target.complete(fit.draw(np.zeros((1, len(fit.problem.family.noise.order)))))
+    centre = fit.centre
     for name in fit.graph.observations:
         scored = fit.data[name]
         if len((term := scored.term).shape) != 1 or "weight" not in term.names:
@@ -100,10 +100,7 @@ def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
         is_low = scored.loss_weights(centre, rows)[0] < LOW_WEIGHT
         if is_low.sum() < NEIGHBOURS or len(rows) < 4 * NEIGHBOURS:
             continue
-        when, is_series = (
-            times_of(fit.graph, name),
-            fit.graph.observations[name].is_first is not None,
-        )
+        when, is_series = times_of(fit.graph, name), scored.observation.is_first is not None
         places = {"in time": rows[:, None]} if is_series else {}
         places |= {} if when is None else {"in time": when[rows, None]}
         if not is_series:
@@ -115,8 +112,8 @@ def _company(fit: Fit, rng: np.random.Generator) -> Iterator[Finding]:
                 yield Finding(
                     "neighbours",
                     f"The discounted rows of {name!r} are neighbours {where}, such as {some}. "
-                    "They may share a cause that the model "
-                    "lacks a term for, and the fit does not describe them.",
+                    "They may share a cause that the model lacks a term for, and the fit does not "
+                    "describe them.",
                     variable=name,
                 )
                 break

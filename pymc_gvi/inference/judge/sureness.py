@@ -15,13 +15,13 @@ def too_sure(fit: Fit) -> Iterator[Finding]:
 
     Under q it is about q's variance over that posterior's, wherever q has moved to.
     """
-    problem, pattern = fit.problem, fit.problem.family.noise
+    problem = fit.problem
     columns = np.concatenate([np.arange(0), *(x.index for x in fit.objective.blocks)])
     columns = np.arange(problem.family.size) if fit.target.temperature < 1 else columns
     if not columns.size or problem.has_one_start:
         return
     count = int(np.clip(1e8 // fit.cost, 64, 2048))
-    thetas = fit.draw(pattern.noise(np.random.default_rng(0), max(pattern.min_draws, count)))
+    thetas = fit.draw(fit.noise(np.random.default_rng(0), count))
     slopes = replace(fit.target, temperature=1.0).energy(thetas, "only")[1]
     products = ((thetas - thetas.mean(axis=0)) * (slopes - slopes.mean(axis=0)))[:, columns]
     shares = products.mean(axis=0)

@@ -43,8 +43,7 @@ def judge(fit: Fit, rng: np.random.Generator) -> Fit:
 
 def judge_unfinished(fit: Fit, rng: np.random.Generator, reason: Finding) -> Fit:
     """Judge a fit that the default solver did not finish, if its gradient shows it to be near."""
-    pattern = fit.problem.family.noise
-    if not next_shift(fit, pattern.noise(rng, max(pattern.min_draws, 256))).max(initial=0) < NEAR:
+    if not next_shift(fit, fit.noise(rng, 256)).max(initial=0) < NEAR:
         return fit.but(verdict=Verdict((reason,)))
     return finish(by_chains.check(judge(fit.but(is_optimal=True, error=np.zeros(0)), rng), rng))
 
@@ -71,21 +70,16 @@ def _verdict(fit: Fit, rng: np.random.Generator) -> Verdict:
         *_conflicts(fit, thetas),
         *train.cautions(problem, thetas),
     ]
-    noise = np.zeros((1, len(problem.family.noise.order)))
-    for block, caution in fit.objective.cautions(fit.params, noise):
+    for block, caution in fit.objective.cautions(fit.params):
         message = f"{block.divergence!r} on {quoted(block.names)} {caution}"
         faults.append(Finding("bounded_divergence", message, variable=block.names[0]))
     spills = () if finite.all() else tuple(_support(fit, thetas, finite))
     reason = obstacle(fit) or "importance sampling could not tell, and no chains were run"
-    return Verdict(
-        tuple(faults) if found.is_right else (*faults, *_solver(fit), *spills),
-        found.pareto_k,
-        check.method(fit, "importance sampling") if found.is_right else f"none: {reason}",
-        found.is_near,
-        found.is_right,
-        is_broken=any(x.scope == "fit" and x.kind != "lack_of_fit" for x in faults)
-        and not fit.is_optimal,
-    )
+    has_failed = any(x.scope == "fit" and x.kind != "lack_of_fit" for x in faults)
+    is_broken = has_failed and not fit.is_optimal
+    checked = check.method(fit, "importance sampling") if found.is_right else f"none: {reason}"
+    faults += [] if found.is_right else [*_solver(fit), *spills]
+    return Verdict(tuple(faults), found.pareto_k, checked, found.is_near, found.is_right, is_broken)
 
 
 def _solver(fit: Fit) -> Iterator[Finding]:
@@ -116,9 +110,8 @@ def _solver(fit: Fit) -> Iterator[Finding]:
 def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
     target, layout = fit.target, fit.graph.layout
     centre = target.complete(thetas.mean(axis=0)[None])
-    ignored = {
-        name: x[0] for name, x in target.on_samples({}).ignored(centre[:, : layout.size]).items()
-    }
+    shares = target.on_samples({}).ignored(centre[:, : layout.size])
+    ignored = {name: x[0] for name, x in shares.items()}
     is_troubled = fit.unsettled or not fit.is_optimal or max(ignored.values(), default=0) > 0.5
     is_troubled = is_troubled or (bool(ignored) and fit.problem.is_saturated)
     if fit.log_loss_fit is not None and not fit.request.is_bayes:
@@ -172,10 +165,8 @@ def _robustness(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
             fit.unsettled[0],
         )
     for name in (x for x in fit.graph.observations if "log_integral" in target.data[x].term.names):
-        scored = target.data[name]
-        error = np.abs(
-            scored.term.pointwise(["log_integral"], centre, 1.0, scored.rows.index)
-        ).max()
+        term, rows = target.data[name].term, target.data[name].rows.index
+        error = np.abs(term.pointwise(["log_integral"], centre, 1.0, rows)).max()
         if not error < MAX_MASS_ERROR:
             yield Finding(
                 "wrong_integral",

@@ -46,7 +46,7 @@ class GaussianFitter(Fitter):
         self.problem, pattern = problem, problem.family.pilot
         self._tolerance = HIERARCHY_TOLERANCE if problem.structure.effects else TOLERANCE
         is_dear = any(x.cost() >= SLOW_OP > len(x.rows) * 1000 for x in problem.plain.data.values())
-        self._noise = pattern.noise(rng, max(pattern.min_draws, 32 * (not is_dear)))
+        self._noise = pattern.noise(rng, 0 if is_dear else 32)
         self._scales, self._rng = problem.family.pilot_scales, rng
         centred = [x for x in problem.structure.effects if problem.structure.involves[x]]
         # Under a product, the looser factor would grow without end at the other's expense.
@@ -86,9 +86,8 @@ class GaussianFitter(Fitter):
                 yield Step(target, last.q, last.value)
                 for optimum in known:
                     # By the narrower sds, or a fit that straddles two modes would absorb both.
-                    gaps = np.abs(last.q.mean - optimum.q.mean) / np.minimum(
-                        last.q.sd, optimum.q.sd
-                    )
+                    sds = np.minimum(last.q.sd, optimum.q.sd)
+                    gaps = np.abs(last.q.mean - optimum.q.mean) / sds
                     if last.error < 1 and gaps.max(initial=0) < 1:
                         return optimum
             assert last is not None

@@ -85,10 +85,8 @@ class HyperSearch:
         assert factor is not None
         columns, entries = factor.columns(factor), factor.entries(factor)
         means, spreads = np.zeros((len(free), DEGREE, g)), np.zeros((len(free), 4, g))
-        borders, slopes = (
-            np.zeros((len(free), 2, g, len(family.dense))),
-            np.zeros((g, len(entries))),
-        )
+        borders = np.zeros((len(free), 2, g, len(family.dense)))
+        slopes = np.zeros((g, len(entries)))
         for i, sd in enumerate(np.linalg.norm(self._root, axis=1)):
             gaps = KNOTS[:, None] * sd * np.eye(g)[i]
             # A scale that is so uncertain may be near zero, which the lowest knots have to see.
@@ -98,17 +96,14 @@ class HyperSearch:
             # An error in a mean counts in the units of the spread at that knot.
             weights = np.exp([np.mean(factor.log_spreads - x.log_spreads) for x in factors])
             powers, of_spread = (x[:, i::g] for x in family.features(gaps, np))
-            means[..., i] = _fitted(
-                powers, [(x.point - centre.point)[free] for x in modes], weights
-            )
-            spreads[..., i] = _fitted(
-                of_spread, [x.log_spreads - factor.log_spreads for x in factors]
-            )
+            moves = [(x.point - centre.point)[free] for x in modes]
+            means[..., i] = _fitted(powers, moves, weights)
+            growths = [x.log_spreads - factor.log_spreads for x in factors]
+            spreads[..., i] = _fitted(of_spread, growths)
             changes = [(x.columns(factor) - columns).T for x in factors]
             borders[:, :, i] = _fitted(powers[:, :2], changes, weights).transpose(0, 2, 1)
-            slopes[i] = _fitted(
-                powers[2:4, :1], [x.entries(factor) - entries for x in factors[2:4]]
-            )[:, 0]
+            changes = [x.entries(factor) - entries for x in factors[2:4]]
+            slopes[i] = _fitted(powers[2:4, :1], changes)[:, 0]
         params = factor.params() | {
             "mean": centre.point[family.noise.order],
             "hyper": log_diagonal(np.linalg.cholesky(self._root @ self._root.T)),
@@ -137,11 +132,9 @@ class HyperSearch:
     def _step(self, target: Target) -> float:
         """Move and reshape the Gaussian, and return how much, in sds."""
         root, g = self._root, len(self._root)
-        self._centre = (
-            replace(self._mode(target, np.zeros(g)), sds=self._centre.sds) if g else self._centre
-        )
         if not g:
             return 0.0
+        self._centre = replace(self._mode(target, np.zeros(g)), sds=self._centre.sds)
         centre, (i, j) = self._centre, np.tril_indices(g, -1)
         rays = np.vstack([np.eye(g), (np.eye(g)[i] + np.eye(g)[j]) / np.sqrt(2)])
         ups, downs = ([self._mode(target, side * root @ ray) for ray in rays] for side in (1, -1))
@@ -151,10 +144,9 @@ class HyperSearch:
             return np.inf
         drifts = [(a.point - b.point) / 2 for a, b in zip(ups[:g], downs, strict=False)]
         self._drift = np.linalg.solve(root.T, drifts)
-        curvature = np.diag((up + down)[:g])
-        curvature[i, j] = curvature[j, i] = (up + down)[g:] - (
-            curvature[i, i] + curvature[j, j]
-        ) / 2
+        own, joint = np.split(up + down, [g])
+        curvature = np.diag(own)
+        curvature[i, j] = curvature[j, i] = joint - (own[i] + own[j]) / 2
         values, vectors = np.linalg.eigh(curvature)
         # A curvature near or below zero allows a long step, but only a gradual widening.
         step = -vectors @ ((up - down)[:g] / 2 @ vectors / np.abs(values).clip(MIN_CURVATURE / 4))

@@ -24,8 +24,7 @@ def softened(target: Target, draws: np.ndarray) -> Target:
             # A log density varies by the logit's variance times the label's information.
             variance = logps.var(axis=0).sum() / (-np.expm1(logps).mean(axis=0).sum() / 2)
             excess = (scored.loss.power - 1) / (1 + (variance / HALVING_VARIANCE) ** 2)
-            if (
-                power := max(round(1 + np.nan_to_num(excess), 2), MILDEST)
-            ) < scored.loss.power - 0.01:
+            power = max(round(1 + np.nan_to_num(excess), 2), MILDEST)
+            if power < scored.loss.power - 0.01:
                 powers[name] = float(power)
     return target.at_powers(powers)

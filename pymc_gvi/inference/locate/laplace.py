@@ -1,6 +1,7 @@
 """Laplace's approximation of all but the hyperparameters, given those, with a sparse Hessian."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -122,17 +123,15 @@ class Laplace:
         sds = np.full(len(point), 1e-4) if steps is None else steps
         for _ in range(MAX_STEPS):
             with np.errstate(all="ignore"):
-                slope, curvature = self._probe(
-                    lambda x: self.slopes(target, x), point, sds if steps is None else steps
-                )
+                widths = sds if steps is None else steps
+                slope, curvature = self._probe(partial(self.slopes, target), point, widths)
                 factors = (Factor(curvature, self._family, x) for x in DAMPINGS)
                 factor = next((x for x in factors if x.is_valid), None)
             if factor is None or not np.isfinite(slope).all():
                 return Mode(point, np.inf)
             sds = np.ones(len(point))
-            sds[self.free] = (
-                np.abs(np.r_[np.diag(curvature.core), curvature.sites.diagonal()]) + 1e-12
-            ) ** -0.5
+            diagonal = np.r_[np.diag(curvature.core), curvature.sites.diagonal()]
+            sds[self.free] = (np.abs(diagonal) + 1e-12) ** -0.5
             sds = sds.clip(max=1 + np.abs(point))
             step = -factor.solve(slope[self.free])
             trials = np.tile(point, (1 + len(LENGTHS), 1))

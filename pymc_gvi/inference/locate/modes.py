@@ -87,10 +87,8 @@ def find_modes(
 
     if problem.doubts:
         # The data may have a mode of their own, far outside a doubted prior.
-        parts = problem.doubts.items()
-        vague = problem.prior(
-            instead={n: pt.switch(pt.isinf(y), x, y / 100) for n, (x, y) in parts}
-        )
+        wide = {n: pt.switch(pt.isinf(y), x, y / 100) for n, (x, y) in problem.doubts.items()}
+        vague = problem.prior(instead=wide)
         add(finish(fitter.settle(replace(target, prior=vague), main.q)).q)
     ends, known_before = _ends(problem, found, count, rng), len(found)
     for tried in range(MOST_FITTED):
@@ -142,16 +140,14 @@ def _ends(
     # The joint density is highest in a funnel's neck, so such scales stay where they are. A
     # series can follow its rows, which gives the scale of the noise a neck too.
     held = structure.scales if isinstance(q, Member) else structure.centred_scales
-    is_free = np.isin(np.arange(layout.size), layout.indices(held), invert=True)
+    is_free = ~layout.marks(held)
 
     def precondition(slopes: np.ndarray, _: np.ndarray) -> np.ndarray:
-        return q.scale(q.pattern.join(*q.whiten(slopes * is_free))) * is_free
+        return q.times_covariance(slopes * is_free) * is_free
 
     starts = np.vstack([q.mean, *_starts(problem, known, rng, count)])[: count + 1]
-    moves = is_free & _shared(problem)
-    ends = minimise_each(
-        lambda _: main.target.energy, np.where(moves, starts, q.mean), precondition, STEPS
-    )
+    starts = np.where(is_free & _shared(problem), starts, q.mean)
+    ends = minimise_each(lambda _: main.target.energy, starts, precondition, STEPS)
     ends = problem.graph.wrapped(ends, q.mean)
     energies = main.target.energy(ends, gradient=False)[0]
     # A lower mode may be far wider.
@@ -168,8 +164,7 @@ def _distance(problem: Problem, one: Gaussian, other: Gaussian) -> float:
 
 def _shared(problem: Problem) -> np.ndarray:
     """Mark the coordinates other than group effects, of which a doubted variable is none."""
-    layout, effects = problem.graph.layout, set(problem.structure.effects) - set(problem.doubts)
-    return np.isin(np.arange(layout.size), layout.indices(effects), invert=True)
+    return ~problem.graph.layout.marks(set(problem.structure.effects) - set(problem.doubts))
 
 
 def _starts(
@@ -177,7 +172,7 @@ def _starts(
 ) -> Iterator[np.ndarray]:
     """Yield the fit's mirror image, points across the prior, and points on the way to those."""
     main, q = known[0], known[0].q
-    origin = problem.graph.start[: len(q.mean)]
+    origin = problem.graph.origin
     yield 2 * origin - q.mean
     for other in (x.q for x in known[1:]):
         # Each doubted prior may be right or wrong by itself.

@@ -48,11 +48,11 @@ def locate(fit: Fit, rng: np.random.Generator, steps: int = MAX_STEPS) -> Steps:
 
     found = yield from relayed(Search(fit, rng).run(steps), shown)
     found = found.but(history=fit.history)
-    if not found.is_optimal and earlier.is_warm and not isinstance(earlier.point, Gaussian):
-        noise = problem.family.noise.noise(rng, problem.family.noise.min_draws)
-        if largest_shifts(shifts(found, earlier, noise)).max(initial=0) < 1:
-            return found.but(point=earlier.point)  # It has the family's own shape already.
-    return found
+    if found.is_optimal or not earlier.is_warm or isinstance(earlier.point, Gaussian):
+        return found
+    # An earlier fit that lies near has the family's own shape already.
+    is_near = largest_shifts(shifts(found, earlier, found.noise(rng))).max(initial=0) < 1
+    return found.but(point=earlier.point) if is_near else found
 
 
 class Search:
@@ -65,11 +65,9 @@ class Search:
         self._fit, self._problem, self._rng = fit, fit.problem, rng
         self._fitter, graph, starts = fitter_for(fit.problem, rng), fit.graph, fit.request.starts
         self._starts = None if starts == "auto" else int(starts)
-        is_given = np.isin(np.arange(graph.layout.size), graph.layout.indices(graph.started))
+        is_given = graph.layout.marks(graph.started)
         #: The user's start, with NaN where there is none.
-        self._given = (
-            np.where(is_given, graph.start[: len(is_given)], np.nan) if graph.started else None
-        )
+        self._given = np.where(is_given, graph.origin, np.nan) if graph.started else None
 
     def run(self, steps: int) -> Generator[Step, None, Fit]:
         problem, fitter, fit = self._problem, self._fitter, self._fit
@@ -87,19 +85,14 @@ class Search:
         main, nearest = (main, nearest) if references else (found.modes[0],) * 2
         if main.value == np.inf:
             self._refuse(main)
-        others = [
-            finish(on_all_rows(fitter, replace(x, target=main.target), self._rng)).q
-            for x in found.modes
-            if x is not nearest
-        ]
+        elsewhere = (replace(x, target=main.target) for x in found.modes if x is not nearest)
+        others = [finish(on_all_rows(fitter, x, self._rng)).q for x in elsewhere]
         main = yield from on_all_rows(fitter, main, self._rng)
         if problem.target.groups:
             main, of_groups = yield from self._of_groups(main)
             references += of_groups
         # A fence that stands in the way of outliers must not cut off a mode.
-        fences = [
-            x for x in main.target.fences if all(q.mean @ x.normal < x.offset for q in others)
-        ]
+        fences = [x for x in main.target.fences if all(x.allows(q.mean) for q in others)]
         if main.settled and not (others or problem.why_unchecked or may_collapse):
             main = replace(main, target=main.target.tethered(main.q.mean))
         fences *= main.target.has_plateau
@@ -107,11 +100,10 @@ class Search:
             # A tether leaves every row a weight above 1 there, which still gains without limit.
             fences += fitter.floors(main.q) if references else ()
         is_settled = main.settled and not problem.without_gradient
+        target = replace(main.target, fences=tuple(fences))
         return fit.but(
             point=main.q,
-            target=fit.target
-            if problem.without_gradient
-            else replace(main.target, fences=tuple(fences)),
+            target=fit.target if problem.without_gradient else target,
             is_located=True,
             is_optimal=is_sparse and main.settled,
             unsettled=() if is_settled else fit.unsettled,
@@ -179,9 +171,8 @@ class Search:
         usual = yield from fitter.anchored(target, start)
         if not usual.settled:  # It has slid towards a noise of zero, which a tether prevents.
             usual = yield from fitter.anchored(target.tethered(start.mean), start)
-        return (
-            yield from hold(fitter, rows, plain.q, usual, partial(_near_best, known), known[0].q)
-        )
+        contest = partial(_near_best, known)
+        return (yield from hold(fitter, rows, plain.q, usual, contest, known[0].q))
 
     def _of_groups(self, found: Optimum) -> Held:
         target = replace(found.target, groups=self._problem.target.groups)

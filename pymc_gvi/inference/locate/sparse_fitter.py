@@ -47,7 +47,7 @@ class SparseFitter(Fitter):
 
     def __init__(self, problem: Problem, family: BoundSparse, rng: np.random.Generator) -> None:
         self.problem, self._family = problem, family
-        self._noise = family.noise.noise(rng, max(DRAWS, family.noise.min_draws))
+        self._noise = family.noise.noise(rng, DRAWS)
         scales = problem.graph.layout.indices(problem.structure.group_scales)
         self._is_smoothing = np.isin(family.hyper, scales)
         self._is_noise = family.is_scale * ~self._is_smoothing
@@ -63,8 +63,8 @@ class SparseFitter(Fitter):
         return tuple(Fence.below(q, int(x)) for x in self._family.hyper[self._is_noise > 0])
 
     def first(self, target: Target, warm: Gaussian | None, steps: int) -> Descent:
-        start = self.problem.graph.start[: self._family.size]
-        return self.settle(target, warm or Gaussian.independent(self._family.pilot, start, 0.1))
+        cold = Gaussian.independent(self._family.pilot, self.problem.graph.origin, 0.1)
+        return self.settle(target, warm or cold)
 
     def settle(
         self, target: Target, q: Gaussian, known: Sequence[Optimum] = (), steps: int = MAX_STEPS

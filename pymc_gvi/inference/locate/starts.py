@@ -13,7 +13,7 @@ JITTER = 0.1
 def first_point(problem: Problem, rng: np.random.Generator) -> np.ndarray:
     """Return the model's initial point, mended where a wide prior or a product spoils it."""
     graph, structure = problem.graph, problem.structure
-    point = graph.start[: graph.layout.size].copy()
+    point = graph.origin.copy()
     # Behind a link, effects are of the order of 1 whatever their prior allows.
     rvs = [x.distribution for x in graph.observations.values()]
     is_linked = bool(rvs) and all(x is not None and is_discrete(x) for x in rvs)
@@ -37,7 +37,5 @@ def first_point(problem: Problem, rng: np.random.Generator) -> np.ndarray:
 def held_scales(problem: Problem) -> np.ndarray:
     """Return the coordinates of the scales that wait until their effects have spread out."""
     structure = problem.structure
-    names = [
-        x for x in structure.group_scales if x in structure.centred_scales or structure.has_products
-    ]
-    return problem.graph.layout.indices(names)
+    waiting = structure.scales if structure.has_products else structure.centred_scales
+    return problem.graph.layout.indices(x for x in structure.group_scales if x in waiting)

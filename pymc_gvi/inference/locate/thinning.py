@@ -27,9 +27,8 @@ def on_all_rows(fitter: Fitter, found: Optimum, rng: np.random.Generator) -> Des
     if target.is_sampled and not whole.is_anchored and not whole.states.size:
         for _ in range(MAX_PASSES):
             before = q
-            optimum = yield from fitter.settle(
-                target.each(partial(Scored.tilted_at, theta=q.mean)), q
-            )
+            tilted = target.each(partial(Scored.tilted_at, theta=q.mean))
+            optimum = yield from fitter.settle(tilted, q)
             target, q = optimum.target, optimum.q
             if not optimum.settled:
                 q = found.q
@@ -50,7 +49,7 @@ def _curvature_error(optimum: Optimum, centre: np.ndarray, rng: np.random.Genera
     for _ in range(PROBES):
         theta = centre + q.scale(step / np.linalg.norm(step))
         thin, full = (x.energy(theta, "only")[1] for x in targets)
-        step = np.hstack([x.reshape(1, -1) for x in q.whiten(full - thin)])
+        step = q.pull(full - thin)
         size = float(np.linalg.norm(step))
         if not 0 < size < MAX_CURVATURE_ERROR:
             break

@@ -124,11 +124,8 @@ def divergence_blocks(
     """Return the blocks that do not have plain KL. A bare KL, of any weight, needs none."""
     plan = _by_variables(graph, structure, divergence)
     potentials = [name for name, label in labels.items() if label == "prior"]
-    blocks = [
-        _block(graph, structure, names, choice, potentials)
-        for names, choice in plan.items()
-        if not isinstance(choice, Doubt)
-    ]
+    own = {names: choice for names, choice in plan.items() if not isinstance(choice, Doubt)}
+    blocks = [_block(graph, structure, names, x, potentials) for names, x in own.items()]
     _check_defined(blocks)
     return blocks
 
@@ -144,20 +141,15 @@ def doubted_priors(
                 own = chances.setdefault(name, np.zeros(graph.layout[name].shape))
                 own.flat[entry] = choice.chance
     flat = [name for name in chances if Prior(graph, [name]).improper]
-    if effects := [
-        name for name in chances if name in structure.pooled and structure.involves[name]
-    ]:
+    if effects := [x for x in chances if x in structure.pooled and structure.involves[x]]:
         raise GVIError(
             f"The prior of {quoted(effects)} is learnt from other variables, so Doubt belongs on "
             "those. To let single groups stray, give the effect a loss, such as BetaLoss()."
         )
     if flat and not isinstance(divergence, Doubt):
         raise GVIError(f"The prior of {quoted(flat)} is flat, so there is nothing to doubt.")
-    return {
-        n: mixture(graph, n, x, bool(structure.involves[n]))
-        for n, x in chances.items()
-        if n not in flat
-    }
+    proper = (name for name in chances if name not in flat)
+    return {x: mixture(graph, x, chances[x], bool(structure.involves[x])) for x in proper}
 
 
 def _entry(graph: ModelGraph, label: str) -> tuple[str, Any]:
@@ -222,14 +214,10 @@ def _block(
         linked = structure.involves[name] | {name}
         merged = set().union(*(group for group in groups if group & linked))
         groups = [group for group in groups if not group & linked] + [merged]
-    parts = [
-        Prior(
-            graph,
-            [name for name in names if name in group],
-            [name for name in potentials if structure.involves[name] & group],
-        )
-        for group in sorted(groups, key=lambda group: min(map(names.index, group)))
-    ]
+    parts = []
+    for group in sorted(groups, key=lambda group: min(map(names.index, group))):
+        own = [name for name in potentials if structure.involves[name] & group]
+        parts.append(Prior(graph, [name for name in names if name in group], own))
     order = [name for part in parts for name in part.names]
     joint = Prior(graph, order, potentials) if parts[1:] else parts[0]
     return Block(divergence, BlockPrior(joint, parts), graph.layout.indices(order))

@@ -36,7 +36,7 @@ class Fence:
     def across(cls, energy: Energy, centring: Centring, normal: np.ndarray) -> "Fence":
         """Stop a fit from moving along ``normal``, at the ridge of the cheapest way to do so."""
         q = centring.tangent(centring.q)
-        whitened = np.hstack([x.reshape(1, -1) for x in q.whiten(normal[None])])
+        whitened = q.pull(normal[None])
         sd = float(np.linalg.norm(whitened))
         noise = PLACES * whitened / sd
         energies = centring.energy(energy)(centring.q.mean + centring.q.scale(noise))[0]
@@ -50,6 +50,9 @@ class Fence:
         """Stop one coordinate from falling far below ``q``."""
         normal = (np.arange(len(q.mean)) == column) / -q.sd[column]
         return cls(normal, float(normal @ q.mean + PLACES.max()), column=column)
+
+    def allows(self, theta: np.ndarray) -> bool:
+        return bool(theta @ self.normal < self.offset)
 
     def cost(self) -> int:
         return len(self.normal)

@@ -68,13 +68,11 @@ class GroupLoss:
         They are returned too, as the data of the loss.
         """
         graph = self.graph
-        evidence = measure(
-            graph,
-            self.groups,
-            lambda thetas: gradient(thetas) - self.prior.total(graph.with_start_state(thetas))[1],
-            centre,
-            sd,
-        )
+
+        def of_rows(thetas: np.ndarray) -> np.ndarray:
+            return gradient(thetas) - self.prior.total(graph.with_start_state(thetas))[1]
+
+        evidence = measure(graph, self.groups, of_rows, centre, sd)
         anchor = graph.with_start_state(centre[None])[0]
         study, rest, slack = self._graphs(evidence, anchor)
         studies = replace(Scored.of(study, self.loss), weight=self.weight)
@@ -93,13 +91,9 @@ class GroupLoss:
     ) -> tuple[Observation, Variable, Variable]:
         groups, layout, k = self.groups, self.graph.layout, self.groups.columns.shape[1]
         # With the groups on the last axis, NumPy's inner loops are long.
-        scale, own_root, prior_mean, effects, within, pooled = (
-            pt.moveaxis(x, 0, -1)
-            for x in (
-                *(groups.scale, groups.root, groups.mean, groups.effects),
-                *(evidence.covariances, evidence.pooled),
-            )
-        )
+        of_prior = groups.scale, groups.root, groups.mean, groups.effects
+        scale, own_root, prior_mean, effects = (pt.moveaxis(x, 0, -1) for x in of_prior)
+        within, pooled = (pt.moveaxis(x, 0, -1) for x in (evidence.covariances, evidence.pooled))
         mean, growth = (scale * prior_mean).sum(axis=1), np.zeros(1)
         for slot in layout.continuous:
             change = slot.input.ravel() - evidence.centre[slot.columns]

@@ -44,9 +44,8 @@ class Objective:
             # (Roeder et al., 2017). The gradient is then unbiased, but not that of the value.
             along_draws = self.q.family.overfits
             slopes = (slopes + self.q.slope(params, thetas) if along_draws else slopes) / len(noise)
-            return value, self.q.backward(
-                params, noise, slopes, 0 if along_draws else -1, moment_slopes
-            )
+            of_entropy = 0 if along_draws else -1
+            return value, self.q.backward(params, noise, slopes, of_entropy, moment_slopes)
 
         # Near the optimum the energy is close to minus log q, whose mean has a known gradient.
         # That makes log q the control variate.
@@ -62,8 +61,9 @@ class Objective:
         value, gradient = self.evaluate(params, noise)
         return value, self.q.whiten(params, gradient)
 
-    def cautions(self, params: Params, noise: np.ndarray) -> list[tuple[Block, str]]:
-        moments = self.q.forward(params, noise[:1])[2] if self.blocks else ()
+    def cautions(self, params: Params) -> list[tuple[Block, str]]:
+        noise = np.zeros((1, len(self.q.family.noise.order)))
+        moments = self.q.forward(params, noise)[2] if self.blocks else ()
         return [
             (block, caution)
             for block, q in zip(self.blocks, map(_marginal, moments), strict=True)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -89,15 +90,8 @@ class _Reference:
 
     @staticmethod
     def variables_of(graph: ModelGraph) -> list[tuple[str, tuple[int, ...], list]]:
-        model = graph.model
-        return [
-            (
-                x.name,
-                x.shape,
-                [model.coords[dim] for dim in model.named_vars_to_dims.get(x.name, ())],
-            )
-            for x in graph.layout
-        ]
+        coords, dims = graph.model.coords, graph.model.named_vars_to_dims
+        return [(x.name, x.shape, [coords[d] for d in dims.get(x.name, ())]) for x in graph.layout]
 
 
 class Workers:
@@ -111,14 +105,12 @@ class Workers:
     ) -> None:
         self._source, self._backend = source, backend
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (2, graph.layout.size))
-        thetas = graph.with_start_state(graph.start[: graph.layout.size] + jitter)
+        thetas = graph.with_start_state(graph.origin + jitter)
         prior = prior_term(graph, prior_names, "numpy").total(thetas, gradient=False)[0]
         observed = [name for name in graph.scorable if name not in prior_names]
         variables = _Reference.variables_of(graph)
-        self._reference = reference = _Reference(
-            variables, observed, prior_names, thetas, prior, graph.is_tailored
-        )
-        dask, client = import_extra("dask", "dask"), source.client
+        reference = _Reference(variables, observed, prior_names, thetas, prior, graph.is_tailored)
+        self._reference, dask, client = reference, import_extra("dask", "dask"), source.client
         recipe = dask.delayed(source.build), dask.delayed(reference, traverse=False)
         frames = source.frame.to_delayed()
         checks = [dask.delayed(_check)(x, *recipe) for x in frames]
@@ -137,9 +129,8 @@ class Workers:
         graph, data = _checked_graph(frame.result(), source.build, self._reference), {}
         for name in self._reference.observed:
             rows = graph.scorable[name]
-            rows = replace(
-                rows, weights=replace(rows.weights, scale=rows.weights.scale * total / size)
-            )
+            weights = replace(rows.weights, scale=rows.weights.scale * total / size)
+            rows = replace(rows, weights=weights)
             data[name] = replace(Scored.of(rows, LogLoss(), self._backend), remote=self.total)
         return data
 
@@ -154,10 +145,8 @@ class Workers:
 
 def shared_out(sizes: Sequence[int], count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Choose so many of all the rows, and return their places within each partition."""
-    rows, firsts = (
-        np.sort(rng.choice(sum(sizes), count, replace=False)),
-        np.cumsum([0, *sizes[:-1]]),
-    )
+    rows = np.sort(rng.choice(sum(sizes), count, replace=False))
+    firsts = np.cumsum([0, *sizes[:-1]])
     parts = np.split(rows, np.searchsorted(rows, firsts[1:]))
     return [x - first for x, first in zip(parts, firsts, strict=True)]
 
@@ -199,15 +188,14 @@ def _check(frame: pd.DataFrame, build: Build, reference: _Reference) -> tuple[in
             for x in (rows, rows.iloc[: len(rows) // 2], rows.iloc[len(rows) // 2 :])
         )
         differs = ~np.isclose(first + second, whole, rtol=1e-10, atol=1e-8).all(axis=1)
-        if names := [name for name, x in zip(reference.observed, differs, strict=True) if x]:
+        if names := list(compress(reference.observed, differs)):
             raise GVIError(
                 f"The loss of {quoted(names)} on a partition is not the sum over its halves, so "
                 "build does not treat each row by itself. It may standardise or number the levels "
                 "from the rows that it is given: compute those once, outside build."
             )
-    return len(frame), {
-        n: list(x.cat.categories) for n, x in frame.select_dtypes("category").items()
-    }
+    columns = frame.select_dtypes("category").items()
+    return len(frame), {name: list(x.cat.categories) for name, x in columns}
 
 
 def _check_levels(levels: list[Levels]) -> None:
@@ -229,18 +217,13 @@ def _checked_graph(frame: pd.DataFrame, build: Build, reference: _Reference) -> 
         )
     variables = _Reference.variables_of(graph)
     if variables != reference.variables:
-        odd = {
-            x[0]
-            for x in variables + reference.variables
-            if (x in variables) != (x in reference.variables)
-        }
+        both = variables + reference.variables
+        odd = {x[0] for x in both if both.count(x) == 1}
         raise GVIError(
             f"The free variables {quoted(sorted(odd))} differ between partitions, in shape or "
             "coords. Fix the levels and sizes outside build, so that any rows give the same ones."
         )
-    prior = prior_term(graph, reference.prior_names, "numpy").total(
-        reference.thetas, gradient=False
-    )[0]
+    prior, _ = prior_term(graph, reference.prior_names, "numpy").total(reference.thetas, False)
     if not np.allclose(prior, reference.prior, rtol=1e-10, atol=1e-10):
         raise GVIError(
             "The prior differs between partitions, so build takes it from the rows that it is "
@@ -257,9 +240,7 @@ def _log_losses(
     observations = _checked_graph(frame, build, reference).scorable
     data = {x: Scored.of(observations[x], LogLoss(), backend) for x in reference.observed}
     totals = np.array([x.total(reference.thetas, False)[0] for x in data.values()])
-    if names := [
-        name for name, x in zip(reference.observed, totals, strict=True) if not np.isfinite(x).all()
-    ]:
+    if names := list(compress(reference.observed, ~np.isfinite(totals).all(axis=-1))):
         raise GVIError(
             f"The log density of {quoted(names)} is not finite on a partition. Look for NaN or "
             "infinity in the predictors, and for data outside the likelihood's support."

@@ -114,7 +114,7 @@ class Problem:
             graph.layout,
             self.structure,
             tuple(name for block in self.blocks for name in block.names),
-            any(is_truncated(x.distribution) for x in graph.observations.values()),
+            any(map(is_truncated, graph.likelihoods)),
             lambda thetas: self.plain.energy(thetas, has_gradient)[1],
             self.nearby[0],
             lambda thetas: self.plain.prior.total(graph.with_start_state(thetas))[1],
@@ -162,10 +162,8 @@ class Problem:
     @property
     def is_saturated(self) -> bool:
         """Whether the fit could pass through every row, as a latent series can."""
-        sizes = (
-            x.rows.total * x.rows.scale * np.prod(x.term.shape[1:])
-            for x in self.plain.data.values()
-        )
+        data = self.plain.data.values()
+        sizes = (x.rows.total * x.rows.scale * np.prod(x.term.shape[1:]) for x in data)
         return bool(self.graph.layout.size >= sum(sizes))
 
     @property
@@ -179,7 +177,7 @@ class Problem:
     def nearby(self) -> np.ndarray:
         """A few draws near the start, where no gradient is zero by symmetry."""
         jitter = np.random.default_rng(0).uniform(-0.1, 0.1, (4, self.graph.layout.size))
-        return self.graph.start[: self.graph.layout.size] + jitter
+        return self.graph.origin + jitter
 
     def objective(self, target: Target) -> Objective:
         if self.blocks:  # These move q from the optimum that the fences stand around.
@@ -199,9 +197,8 @@ class Problem:
 
     def culprits(self, target: Target, thetas: np.ndarray) -> list[str]:
         """Name the variables whose prior or loss is not finite at some of these full draws."""
-        priors = {
-            x: prior_term(self.graph, [x], "numpy") for x in _prior_names(self.graph, self.labels)
-        }
+        names = _prior_names(self.graph, self.labels)
+        priors = {x: prior_term(self.graph, [x], "numpy") for x in names}
         addends: dict[str, Addend] = {**priors, **target.data}
         return [n for n, x in addends.items() if not np.isfinite(x.total(thetas, False)[0]).all()]
 
@@ -234,10 +231,9 @@ class Problem:
         graph, prior, problem = self.graph, self.plain.prior, replace(self, request=request)
         choices.label_potentials(graph, request)
         if request.divergence != self.request.divergence:
-            blocks = choices.divergence_blocks(
-                graph, self.structure, request.divergence, self.labels
-            )
-            doubts = choices.doubted_priors(graph, self.structure, request.divergence)
+            asked = graph, self.structure, request.divergence
+            blocks = choices.divergence_blocks(*asked, self.labels)
+            doubts = choices.doubted_priors(*asked)
             problem = replace(problem, blocks=blocks, doubts=doubts)
             prior = problem.prior() if doubts or self.doubts else prior
         plain = replace(self.plain, prior=prior, temperature=request.temperature)
@@ -292,9 +288,8 @@ class Problem:
         if not slots or not scored.term.differentiable:
             return False
         # In large units, a link may be saturated anywhere but at the start.
-        slopes = scored.total(
-            np.vstack([self.graph.with_start_state(self.nearby), self.graph.start])
-        )[1]
+        thetas = np.vstack([self.graph.with_start_state(self.nearby), self.graph.start])
+        slopes = scored.total(thetas)[1]
         return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 
     def _check_start(self, bounded: list[str]) -> None:

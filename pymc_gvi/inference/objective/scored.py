@@ -143,9 +143,7 @@ class Scored:
         return self._rebuilt(self.observation.anchored_at(theta), self.loss) if is_stale else self
 
     def on_rows(self, rows: RowWeights) -> "Scored":
-        offered = rows
-        if self.far:
-            rows = rows.times(np.isin(np.arange(rows.size), self.far.index, invert=True))
+        offered, rows = rows, rows.without(self.far.index) if self.far else rows
         rule = WeightRule(self.loss, self.observation, self.term, rows)
         return replace(self.on_sample(None), offered=offered, rows=rows, rule=rule)
 

@@ -249,9 +249,8 @@ class Target:
     def _joint(self, thetas: np.ndarray, gradient: Gradient) -> Totals:
         with np.errstate(invalid="ignore", over="ignore"):
             values, slopes = self.prior.total(thetas, gradient)
-            for more_values, more_slopes in (
-                x.total(thetas, gradient) for x in self.addends.values()
-            ):
+            for addend in self.addends.values():
+                more_values, more_slopes = addend.total(thetas, gradient)
                 values += more_values
                 slopes += more_slopes
         return np.where(np.isfinite(values), values, np.inf), slopes

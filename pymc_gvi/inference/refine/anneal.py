@@ -34,7 +34,7 @@ def suits(problem: Problem) -> bool:
 def anneal(fit: Fit, rng: np.random.Generator) -> Steps:
     """Step until the fit stops drifting, and then more gently if the noise of the steps matters."""
     family = fit.problem.family
-    probe = family.noise.noise(rng, max(family.noise.min_draws, PROBE_DRAWS))
+    probe = fit.noise(rng, PROBE_DRAWS)
     drivers, steps = family.driver_columns, _Steps(rng)
     top_rate, is_final = STEP_RATE, False
     changes: list[np.ndarray] = []

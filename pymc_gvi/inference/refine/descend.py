@@ -22,13 +22,11 @@ Estimate = Callable[[Fit, Params], tuple[float, np.ndarray]]
 
 
 def descend(fit: Fit, rng: np.random.Generator) -> Steps:
-    q, pattern = fit.problem.q, fit.problem.family.noise
 
     def estimate(fit: Fit, params: Params) -> tuple[float, np.ndarray]:
         return fit.objective.whitened(params, step_noise(fit, rng))
 
-    fixed = pattern.noise(rng, max(pattern.min_draws, FIXED_DRAWS))
-    return run_adam(fit, estimate, q.move, SCHEDULE, fixed)
+    return run_adam(fit, estimate, fit.problem.q.move, SCHEDULE, fit.noise(rng, FIXED_DRAWS))
 
 
 def step_noise(fit: Fit, rng: np.random.Generator) -> np.ndarray:

@@ -12,6 +12,5 @@ def integrate(fit: Fit, rng: np.random.Generator) -> Steps:
     descent = fitter_for(fit.problem, rng).anchored(fit.target, fit.gaussian())
     found = yield from relayed(descent, lambda _: None)
     unsettled = () if found.settled else fit.unsettled
-    return fit.but(
-        point=found.q, target=found.target, is_optimal=found.settled, unsettled=unsettled
-    )
+    fit = fit.but(point=found.q, target=found.target)
+    return fit.but(is_optimal=found.settled, unsettled=unsettled)

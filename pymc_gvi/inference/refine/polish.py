@@ -60,9 +60,8 @@ def polish(fit: Fit, rng: np.random.Generator, budget: float = LAST_BUDGET) -> S
 
 
 def is_starved(fit: Fit) -> bool:
-    return (
-        len(fit.problem.family.noise.core) > 20 and first_draws(fit) < 4 * fit.problem.family.size
-    )
+    family = fit.problem.family
+    return len(family.noise.core) > 20 and first_draws(fit) < 4 * family.size
 
 
 def first_draws(fit: Fit) -> int:

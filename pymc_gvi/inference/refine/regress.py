@@ -25,12 +25,8 @@ MAX_MOVE = 0.2
 def regress(fit: Fit, rng: np.random.Generator) -> Steps:
     """The fit is optimal afterwards only if a Gaussian under KL is what was asked for."""
     problem, size = fit.problem, fit.problem.family.size
-    if (
-        problem.has_gradient
-        or size > MOST_PARAMETERS
-        or problem.structure.effects
-        or fit.is_located
-    ):
+    is_simple = size <= MOST_PARAMETERS and not problem.structure.effects
+    if problem.has_gradient or fit.is_located or not is_simple:
         return fit
     pattern = problem.family.pilot
     noise = pattern.noise(rng, max(DRAWS_PER_TERM * size * (size + 3) // 4 * 2, 128))

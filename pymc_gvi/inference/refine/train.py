@@ -60,7 +60,7 @@ def cold_start(fit: Fit, rng: np.random.Generator) -> Fit:
     if fit.is_located or fit.is_warm:
         return fit
     family = fit.problem.family
-    mean = fit.graph.start[: family.size] + rng.normal(0, 0.1, family.size)
+    mean = fit.graph.origin + rng.normal(0, 0.1, family.size)
     return fit.but(point=Gaussian.independent(family.pilot, mean, _recipe(fit.problem).start_sd))
 
 
@@ -85,11 +85,11 @@ class NetworkSteps:
     def __init__(self, problem: Problem) -> None:
         family, structure = problem.family, problem.structure
         parents = frozenset().union(*structure.effects.values()) & structure.scales
-        is_parent = np.isin(np.arange(family.size), problem.graph.layout.indices(parents))
+        is_parent = problem.graph.layout.marks(parents)
         # A family may hold its mean in an order of its own.
         self._origin, self._is_parent = (
             family.from_gaussian(Gaussian.independent(family.pilot, 1.0 * x, 1.0))["mean"]
-            for x in (problem.graph.start[: family.size], is_parent)
+            for x in (problem.graph.origin, is_parent)
         )
         # A log sd is relative as it stands, which saves a mean field two calls in each step.
         self._q, self._is_relative = problem.q, family.is_diagonal
@@ -145,11 +145,10 @@ def _without_errors(fit: Fit, rng: np.random.Generator) -> Steps:
         return fit
     for step in islice(_epochs(fit, rng), SCOUTING):
         yield (fit := step or fit)
-    target, mean = fit.target, fit.draw(np.zeros((1, len(fit.problem.family.noise.order))))
+    target, mean = fit.target, fit.centre[0]
     for part in parts:
-        errors = part.rows[are_lone_errors(part, target.complete(mean)[0])]
-        rows = part.robust.rows
-        rows = rows.times(np.isin(np.arange(rows.size), errors, invert=True))
+        errors = part.rows[are_lone_errors(part, mean)]
+        rows = part.robust.rows.without(errors)
         fit = fit.but(target=fit.target.with_data([plain.data[part.name].on_rows(rows)]))
     # If the fit is stopped here, it has to be under the loss that was asked for.
     fit = yield from relayed(_epochs(fit, rng), lambda x: x and x.but(target=target))
@@ -171,7 +170,7 @@ def _epochs(fit: Fit, rng: np.random.Generator) -> Steps:
         value, gradient = objective.evaluate(params, noise)
         return value, steps.slopes(params, gradient)
 
-    fixed = pattern.noise(rng, max(pattern.min_draws, recipe.draws))
+    fixed = fit.noise(rng, recipe.draws)
     return run_adam(fit, estimate, steps.move, replace(recipe.schedule, gain=gain), fixed)
 
 
@@ -180,7 +179,7 @@ def cautions(problem: Problem, thetas: np.ndarray) -> Iterator[Finding]:
     graph, structure = problem.graph, problem.structure
     if not structure.network_inputs:
         return
-    moves = np.abs(thetas.mean(axis=0) - graph.start[: problem.family.size])
+    moves = np.abs(thetas.mean(axis=0) - graph.origin)
     moves[graph.layout.indices(structure.scales)] = 0
     inputs = max(np.sqrt(np.mean(x**2.0)) for x in graph.observe(list(structure.network_inputs)))
     if max(inputs, moves.max()) > MAX_SIZE:

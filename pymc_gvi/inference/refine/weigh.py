@@ -15,9 +15,8 @@ NEAR = 0.3
 def weigh(fit: Fit, rng: np.random.Generator) -> Steps:
     if not fit.unsettled:
         return fit
-    family, distance = fit.problem.family, np.inf
-    draws = first_draws(fit) if family.overfits else max(family.noise.min_draws, MIN_DRAWS)
-    noise = family.noise.noise(rng, draws)
+    noise = fit.noise(rng, first_draws(fit) if fit.problem.family.overfits else MIN_DRAWS)
+    distance = np.inf
     for _ in range(MAX_ROUNDS):
         fit, change = fit.reweighted(noise)
         if change < WEIGHT_TOLERANCE and distance < NEAR:

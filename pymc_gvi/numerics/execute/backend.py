@@ -23,8 +23,9 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gvi.compat import DEFAULT_COMPILER
 from pymc_gvi.errors import GVIError, import_extra, log, quoted
+from pymc_gvi.numerics.execute.inspection import is_elementwise
 from pymc_gvi.numerics.execute.interpreter import Program
-from pymc_gvi.numerics.execute.rewrites import is_elementwise, rewrite, substitute
+from pymc_gvi.numerics.execute.rewrites import rewrite, substitute
 from pymc_gvi.numerics.execute.tabulated import Lookup, untabulated
 
 Function = Callable[..., list[np.ndarray]]
@@ -92,12 +93,9 @@ def _in_single_precision(node: Apply) -> Apply:
     op = copy(node.op)
     for name in {"dtype", "acc_dtype"} & {name for name, x in vars(op).items() if x}:
         setattr(op, name, getattr(op, name).replace("64", "32"))
-    outputs = [
-        x.type.clone(dtype=x.dtype.replace("64", "32"))()
-        if isinstance(x.type, TensorType)
-        else x.type()
-        for x in node.outputs
-    ]
+    outputs = [x.type() for x in node.outputs]
+    for x in (x for x in outputs if isinstance(x.type, TensorType)):
+        x.type = x.type.clone(dtype=x.dtype.replace("64", "32"))
     if is_elementwise(node.outputs[0], ps.Cast):
         op = Elemwise(ps.Cast(ps.get_scalar_type(outputs[0].dtype)))
     return Apply(op, node.inputs, outputs)
@@ -162,16 +160,12 @@ class _Compiled:
         self._inputs = [stacked.get(x, x) for x in inputs]
         self._first = next(i for i, x in enumerate(inputs) if x in stacked)
         self._ndims = [output.ndim for output in outputs]
-        self._precision = (
-            partial(import_module("jax").enable_x64, True) if backend == "jax" else nullcontext
-        )
-        with _jax_dispatch() if backend == "jax" else nullcontext(), self._precision():
-            self._function = pytensor.function(
-                self._inputs,
-                vectorize_graph(untabulated(outputs), stacked),
-                mode=_LINKERS[backend],
-                on_unused_input="ignore",
-            )
+        is_jax = backend == "jax"
+        self._precision = partial(import_module("jax").enable_x64, True) if is_jax else nullcontext
+        with _jax_dispatch() if is_jax else nullcontext(), self._precision():
+            results = vectorize_graph(untabulated(outputs), stacked)
+            options = {"mode": _LINKERS[backend], "on_unused_input": "ignore"}
+            self._function = pytensor.function(self._inputs, results, **options)
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[type, tuple]:

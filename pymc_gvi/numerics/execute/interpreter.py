@@ -25,11 +25,12 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.type import DenseTensorType
 
+from pymc_gvi.numerics.execute import matrix_kernels  # noqa: F401  (it registers its kernels)
 from pymc_gvi.numerics.execute.elementwise import Kernel, elementwise, working_dtype
+from pymc_gvi.numerics.execute.inspection import by_value
 from pymc_gvi.numerics.execute.kernels import Flags, kernel
 from pymc_gvi.numerics.execute.loops import Loop, can_loop
 from pymc_gvi.numerics.execute.random_kernels import new_seeds
-from pymc_gvi.numerics.execute.rewrites import by_value
 from pymc_gvi.numerics.execute.specialise import Schedule, Step, specialise
 
 #: A call of NumPy costs as much as computing this many elements.
@@ -109,21 +110,14 @@ class Program:
     def shapes(self, *arguments: Any) -> dict[Variable, tuple[int, ...]]:
         """Return the shape of every variable in the graph, without the axis of draws."""
         shapes = self._trace(arguments)
-        return {
-            variable: shapes[slot][slot in self._batched :]
-            for variable, slot in self._slots.items()
-        }
+        return {x: shapes[slot][slot in self._batched :] for x, slot in self._slots.items()}
 
     def work(self, *arguments: Any) -> tuple[int, int]:
         """Count the elements computed for each draw: in all, and in the largest array."""
-        shapes = self._trace(arguments)
-        sizes = [prod(shapes[slot][1:]) for slot in self._batched]
+        shapes = [x for slot, x in enumerate(self._trace(arguments)) if slot in self._batched]
+        sizes = [prod(x[1:]) for x in shapes]
         # NumPy is slow on stacks of tiny matrices.
-        tiny = [
-            prod(x[1:])
-            for slot in self._batched
-            if len(x := shapes[slot]) > 3 and 1 < max(x[-2:]) <= 4
-        ]
+        tiny = [prod(x[1:]) for x in shapes if len(x) > 3 and 1 < max(x[-2:]) <= 4]
         return sum(sizes) + 10 * sum(tiny), max(sizes, default=1)
 
     def _by_shape(self, arguments: Sequence[Any]) -> list[np.ndarray]:
@@ -137,9 +131,8 @@ class Program:
                 for i, x in enumerate(arguments)
             ]
             values = self._alike(*own)
-            parts.append(
-                values if self._alike._batched else [_repeat(x, len(draws)) for x in values]
-            )
+            is_shared = not self._alike._batched
+            parts.append([_repeat(x, len(draws)) for x in values] if is_shared else values)
         return [np.concatenate(column)[np.argsort(order)] for column in zip(*parts, strict=True)]
 
     def _trace(self, arguments: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -217,10 +210,10 @@ class Program:
         if can_loop(node, flags):
             self.loops.append(Loop(node, flags, self._inner))
             return self.loops[-1]
-        is_elementwise = isinstance(node.op, Elemwise)
-        function = (
-            elementwise(node, self._zero_wins) if is_elementwise else kernel(node.op, node, flags)
-        )
+        if isinstance(node.op, Elemwise):
+            function = elementwise(node, self._zero_wins)
+        else:
+            function = kernel(node.op, node, flags)
         if function is None and any(flags):
             self.one_by_one.append(node)
         return function
@@ -241,9 +234,8 @@ def _sets_shape(node: Apply) -> list[Variable]:
     """Return the inputs of an Op with no kernel whose values may set the shape of its result."""
     if all(None not in getattr(x.type, "shape", ()) for x in node.outputs):
         return []
-    if isinstance(node.op, Nonzero | Unique) or (
-        isinstance(node.op, Scan) and node.op.info.as_while
-    ):
+    has_stopping_rule = isinstance(node.op, Scan) and node.op.info.as_while
+    if has_stopping_rule or isinstance(node.op, Nonzero | Unique):
         return node.inputs
     if isinstance(node.op, (RandomVariable, Blockwise, Elemwise)):
         return []
@@ -268,9 +260,7 @@ def _repeat(value: Any, draws: int) -> np.ndarray:
 
 def _one_draw_at_a_time(node: Apply, batched: Flags) -> Kernel:
     """Call the Op's own Python implementation."""
-    storage: dict[Variable, list[Any]] = {
-        variable: [None] for variable in (*node.inputs, *node.outputs)
-    }
+    storage: dict[Variable, list[Any]] = {x: [None] for x in (*node.inputs, *node.outputs)}
     computed = {variable: [True] for variable in storage}
     thunk = node.op.make_thunk(node, storage, computed, no_recycling=[], impl="py")
     lock = Lock()
@@ -299,10 +289,10 @@ def _one_draw_at_a_time(node: Apply, batched: Flags) -> Kernel:
 
 
 def simulate(
-    outputs: Sequence[Variable], given: Mapping[Variable, np.ndarray], rng: np.random.Generator
+    outputs: Sequence[Variable], given: Mapping[Variable, np.ndarray], seed: Any = 0
 ) -> list[np.ndarray]:
     """Evaluate graphs at each draw of the ``given`` variables, with fresh randomness for each."""
-    draws = len(next(iter(given.values())))
+    draws, rng = len(next(iter(given.values()))), np.random.default_rng(seed)
     sources = [x for x in graph_inputs(outputs) if isinstance(x.type, RandomType)]
     streams = [new_seeds(rng, draws) for _ in sources]
     inputs = [*given, *sources]

@@ -1,6 +1,7 @@
 """Run a ``scan`` with the axis of draws, so that one Python step serves all draws."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi.compat import GATHER_OPS, index_of
 from pymc_gvi.numerics.execute.elementwise import working_dtype
+from pymc_gvi.numerics.execute.inspection import by_value
 from pymc_gvi.numerics.execute.kernels import Flags
-from pymc_gvi.numerics.execute.rewrites import by_value
 
 
 def can_loop(node: Apply, batched: Flags) -> bool:
@@ -23,9 +24,8 @@ def can_loop(node: Apply, batched: Flags) -> bool:
     op = node.op
     if not isinstance(op, Scan) or op.info.as_while or batched[0]:
         return False
-    if not by_value(_shaping(op.inner_outputs)).isdisjoint(
-        op.inner_inputs[: len(op.inner_inputs) - op.info.n_non_seqs]
-    ):
+    by_step = op.inner_inputs[: len(op.inner_inputs) - op.info.n_non_seqs]
+    if not by_value(_shaping(op.inner_outputs)).isdisjoint(by_step):
         return False
     is_plain = all(isinstance(x.type, TensorType) for x in op.inner_inputs)
     return is_plain and not op.info.n_untraced_sit_sot and not any(op.outer_nitsot(batched))
@@ -66,10 +66,7 @@ class Loop:
         sequences, others = op.inner_seqs(inputs), op.inner_non_seqs(inputs)
         states = inputs[len(sequences) : len(inputs) - len(others)]
         self._has_draws = op.outer_non_seqs(batched)
-        varying = [
-            *sequences,
-            *(x for x, flag in zip(others, self._has_draws, strict=True) if flag),
-        ]
+        varying = [*sequences, *compress(others, self._has_draws)]
         ready = _ready(outputs, states, varying)
         shared = [x for x in others if x not in varying]
         self._ahead = program([*sequences, *others], ready, varying) if ready else None
@@ -88,9 +85,8 @@ class Loop:
         def flat(x: np.ndarray) -> np.ndarray:
             return x.reshape(steps * draws, *x.shape[2:])
 
-        arrays = list(
-            map(by_step, *(x[1 : 1 + op.info.n_seqs + len(self._taps)] for x in (values, batched)))
-        )
+        timed = slice(1, 1 + op.info.n_seqs + len(self._taps))
+        arrays = list(map(by_step, values[timed], batched[timed]))
         buffers = [np.array(x, order="C") for x in arrays[op.info.n_seqs :]]
         others = list(zip(op.outer_non_seqs(values), self._has_draws, strict=True))
         ready = []
@@ -102,14 +98,12 @@ class Loop:
             ready = [x.reshape(steps, draws, *x.shape[1:]) for x in ready]
 
         shared = [x for x, flag in others if not flag]
-        reads, writes = (
-            [
-                (x, tap - min(own), len(x))
-                for x, own, row in zip(buffers, self._taps, taps, strict=True)
-                for tap in row
-            ]
-            for taps in (self._taps, self._writes)
-        )
+
+        def places(taps: list) -> list[tuple[np.ndarray, int, int]]:
+            rows = zip(buffers, self._taps, taps, strict=True)
+            return [(x, tap - min(own), len(x)) for x, own, row in rows for tap in row]
+
+        reads, writes = places(self._taps), places(self._writes)
         traces: list[list[np.ndarray]] = [[] for _ in range(op.info.n_nit_sot)]
         for step in range(steps):
             states = [x[(step + lag) % size].copy() for x, lag, size in reads]
@@ -124,18 +118,14 @@ class Loop:
         for i in range(op.info.n_mit_mot, len(buffers)):
             if (end := steps - min(self._taps[i])) > len(buffers[i]):
                 buffers[i] = np.roll(buffers[i], -end, axis=0)
-        for trace, kept, output in zip(
-            traces, op.outer_nitsot(values), op.inner_nitsot_outs(op.inner_outputs), strict=True
-        ):
-            stacked = (
-                np.array(trace[-int(kept) :]) if trace else np.zeros((0, draws, *[0] * output.ndim))
-            )
+        outputs = op.inner_nitsot_outs(op.inner_outputs)
+        for trace, kept, output in zip(traces, op.outer_nitsot(values), outputs, strict=True):
+            empty = np.zeros((0, draws, *[0] * output.ndim))
+            stacked = np.array(trace[-int(kept) :]) if trace else empty
             padding = np.zeros((int(kept) - len(stacked), *stacked.shape[1:]))
             buffers.append(np.concatenate([stacked, padding]) if len(padding) else stacked)
-        results = [
-            x.swapaxes(0, 1).astype(dtype, order="C")
-            for x, dtype in zip(buffers, self._dtypes, strict=True)
-        ]
+        typed = zip(buffers, self._dtypes, strict=True)
+        results = [x.swapaxes(0, 1).astype(dtype, order="C") for x, dtype in typed]
         results = [x[0] for x in results] if self._is_single else results
         return results if results[1:] else results[0]
 

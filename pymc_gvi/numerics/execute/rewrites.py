@@ -22,29 +22,13 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.einsum import Einsum
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import All
-from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_gvi.compat import FILL_TO_ALLOC, SELF_BUILDING_GRAPHS
+from pymc_gvi.numerics.execute.inspection import equals, is_elementwise, is_op
 
 _FLAGS_LOCK = RLock()
-
-
-def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
-    """Say whether ``variable`` is the result of the given scalar Op."""
-    op = variable.owner and variable.owner.op
-    return isinstance(op, Elemwise) and isinstance(op.scalar_op, kind)
-
-
-def depends_on(outputs: Sequence[Variable], inputs: Sequence[Variable]) -> bool:
-    return not set(inputs).isdisjoint(ancestors(outputs))
-
-
-def by_value(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> set[Variable]:
-    """Return the variables whose values, and not just shapes, the outputs depend on."""
-    shapes = [x for x in ancestors(outputs) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    return set(ancestors(outputs, blockers=[*shapes, *blockers]))
 
 
 def substitute(
@@ -110,18 +94,21 @@ def split_checks(outputs: Sequence[Variable]) -> tuple[list[Variable], list[Vari
             if node.outputs[0] in always or not node.op.can_be_replaced_by_ninf:
                 conditions += parts
             elif parts:
-                memo[node.outputs[0]] = pt.switch(
-                    reduce(pt.and_, map(pt.all, parts)), inputs[0], -np.inf
-                )
+                is_valid = reduce(pt.and_, map(pt.all, parts))
+                memo[node.outputs[0]] = pt.switch(is_valid, inputs[0], -np.inf)
         elif any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
             memo.update(zip(node.outputs, node.clone_with_new_inputs(inputs).outputs, strict=True))
     return [memo.get(variable, variable) for variable in outputs], conditions
 
 
+def unchecked(outputs: Sequence[Variable]) -> list[Variable]:
+    """Return graphs without PyMC's parameter checks, which would raise an error."""
+    return split_checks(outputs)[0]
+
+
 def _conjuncts(condition: Variable) -> Iterator[Variable]:
-    op = condition.owner and condition.owner.op
     wrappers = All | MakeVector | DimShuffle | pt.basic.ScalarFromTensor
-    if isinstance(op, wrappers) or is_elementwise(condition, ps.AND):
+    if is_op(condition, wrappers) or is_elementwise(condition, ps.AND):
         for part in condition.owner.inputs:
             yield from _conjuncts(part)
     elif not _bounds_a_sigmoid(condition):
@@ -133,18 +120,8 @@ def _bounds_a_sigmoid(condition: Variable) -> bool:
     if not is_elementwise(condition, (ps.LE, ps.GE)):
         return False
     low, high = condition.owner.inputs[:: 1 if is_elementwise(condition, ps.LE) else -1]
-    return (is_elementwise(high, ps.Sigmoid) and equals(low, 0)) or (
-        is_elementwise(low, ps.Sigmoid) and equals(high, 1)
-    )
-
-
-def equals(variable: Variable, number: float) -> bool:
-    """Say whether a variable is plainly this constant."""
-    while variable.owner and (
-        isinstance(variable.owner.op, DimShuffle) or is_elementwise(variable, ps.Cast)
-    ):
-        variable = variable.owner.inputs[0]
-    return isinstance(variable, Constant) and bool(np.all(variable.data == number))
+    is_floor = is_elementwise(high, ps.Sigmoid) and equals(low, 0)
+    return is_floor or (is_elementwise(low, ps.Sigmoid) and equals(high, 1))
 
 
 def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
@@ -206,9 +183,8 @@ def rewrite(outputs: Sequence[Variable], *groups: str) -> list[Variable]:
 
 def infer_shapes(outputs: Sequence[Variable]) -> list[Variable]:
     """Drop what is computed for its shape alone, such as a draw that needs a compiled ``scan``."""
-    return rewrite(
-        outputs, "ShapeOpt", FILL_TO_ALLOC, "local_shape_to_shape_i", "local_track_shape_i"
-    )
+    by_axis = "local_shape_to_shape_i", "local_track_shape_i"
+    return rewrite(outputs, "ShapeOpt", FILL_TO_ALLOC, *by_axis)
 
 
 def stabilise(outputs: Sequence[Variable]) -> list[Variable]:

@@ -112,12 +112,10 @@ class _Simplifier:
                 step = self._elementwise(step, op.scalar_op, np.asarray(result))
             elif isinstance(op, IncSubtensor) and self.varying.isdisjoint(step.inputs[2:]):
                 step = self._update(step, op, result.shape)
-            elif self.varying.isdisjoint(step.inputs[1:]) and not isinstance(
-                op, compat.SCATTER_OPS
-            ):
-                step = self._indexing(step, op)
             elif isinstance(op, compat.SCATTER_OPS) and self.varying.isdisjoint(step.inputs[2:]):
                 step = self._scatter(step, op, result.shape)
+            elif self.varying.isdisjoint(step.inputs[1:]):
+                step = self._indexing(step, op)
             if step.function is np.positive:
                 self.same[step.outputs[0]] = step.inputs[0]
         self.varying.update(step.outputs)
@@ -203,11 +201,8 @@ class _Simplifier:
     def _scatter(self, step: Step, op: Any, shape: tuple[int, ...]) -> Step:
         """Work out once where the entries are added, as in the gradient of group effects."""
         _, added, *indices = (self.values[x] for x in step.inputs)
-        if (
-            op.set_instead_of_inc
-            or getattr(op, "ignore_duplicates", False)
-            or any(step.batched[2:])
-        ):
+        adds_all = not op.set_instead_of_inc and not getattr(op, "ignore_duplicates", False)
+        if not adds_all or any(step.batched[2:]):
             return step
         has_draws = any(step.batched)
         places = positions(op, shape[has_draws:], indices, ())

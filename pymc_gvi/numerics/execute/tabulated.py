@@ -75,9 +75,8 @@ class Tables:
         """Read the table as it stands, in any array library. What it lacks is taken for zero."""
         values = np.nan_to_num(self._table(np.asarray(setting).item())[0])[None]
         index, _, shares = self._places(level, points)
-        found = interpolated(
-            index.__array_namespace__().asarray(values), index, self._strides, shares
-        )
+        values = index.__array_namespace__().asarray(values)
+        found = interpolated(values, index, self._strides, shares)
         return [found[0], *(found[1:] / STEP)]
 
     def _places(self, level: Any, points: Sequence[Any]) -> tuple[Any, list, list]:
@@ -98,13 +97,11 @@ class Tables:
         knots = np.arange(np.min(cells[inner], initial=KNOTS), np.max(cells[inner], initial=0) + 4)
         if outer and index.size * len(knots) < np.broadcast(index, cells[inner]).size:
             lines = index[..., None] + knots * self._strides[inner]
-            lines = interpolated(
-                values, lines, self._strides[outer], [shares[i][..., None] for i in outer]
-            )
+            outer_shares = [shares[i][..., None] for i in outer]
+            lines = interpolated(values, lines, self._strides[outer], outer_shares)
             starts = len(knots) * np.arange(index.size).reshape(index.shape) - knots[0]
-            found = interpolated(
-                lines.reshape(len(lines), -1), starts + cells[inner], [1], [shares[inner]]
-            )
+            lines = lines.reshape(len(lines), -1)
+            found = interpolated(lines, starts + cells[inner], [1], [shares[inner]])
         else:
             index = np.asarray(index + cells[inner] * self._strides[inner])
             found = interpolated(values, index, self._strides[order], [shares[i] for i in order])
@@ -131,30 +128,26 @@ class Tables:
                 knots = np.unique(cells[:, None] + around)
                 knots = knots[~is_known[knots]]
                 levels, places = np.divmod(np.r_[knots, cells], self._size)
-                places = (
-                    places // self._strides[:, None] % KNOTS + np.r_[0 * knots - 1, 0 * cells + 0.5]
-                )
+                offsets = np.repeat([-1, 0.5], [len(knots), len(cells)])
+                places = places // self._strides[:, None] % KNOTS + offsets
                 exact = self._exact(setting, levels, places * STEP - REACH)
                 values[knots], is_known[knots] = exact[: len(knots)], True
                 found = interpolated(values[None], cells, self._strides, [0.5] * count)[0]
-                states[cells] = np.where(
-                    abs(found - exact[len(knots) :]) < TOLERANCE, SMOOTH, ROUGH
-                )
+                errors = abs(found - exact[len(knots) :])
+                states[cells] = np.where(errors < TOLERANCE, SMOOTH, ROUGH)
             return values, states.take(index)
 
     def _by_differences(self, setting: float, levels: np.ndarray, points: np.ndarray) -> np.ndarray:
         steps = 1e-3 * np.eye(len(points))
         moved = np.hstack([points + x[:, None] for x in (0 * steps[0], *steps, *-steps)])
-        found = self._exact(setting, np.resize(levels, moved.shape[1]), moved).reshape(
-            -1, len(levels)
-        )
+        found = self._exact(setting, np.resize(levels, moved.shape[1]), moved)
+        found = found.reshape(-1, len(levels))
         return np.vstack([found[0], np.subtract(*np.split(found[1:], 2)) / 2e-3])
 
     def _exact(self, setting: float, levels: np.ndarray, points: np.ndarray) -> np.ndarray:
         parts = (slice(i, i + BATCH) for i in range(0, len(levels), BATCH))
-        return np.concatenate(
-            [self._program(np.array(setting), levels[x], *points[:, x])[0] for x in parts]
-        )
+        found = [self._program(np.array(setting), levels[x], *points[:, x])[0] for x in parts]
+        return np.concatenate(found)
 
 
 def interpolated(tables: Any, index: Any, strides: Any, shares: Sequence[Any]) -> Any:
@@ -167,12 +160,10 @@ def interpolated(tables: Any, index: Any, strides: Any, shares: Sequence[Any]) -
         index = index + stride * np.arange(4).reshape(4, *[1] * index.ndim)
     found = xp.take(tables, index, axis=1)
     for t in shares:
-        a, b, c, d = xp.moveaxis((CUBIC @ found.reshape(len(found), 4, -1)), 1, 0).reshape(
-            4, len(found), *found.shape[2:]
-        )
-        found = xp.concatenate(
-            [a + t * (b + t * (c + t * d)), b[:1] + t * (2 * c[:1] + 3 * t * d[:1])]
-        )
+        coefficients = xp.moveaxis(CUBIC @ found.reshape(len(found), 4, -1), 1, 0)
+        a, b, c, d = coefficients.reshape(4, len(found), *found.shape[2:])
+        slope = b[:1] + t * (2 * c[:1] + 3 * t * d[:1])
+        found = xp.concatenate([a + t * (b + t * (c + t * d)), slope])
     return found
 
 

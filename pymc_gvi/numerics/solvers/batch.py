@@ -56,9 +56,8 @@ def minimise_each(
             if is_curved.any():
                 parts = step, change, 1 / curvature
                 pairs.append(tuple(np.where(is_curved, x, 0.0) for x in parts))
-                sizes = np.where(
-                    is_curved, curvature / _dot(change, precondition(change, places)), sizes
-                )
+                guessed = _dot(change, precondition(change, places))
+                sizes = np.where(is_curved, curvature / guessed, sizes)
             shorter = np.nan_to_num(-slope / (2 * (rise - slope))).clip(0.05, 0.5)
             lengths = np.where(is_curved, 1.0, lengths * np.where(is_better, 3, shorter))
             ends[places] = points = np.where(is_better, points + step, points)

@@ -66,12 +66,13 @@ class Pattern:
         """Put the last axis of ``x`` into the order of the noise, with zeros as padding."""
         return x.__array_namespace__().where(self.order < 0, 0.0, x[..., self.order])
 
-    def noise(self, rng: np.random.Generator, draws: int) -> np.ndarray:
+    def noise(self, rng: np.random.Generator, draws: int = 0) -> np.ndarray:
         """Return antithetic Normal draws, with exact second moments wherever q has a parameter.
 
-        The average of any quadratic with this pattern is then exact.
+        The average of any quadratic with this pattern is then exact. That takes ``min_draws``, so
+        there are never fewer.
         """
-        half, width = draws // 2, len(self.order)
+        half, width = max(draws, self.min_draws) // 2, len(self.order)
         x = rng.standard_normal((half, width))
         if lead := min(len(self.core) or width, SOBOL_COORDINATES) * (half >= 64):
             points = stats.qmc.Sobol(lead, rng=rng).random_base2((half - 1).bit_length())[:half]
@@ -146,9 +147,15 @@ class Gaussian:
         """Return ``L' slope`` for each draw, split like the noise."""
         padded = self.pattern.pad(slopes)
         core, blocks = self.pattern.split(padded)
-        return core @ self.core + padded[:, len(self.core) :] @ self.border, _times(
-            self.blocks.mT, blocks
-        )
+        core = core @ self.core + padded[:, len(self.core) :] @ self.border
+        return core, _times(self.blocks.mT, blocks)
+
+    def pull(self, slopes: np.ndarray) -> np.ndarray:
+        """Turn gradients with respect to the draws into gradients with respect to the noise."""
+        return self.pattern.join(*self.whiten(slopes))
+
+    def times_covariance(self, slopes: np.ndarray) -> np.ndarray:
+        return self.scale(self.pull(slopes))
 
     @property
     def border(self) -> np.ndarray:
@@ -157,9 +164,8 @@ class Gaussian:
     @property
     def sd(self) -> np.ndarray:
         leaves = (self.cross**2).sum(axis=-1) + (self.blocks**2).sum(axis=-1)
-        return np.sqrt(np.concatenate([(self.core**2).sum(axis=1), leaves.ravel()]))[
-            self.pattern.places
-        ]
+        variances = np.concatenate([(self.core**2).sum(axis=1), leaves.ravel()])
+        return np.sqrt(variances)[self.pattern.places]
 
     @property
     def diagonal(self) -> np.ndarray:

@@ -188,9 +188,8 @@ class Chains:
             return ends[0].slopes
 
         if self._force:
-            units, momenta, _ = travel(
-                repeat, self._force, metric, units, momenta, sizes, kicks, steps - 1
-            )
+            start = metric, units, momenta, sizes, kicks
+            units, momenta, _ = travel(repeat, self._force, *start, steps - 1)
         units, momenta, _ = travel(repeat, last, metric, units, momenta, sizes, kicks, 1)
         return units, momenta, ends[0]
 

@@ -32,9 +32,8 @@ def lbfgs(
     if not np.isfinite(value):
         yield point, np.inf, np.inf
         return
-    pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(
-        maxlen=int(np.clip(2e7 // max(gradient.size, 1), 5, MEMORY))
-    )
+    memory = int(np.clip(2e7 // max(gradient.size, 1), 5, MEMORY))
+    pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=memory)
     radius, gains = FIRST_RADIUS, deque([np.inf], maxlen=PATIENCE)
     lowest = value
     while True:

@@ -13,10 +13,11 @@ import xarray as xr
 from pymc_gvi.api.bambi_models import hides_centring
 from pymc_gvi.api.drawing import draw
 from pymc_gvi.api.storage.findings import findings_of
+from pymc_gvi.axes import variable_of
 from pymc_gvi.compat import ArviZData
 from pymc_gvi.errors import check_number
 from pymc_gvi.graph.labels import entry_labels
-from pymc_gvi.inference.draw import sandwich
+from pymc_gvi.inference.draw import calibratable, sandwich
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.judge.likelihood import MOST_ROWS, too_narrow
 from pymc_gvi.inference.objective.scored import LOW_WEIGHT
@@ -75,11 +76,10 @@ def report(
     attributes, names = fitted.reported.attrs, select(var_names, fitted.reported.data_vars)
     if fitted.can_be_restored and not fitted.saved:
         fitted.check_rows()
-    fit, thetas = (
-        (fitted.fit, fitted.many_thetas()) if fitted.can_be_restored else (None, np.zeros((0, 0)))
-    )
+    fit = fitted.fit if fitted.can_be_restored else None
     if fit and fitted.saved:
         fitted.check_rows()
+    thetas = fitted.many_thetas() if fit else np.zeros((0, 0))
     discounted, rows = row_tables(fitted, fit, thetas)
     findings = findings_of(idata) if fitted.saved else tuple(of_other_draws(fitted))
     # What is measured in a fit's sds means nothing if those have collapsed.
@@ -109,11 +109,8 @@ def report(
     }
 
     def chosen(table: pd.DataFrame) -> pd.DataFrame:
-        return (
-            table
-            if var_names is None
-            else table.loc[[x for x in table.index if x.partition("[")[0] in names]]
-        )
+        is_shown = [var_names is None or variable_of(x) in names for x in table.index]
+        return table.loc[is_shown]
 
     return Report(
         _verdict(fitted, findings, [what for what, is_so in unseen.items() if is_so]),
@@ -139,25 +136,21 @@ def _verdict(fitted: Fitted, findings: tuple[Finding, ...], unseen: list[str]) -
             f"family {attributes['family']}."
         )
     else:
-        how, why = (
-            "R-hat, effective draws and divergences",
-            "its draws are no chains" * (not are_chains(fitted)),
-        )
+        how = "R-hat, effective draws and divergences"
+        why = "" if are_chains(fitted) else "its draws are no chains"
     first = "The fit passed its checks."
     if any(x.scope != "note" for x in findings):
         first = "Do not trust this fit yet."
     elif why:
         first = "Nothing was found against the fit, but it could not be checked."
-    checked = (
-        f"It was not compared with the posterior: {why}." if why else f"It was checked by {how}."
+    method += (
+        f" It was not compared with the posterior: {why}." if why else f" It was checked by {how}."
     )
-    return (
-        first,
-        *("A note: " * (x.scope == "note") + str(x) for x in findings),
-        f"{method} {checked}"
-        + " The chains' corrected draws are reported." * attributes.get("corrected", 0),
-        *[f"This page does not tell {', nor '.join(unseen)}."] * bool(unseen),
-    )
+    if attributes.get("corrected"):
+        method += " The chains' corrected draws are reported."
+    said = [f"A note: {x}" if x.scope == "note" else str(x) for x in findings]
+    gaps = [f"This page does not tell {', nor '.join(unseen)}."] if unseen else []
+    return first, *said, method, *gaps
 
 
 def _estimates(posterior: xr.Dataset, names: list[str], prob: float) -> pd.DataFrame:
@@ -177,9 +170,8 @@ def _estimates(posterior: xr.Dataset, names: list[str], prob: float) -> pd.DataF
 def _undiscounted(fit: Fit, posterior: xr.Dataset, shown: list[str]) -> ArviZData:
     names = [x.name for x in fit.graph.model.deterministics if x.name in shown]
     names = [name for name in names if template(posterior[name]).size <= MOST_COMPARED]
-    request = fit.request.without_draws().but(
-        loss=LogLoss(), draws=500, var_names=names, correct="auto"
-    )
+    request = fit.request.without_draws().but(loss=LogLoss())
+    request = request.but(draws=500, var_names=names, correct="auto")
     return draw(refit(fit, fit.problem.changed(request), 0, True), np.random.default_rng(0))
 
 
@@ -207,17 +199,14 @@ def _predictive(rows: dict[str, pd.DataFrame]) -> str:
 
 def _conflicts(table: pd.DataFrame) -> Iterator[Finding]:
     """Yield the worst entry of each variable whose prior is in conflict."""
-    clashes = table[table["conflict"].abs() > CONFLICT].sort_values(
-        "conflict", key=abs, ascending=False
-    )
-    for _, rows in clashes.groupby(lambda x: x.partition("[")[0], sort=False):
+    ranked = table.sort_values("conflict", key=abs, ascending=False)
+    for _, rows in ranked[ranked["conflict"].abs() > CONFLICT].groupby(variable_of, sort=False):
         row, name = rows.iloc[0], rows.index[0]
         alone = f", and the data alone say {number(row['data'])}" * bool(np.isfinite(row["data"]))
+        others = f" So do {len(rows) - 1} more of its entries." if len(rows) > 1 else ""
         message = (
             f"The prior of {name!r} conflicts with the data by {abs(row['conflict']):.1f} sds: "
-            f"it is centred on {number(row['prior'])}{alone}."
-            + f" So do {len(rows) - 1} more of its entries."
-            * (len(rows) > 1)
+            f"it is centred on {number(row['prior'])}{alone}.{others}"
         )
         if np.isfinite(chance := row.get("chance_wrong", np.nan)):
             remedy = f"It was doubted, and the chance that it is wrong is {chance:.0%}."
@@ -251,7 +240,7 @@ def _calibration(
         return ratios.to_frame(), f"{meaning} {done}", ()
     if fit is None:
         return empty, "", ()
-    if reason := sandwich.obstacle(fit):
+    if reason := calibratable.obstacle(fit):
         return empty, f"The spread was not compared with the sandwich, because {reason}.", ()
     found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
     if not np.any(found.is_quadratic):

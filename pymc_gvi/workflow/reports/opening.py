@@ -41,13 +41,11 @@ def of_other_draws(fitted: Fitted) -> Iterator[Finding]:
         rhats = pd.Series({name: float(x.max()) for name, x in az.rhat(draws).items()})
         sizes = pd.Series({name: float(x.min()) for name, x in az.ess(draws).items()})
     diverged = int(np.sum(fitted.groups["sample_stats"].get("diverging", 0)))
-    faults = [f"the R-hat of {rhats.idxmax()!r} is {rhats.max():.2f}"] * bool(
-        rhats.max() > MAX_RHAT
-    )
-    faults += [f"{sizes.idxmin()!r} has {sizes.min():.0f} effective draws"] * bool(
-        sizes.min() < MIN_EFFECTIVE
-    )
-    faults += [f"{diverged} transitions diverged"] * bool(diverged)
-    if faults:
+    checks = {
+        f"the R-hat of {rhats.idxmax()!r} is {rhats.max():.2f}": rhats.max() > MAX_RHAT,
+        f"{sizes.idxmin()!r} has {sizes.min():.0f} effective draws": sizes.min() < MIN_EFFECTIVE,
+        f"{diverged} transitions diverged": diverged,
+    }
+    if faults := [fault for fault, is_found in checks.items() if is_found]:
         remedy = "Draw more, raise target_accept, or use the other parameterisation."
         yield Finding("not_mixed", f"The chains are unsound: {', and '.join(faults)}.", remedy)

@@ -63,13 +63,8 @@ class Report:
     model: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        parts = [
-            self.title,
-            "=" * len(self.title),
-            *(f"  {x}" for x in self.model[:MOST_SHOWN]),
-            "",
-        ]
-        parts += ["Verdict", "-------", *(fill(line, 100) for line in self.verdict)]
+        parts = [self.title, "=" * len(self.title), *(f"  {x}" for x in self.model[:MOST_SHOWN])]
+        parts += ["", "Verdict", "-------", *(fill(line, 100) for line in self.verdict)]
         for title, note, table in self._sections():
             parts += ["", title, "-" * len(title), fill(note, 100)]
             parts += [table.to_string()] * (not table.empty)
@@ -126,10 +121,8 @@ class Report:
         if self.undiscounted.empty:
             return self.undiscounted
         ours, theirs = self.estimates, self.undiscounted.reindex(self.estimates.index)
-        shifts = (theirs["mean"] - ours["mean"]) / ours["sd"]
-        table = pd.DataFrame(
-            {"this fit": ours["mean"], "with every row": theirs["mean"], "shift in sds": shifts}
-        )
+        table = pd.DataFrame({"this fit": ours["mean"], "with every row": theirs["mean"]})
+        table["shift in sds"] = (theirs["mean"] - ours["mean"]) / ours["sd"]
         return table.dropna().sort_values("shift in sds", key=abs, ascending=False)
 
 

@@ -29,26 +29,17 @@ def row_tables(
         observations |= dict.fromkeys(group.keys, observations[group.name])
     counted = groups.get("observation_weights", xr.Dataset())
     if fit and not fitted.saved:  # Another method counts every row in full.
-        counted = by_row(
-            fit.graph,
-            {
-                n: np.ones(x.term.shape or 1)
-                for n, x in fit.data.items()
-                if n in fit.graph.observations
-            },
-        )
+        shapes = {name: fit.data[name].term.shape or 1 for name in fit.graph.observations}
+        counted = by_row(fit.graph, {name: np.ones(shape) for name, shape in shapes.items()})
     for key, weights in counted.items():
         name, flat = str(key), weights.to_numpy().ravel()
-        observation, blank = observations.get(name), np.full(weights.shape, np.nan)
-        data = np.asarray(
-            observation.data if observation else groups["observed_data"].get(name, blank)
-        )
-        count = int(np.clip(1e7 // (data.size + 1), 20, 500))
-        draws = (
-            observation.replicated(thetas[:: -(-len(thetas) // count)])
-            if observation
-            else data[None] * np.nan
-        )
+        if observation := observations.get(name):
+            count = int(np.clip(1e7 // (observation.data.size + 1), 20, 500))
+            data = np.asarray(observation.data)
+            draws = observation.replicated(thetas[:: -(-len(thetas) // count)])
+        else:
+            data = np.asarray(groups["observed_data"].get(name, np.full(weights.shape, np.nan)))
+            draws = data[None] * np.nan
         cells = [x.reshape(len(flat), -1) for x in (data, draws.mean(axis=0))] if flat.size else []
         if (low := np.flatnonzero(flat < LOW_WEIGHT)).size:
             labels = entry_labels(weights)
@@ -82,12 +73,10 @@ def _to_draw(
     if np.isfinite(draws).all():
         table["low"], table["high"] = np.quantile(draws, [0.05, 0.95], axis=0)
         # A count's rank lies anywhere among its ties.
-        table["rank"] = (draws < data).mean(axis=0) + rng.random(len(data)) * (draws == data).mean(
-            axis=0
-        )
-        index = pd.Index(
-            draws.mean(axis=0).argsort().argsort(), name="rows, in the order of their predictions"
-        )
+        ties = (draws == data).mean(axis=0)
+        table["rank"] = (draws < data).mean(axis=0) + rng.random(len(data)) * ties
+        order = draws.mean(axis=0).argsort().argsort()
+        index = pd.Index(order, name="rows, in the order of their predictions")
     if weights.ndim == 1 and (times := as_times(dim, weights[dim].to_index())) is not None:
         index = times[chosen].rename("date" if dim == "__obs__" else dim)
     return table.set_axis(index).sort_index()

@@ -64,10 +64,8 @@ def explanations(
     if count > 1 and fitter.problem.structure.effects and not rows.are_groups:
         # Crude fits hold the scales of priors, which the rows that pull hardest may have set.
         pulls = rows.logps(fitter.draws(plain)).std(axis=0)
-        calm = fitter.settle(
-            rows.counting(pulls <= np.quantile(pulls, 0.75)), plain, steps=FEW_STEPS
-        )
-        points = np.vstack([points, finish(calm).q.mean])
+        calm = rows.counting(pulls <= np.quantile(pulls, 0.75))
+        points = np.vstack([points, finish(fitter.settle(calm, plain, steps=FEW_STEPS)).q.mean])
     if count > 1 and not (kept := few.above_lowest).all():
         # A free shape can make zeros the most probable values, so that no half leaves them out.
         points = np.vstack([points, crude.fit(kept)])
@@ -85,17 +83,14 @@ class Concentration:
     def __init__(self, problem: Problem, rows: Rows, q: Gaussian) -> None:
         self._rows, self._q = rows, q
         layout, structure = problem.graph.layout, problem.structure
-        self._is_scale = np.isin(np.arange(len(q.mean)), layout.indices(structure.scales))
-        self._is_effect = np.isin(np.arange(len(q.mean)), layout.indices(structure.effects))
+        self._is_scale = layout.marks(structure.scales)
+        self._is_effect = layout.marks(structure.effects)
         if rows.are_groups:
             self._is_free = self._known_from_groups(problem)
         else:
             # A point estimate of a group's scale would be zero, unless it is that of the noise too.
             held = {*structure.group_scales, *(structure.scales & set(structure.effects))}
-            held -= structure.centred_scales & {
-                x for part in rows.parts for x in part.term.variables
-            }
-            self._is_free = ~np.isin(np.arange(len(q.mean)), layout.indices(held))
+            self._is_free = ~layout.marks(held - (structure.centred_scales & rows.variables))
         #: The rows that a fit can pass through exactly.
         self.freedom = min(int((self._is_free & ~self._is_scale).sum()), rows.size // 2)
 
@@ -137,9 +132,8 @@ class Concentration:
         if given is not None:
             starts, is_free = np.where(np.isnan(given), starts, given), is_free & np.isnan(given)
         # On so few rows, a scale would collapse and the prior would count for too much.
-        starts = self._refit(
-            starts, masks / masks.mean(1)[:, None], is_free & ~self._is_scale, True
-        )
+        counts = masks / masks.mean(axis=1, keepdims=True)
+        starts = self._refit(starts, counts, is_free & ~self._is_scale, True)
         share = (1 + (self.freedom + 1) / self._rows.size) / 2
         # A start that says where all of the fit lies may well point to a minority.
         share /= 1 if given is None or (is_free & ~self._is_scale).any() else 2
@@ -200,17 +194,15 @@ class Concentration:
 
         def energy_of(places: Any) -> Energy:
             # The loss of groups has their effects integrated out, unlike the rest of the model.
-            return (
-                rows.loss(masks[places]) if rows.are_groups else rows.counting(masks[places]).energy
-            )
+            own = masks[places]
+            return rows.loss(own) if rows.are_groups else rows.counting(own).energy
 
         # Without a row of great leverage, a slope may be a million times less certain than in q.
         columns = np.flatnonzero(is_free & ~self._is_effect)[: MOST_MEASURED * measures]
         inverses = inverse_curvatures(energy_of(...), points, columns, q.sd[columns])
 
         def precondition(slopes: np.ndarray, places: np.ndarray) -> np.ndarray:
-            core, blocks = q.whiten(np.where(is_free, slopes, 0.0))
-            steps = is_free * q.scale(np.hstack([core, blocks.reshape(-1, len(slopes)).T]))
+            steps = is_free * q.times_covariance(np.where(is_free, slopes, 0.0))
             steps[:, columns] += (inverses[places] @ slopes[:, columns, None])[..., 0]
             return steps
 
@@ -218,18 +210,12 @@ class Concentration:
 
     def _lowest(self, scores: np.ndarray, share: float) -> np.ndarray:
         """Keep this share of each part's rows, by each row of ``scores``."""
-        return np.hstack(
-            [
-                x.argsort(axis=1).argsort(axis=1) < share * x.shape[1]
-                for _, x in self._rows.split(scores)
-            ]
-        )
+        ranks = (x.argsort(axis=1).argsort(axis=1) for _, x in self._rows.split(scores))
+        return np.hstack([x < share * x.shape[1] for x in ranks])
 
     def _known_from_groups(self, problem: Problem) -> np.ndarray:
         """Say which coordinates owe much of their precision to the comparison of the groups."""
-        q, names = self._q, {x for part in self._rows.parts for x in part.term.variables}
-        columns = problem.graph.layout.indices(names)
-        columns = columns[columns < len(q.mean)]
+        q, columns = self._q, np.flatnonzero(problem.graph.layout.marks(self._rows.variables))
         steps = np.zeros((len(columns) + 1, len(q.mean)))
         steps[np.arange(len(columns)), columns] = 0.1 * q.sd[columns]
         slopes = self._rows.loss(np.ones(self._rows.size))(q.mean + steps)[1]

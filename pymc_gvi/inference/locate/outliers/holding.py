@@ -138,13 +138,12 @@ def _is_firm(optimum: Optimum, explanation: Explanation) -> bool:
     if _barrier(optimum) < RIVAL_GAP or not is_out.any():
         return _barrier(optimum) >= RIVAL_GAP
     full = rows.target.complete(q.mean[None])
-    weights = np.hstack(
-        [optimum.target.data[x.name].loss_weights(full, x.rows).ravel() for x in rows.parts]
-    )
+    data = optimum.target.data
+    weights = np.hstack([data[x.name].loss_weights(full, x.rows).ravel() for x in rows.parts])
     if not (pulling := is_out * weights * (weights > LEAST_WEIGHT)).any():
         return True
     slopes = rows.loss(pulling[None])(q.mean[None])[1]
-    return not (np.abs(q.scale(q.pattern.join(*q.whiten(slopes)))) > MOST_SHIFT * q.sd).any()
+    return not (np.abs(q.times_covariance(slopes)) > MOST_SHIFT * q.sd).any()
 
 
 def _barrier(optimum: Optimum) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 from scipy import stats
@@ -63,6 +64,10 @@ class Part:
         return len(self.rows), *self.term.shape[1:]
 
     @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
     def width(self) -> int:
         """The numbers in one observation, which are several under a multivariate likelihood."""
         return self.term.data.size // int(np.prod(self.term.shape))
@@ -74,7 +79,7 @@ class Part:
     @cached_property
     def units(self) -> np.ndarray:
         """The step that each value was rounded to, or 0. Logs of rounded values have many steps."""
-        units, observation = np.zeros(int(np.prod(self.shape))), self.robust.observation
+        units, observation = np.zeros(self.size), self.robust.observation
         if self.is_count or self.width > 1:
             return units + self.is_count
         is_free = np.ones(len(units), bool)
@@ -125,7 +130,7 @@ class Part:
     def places(self) -> np.ndarray:
         """Where each entry lies on the first tour, from 0 to 1, or in the data if there is none."""
         if not self.tours.size:
-            return np.linspace(0, 1, np.prod(self.shape), endpoint=False)
+            return np.linspace(0, 1, self.size, endpoint=False)
         tour = self.tours[0]
         nearest = vq(self.predictors, self.predictors[tour], check_finite=False)[0]
         nearest[tour] = np.arange(len(tour))
@@ -140,16 +145,13 @@ class Part:
     def counting(self, masks: np.ndarray) -> Scored:
         """Return the log loss of the rows in a mask, as if there were no others."""
         if masks.shape == self.shape:
-            return self.plain.on_sample(
-                RowWeights(self.term.rows, self.rows[masks > 0], 1.0 * masks[masks > 0])
-            )
-        counts = masks.reshape(-1, *self.shape).astype(float)
-        return self.plain.on_sample(RowWeights(self.term.rows, self.rows, counts))
+            rows, counts = self.rows[masks > 0], masks[masks > 0]
+        else:
+            rows, counts = self.rows, masks.reshape(-1, *self.shape)
+        return self.plain.on_sample(RowWeights(self.term.rows, rows, counts.astype(float)))
 
-    def logps(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        return self.term.pointwise(["logp"], thetas, 1.0, self.rows, values)[0].reshape(
-            len(thetas), -1
-        )
+    def logps(self, thetas: np.ndarray) -> np.ndarray:
+        return self.term.pointwise(["logp"], thetas, 1.0, self.rows)[0].reshape(len(thetas), -1)
 
     def heights(self, thetas: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
         """Return the log densities on the scale on which the loss scores the rows."""
@@ -168,9 +170,8 @@ class Part:
     def distances(self, thetas: np.ndarray) -> np.ndarray:
         """Return how far out each row lies. For a Normal, it is about the residual in sds."""
         power = min(self.loss.power, MILD_POWER) if self.loss.power > 1 else MILD_POWER
-        logp, log_integral = self._powered.pointwise(
-            ["log_density", "log_integral"], thetas, power, self.rows
-        )
+        names = "log_density", "log_integral"
+        logp, log_integral = self._powered.pointwise(names, thetas, power, self.rows)
         excess = (log_integral / (power - 1) - logp) / np.sqrt(self.width)
         if (is_first := self.robust.observation.is_first) is not None:
             excess[:, np.broadcast_to(is_first, self.term.shape)[self.rows]] = 0
@@ -209,7 +210,7 @@ class Rows:
 
     @cached_property
     def _ends(self) -> np.ndarray:
-        return np.cumsum([np.prod(part.shape) for part in self.parts])
+        return np.cumsum([part.size for part in self.parts])
 
     @property
     def size(self) -> int:
@@ -221,19 +222,21 @@ class Rows:
         return np.concatenate([x.ceilings for x in self.parts])
 
     @property
+    def variables(self) -> set[str]:
+        """The free variables that the rows depend on."""
+        return {name for part in self.parts for name in part.term.variables}
+
+    @property
     def cost(self) -> int:
         """The number of elements that a crude fit computes for one point."""
         return sum(x.term.cost(len(x.rows)) for x in self.parts) * len(self.target.states)
 
     def thinned(self, size: int, rng: np.random.Generator) -> "Rows":
         """Keep a sample of each part that has far more rows than ``size``."""
-        parts = tuple(
-            replace(x, rows=np.sort(rng.choice(x.rows, size, replace=False)))
-            if len(x.rows) > 1.5 * size
-            else x
-            for x in self.parts
-        )
-        return replace(self, parts=parts)
+        parts = list(self.parts)
+        for i in (i for i, part in enumerate(parts) if len(part.rows) > 1.5 * size):
+            parts[i] = replace(parts[i], rows=np.sort(rng.choice(parts[i].rows, size, False)))
+        return replace(self, parts=tuple(parts))
 
     def split(self, x: np.ndarray) -> Iterator[tuple[Part, np.ndarray]]:
         """Split the last axis by part."""
@@ -241,9 +244,8 @@ class Rows:
 
     def logps(self, thetas: np.ndarray) -> np.ndarray:
         full = self.target.complete(thetas)
-        return np.nan_to_num(np.hstack([x.logps(full) for x in self.parts]), nan=-1e100).clip(
-            -1e100
-        )
+        logps = np.hstack([part.logps(full) for part in self.parts])
+        return np.nan_to_num(logps, nan=-1e100).clip(-1e100)
 
     def heights(self, thetas: np.ndarray) -> np.ndarray:
         full = self.target.complete(thetas)
@@ -256,9 +258,7 @@ class Rows:
     def residuals(self, theta: np.ndarray) -> np.ndarray:
         """Return the distances, with a minus sign for the single values that lie below the fit."""
         full = self.target.complete(theta[None])
-        sides = [
-            x.slopes(full) if x.width == 1 else np.ones((1, np.prod(x.shape))) for x in self.parts
-        ]
+        sides = [x.slopes(full) if x.width == 1 else np.ones((1, x.size)) for x in self.parts]
         return np.copysign(self.distances(theta[None]), np.hstack(sides))[0]
 
     @property
@@ -269,9 +269,7 @@ class Rows:
             values = part.term.data[part.rows].ravel()
             is_lowest = values == values.min()
             is_few = part.is_count and part.width == 1 and 1 < is_lowest.sum() < len(values) / 2
-            masks.append(
-                ~is_lowest if is_few and np.ptp(values) > 1 else np.ones(np.prod(part.shape), bool)
-            )
+            masks.append(~is_lowest if is_few and np.ptp(values) > 1 else np.ones(part.size, bool))
         return np.concatenate(masks)
 
     def are_majorities(self, masks: np.ndarray) -> np.ndarray:

@@ -45,9 +45,7 @@ class Reference:
         explanation = self.explanation
         if not (is_taken := explanation.taken_in(mean)).any():
             return
-        now = Explanation(
-            explanation.rows, explanation.q.at(mean), explanation.rows.distances(mean[None])[0]
-        )
+        now = Explanation.of(explanation.rows, explanation.q.at(mean), mean[None])
         if self.holds_at in (None, np.inf) and now.taken_in(explanation.q.mean).any():
             # The draws have traded these outliers for others, and a higher power is no remedy.
             yield rival(graph, now, explanation, UNREACHED)
