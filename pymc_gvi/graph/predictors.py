@@ -14,6 +14,7 @@ from pytensor.graph import Variable, ancestors
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.special import LogSoftmax, Softmax
+from pytensor.tensor.subtensor import Subtensor
 
 from pymc_gvi.compat import GATHER_OPS
 from pymc_gvi.graph.distributions import (
@@ -29,10 +30,11 @@ from pymc_gvi.graph.distributions import (
     weights_of,
 )
 from pymc_gvi.graph.observation import FarRows, Observation
+from pymc_gvi.graph.weights import RowWeights
 from pymc_gvi.numerics.execute.inspection import dependents, is_dot, is_elementwise
 from pymc_gvi.numerics.execute.interpreter import Program
 from pymc_gvi.numerics.execute.rewrites import substitute, unchecked
-from pymc_gvi.spreads import are_far
+from pymc_gvi.spreads import MOST_CODED, are_far
 
 LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erf, ps.Erfc, ps.Tanh)
 #: The rows by which a column is judged.
@@ -46,19 +48,27 @@ def far_rows(observation: Observation) -> FarRows | None:
     found = dict(_parameters(observation.rv))
     given = {x: y[0] for x, y in layout.read(observation.anchor[None]).items()}
     given[observation.value] = observation.data
-    products = _products(unchecked(list(found)), tuple(found.values()), list(given))
+    graphs = unchecked(list(found))
+    products = _products(graphs, tuple(found.values()), list(given))
     if not products:
         return None
     typical = weights.sample(MOST_ROWS, np.random.default_rng(0)).written_out()
     is_far, coefficients, names = np.zeros(weights.size, bool), [], []
     arrays = Program(list(given), list(products))(*given.values())
-    for (column, product), array in zip(products.items(), arrays, strict=True):
-        if weights.size not in array.shape:
+    for (column, (product, is_picked)), array in zip(products.items(), arrays, strict=True):
+        has_rows = weights.size in array.shape
+        if not (has_rows or is_picked):
             continue
-        table = np.moveaxis(array, axis := array.shape.index(weights.size), 0)
-        marks = are_far(table.reshape(len(table), -1).astype(float, copy=False), typical)
-        marks = marks if weights.is_whole else marks[weights.index]
-        is_far[weights.index] |= marks.any(axis=1)
+        axis = array.shape.index(weights.size if has_rows else max(array.shape))
+        table = np.moveaxis(array, axis, 0)
+        some = typical if has_rows else slice(None, None, len(table) // MOST_ROWS + 1)
+        marks = are_far(table.reshape(len(table), -1).astype(float, copy=False), some)
+        if not is_picked:
+            marks[weights.filled(np.ones(len(weights))) == 0] = False
+            is_far |= marks.any(axis=1)
+        elif marks.any():
+            marked = np.moveaxis(np.where(marks.reshape(table.shape), np.nan, table), 0, axis)
+            is_far |= _reached(substitute(graphs, {column: pt.constant(marked)}), given, weights)
         for j in np.flatnonzero(marks.any(axis=0)):
             one = np.zeros(table.shape, array.dtype)
             one.flat[j] = 1
@@ -66,6 +76,20 @@ def far_rows(observation: Observation) -> FarRows | None:
             coefficients.append(_coefficient(observation, alone, given))
             names.append(_name(column))
     return FarRows(np.flatnonzero(is_far), tuple(coefficients), tuple(names))
+
+
+def _reached(graphs: list[Variable], given: dict, weights: RowWeights) -> np.ndarray:
+    """Mark the rows that count and have a NaN in some parameter, if they are few enough.
+
+    A value that reaches more rows than a code may fill is carried on by the model, as by a scan.
+    """
+    is_reached = np.zeros(weights.size, bool)
+    for array in (
+        x for x in Program(list(given), graphs)(*given.values()) if weights.size in x.shape
+    ):
+        table = np.moveaxis(array, array.shape.index(weights.size), 0)[weights.index]
+        is_reached[weights.index] |= np.isnan(table).reshape(len(table), -1).any(axis=1)
+    return is_reached & (is_reached.sum() <= MOST_CODED * len(weights))
 
 
 def _parameters(rv: Variable) -> Iterator[tuple[Variable, bool]]:
@@ -86,25 +110,29 @@ def _parameters(rv: Variable) -> Iterator[tuple[Variable, bool]]:
 
 def _products(
     graphs: list[Variable], are_linear: tuple[bool, ...], free: list[Variable]
-) -> dict[Variable, Variable]:
-    """Map each array that may hold predictors to the product in which a parameter scales it."""
+) -> dict[Variable, tuple[Variable, bool]]:
+    """Map each array that may hold predictors to the product in which a parameter scales it.
+
+    Also say whether the rows are picked from that product, as they are around a missing response.
+    """
     varying = dependents(graphs, free)
-    found, seen = dict[Variable, Variable](), set()
-    stack: list[tuple[Variable, bool, Variable | None]] = [
-        (x, is_linear, None) for x, is_linear in zip(graphs, are_linear, strict=True)
+    found, seen = dict[Variable, tuple[Variable, bool]](), set()
+    stack: list[tuple[Variable, bool, bool, Variable | None]] = [
+        (x, is_linear, False, None) for x, is_linear in zip(graphs, are_linear, strict=True)
     ]
     while stack:
-        variable, is_linear, product = stack.pop()
+        variable, is_linear, is_picked, product = stack.pop()
         if variable not in varying:
             if product is not None and not all(getattr(variable.type, "broadcastable", ())):
-                found[variable] = product
+                found[variable] = product, is_picked
             continue
         if variable.owner is None or (key := (variable, is_linear, product is None)) in seen:
             continue
         seen.add(key)
         op, inputs = variable.owner.op, variable.owner.inputs
-        if isinstance(op, GATHER_OPS):
-            continue  # What it picks from has groups, and no rows.
+        if isinstance(op, (Subtensor, *GATHER_OPS)):
+            # A column that multiplies what was picked is a predictor, and no part of that is.
+            is_picked, product = True, None
         if is_elementwise(variable, (ps.Switch, ps.TrueDiv, ps.Pow)):
             # A condition is no predictor, nor is a divisor or an exponent.
             passive = inputs[0 if is_elementwise(variable, ps.Switch) else 1]
@@ -117,7 +145,7 @@ def _products(
         for x in inputs:
             has_partner = any(y in varying for y in inputs if y is not x)
             is_scaled = has_partner and (is_product or is_dot(variable))
-            stack.append((x, is_linear, variable if is_scaled else product))
+            stack.append((x, is_linear, is_picked, variable if is_scaled else product))
     return found
 
 

@@ -22,7 +22,7 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.einsum import Einsum
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 
 from pymc_gvi.compat import FILL_TO_ALLOC, SELF_BUILDING_GRAPHS
@@ -94,7 +94,7 @@ def split_checks(outputs: Sequence[Variable]) -> tuple[list[Variable], list[Vari
             if node.outputs[0] in always or not node.op.can_be_replaced_by_ninf:
                 conditions += parts
             elif parts:
-                is_valid = reduce(pt.and_, map(pt.all, parts))
+                is_valid = reduce(pt.and_, (_by_entry(x, inputs[0]) for x in parts))
                 memo[node.outputs[0]] = pt.switch(is_valid, inputs[0], -np.inf)
         elif any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
             memo.update(zip(node.outputs, node.clone_with_new_inputs(inputs).outputs, strict=True))
@@ -104,6 +104,19 @@ def split_checks(outputs: Sequence[Variable]) -> tuple[list[Variable], list[Vari
 def unchecked(outputs: Sequence[Variable]) -> list[Variable]:
     """Return graphs without PyMC's parameter checks, which would raise an error."""
     return split_checks(outputs)[0]
+
+
+def _by_entry(condition: Variable, value: Variable) -> Variable:
+    """Keep a condition's entries apart if they line up with those of ``value``.
+
+    Otherwise one row that does not count, such as one with a code, could rule out all the others.
+    """
+    if not is_op(condition, Elemwise):
+        return condition.all()
+    steps = (x for x in ancestors([value]) if x.owner and not is_op(x, Elemwise))
+    reshaped = [x for x in steps if not getattr(x.owner.op, "is_left_expand_dims", False)]
+    compared = {x for x in condition.owner.inputs if not all(x.type.broadcastable)}
+    return condition if compared <= set(ancestors([value], reshaped)) else condition.all()
 
 
 def _conjuncts(condition: Variable) -> Iterator[Variable]:
