@@ -40,3 +40,10 @@ def read_model(
 def problem_of(model: Any, request: Request) -> Problem:
     graph, partitions = read_model(model, request)
     return Problem.of(graph, request, partitions)
+
+
+def changed(problem: Problem, request: Request) -> Problem:
+    """Return a problem under another loss or divergence."""
+    # A Bambi model may have been built again without its codes, which the log loss has to see.
+    is_rebuilt = as_given(bambi := problem.graph.bambi) is not bambi
+    return problem_of(bambi, request) if is_rebuilt else problem.changed(request)

@@ -41,6 +41,11 @@ def support_of(graph: Snapshot, rv: Variable, name: str) -> range:
         lower, upper = evaluate(ends)
         if np.isfinite(lower).all() and np.isfinite(upper).all():
             return range(int(np.ceil(lower.min())), int(np.floor(upper.max())) + 1)
+    if name.endswith("_unobserved"):
+        raise GVIError(
+            f"{name.removesuffix('_unobserved')!r} has missing values, which GVI cannot draw "
+            "afterwards for this likelihood, or if other variables depend on them. Drop those rows."
+        )
     raise GVIError(
         f"The discrete variable {name!r} has no fixed, finite support, so GVI cannot sum it out. "
         f"Bound it on both sides with pm.Truncated. {_ADVICE}"

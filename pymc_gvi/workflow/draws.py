@@ -28,10 +28,15 @@ def posterior_of(idata: ArviZData) -> xr.Dataset:
 
 
 def select(names: Names, available: Iterable[Any], argument: str = "var_names") -> list[str]:
-    """Return the names that were asked for, or by default all but the transformed variables."""
+    """Return the names that were asked for, or by default all that say something new.
+
+    A transformed variable does not, nor a response that is its data and its imputed values joined.
+    """
     known = list(dict.fromkeys(available))
     if names is None:
-        return [name for name in known if not name.endswith("__")]
+        return [
+            name for name in known if not name.endswith("__") and f"{name}_unobserved" not in known
+        ]
     wanted = [names] if isinstance(names, str) else list(dict.fromkeys(names))
     if not wanted or not set(wanted) <= set(known):
         unknown = quoted(name for name in wanted if name not in known) or "nothing"

@@ -112,6 +112,10 @@ class Fitted:
         found = even if counts is None else even.times(counts)
         return replace(found, is_survey=self.saved.settings["is_survey"])
 
+    def far_rows(self, name: str) -> np.ndarray:
+        """Return the rows that the fit left out for a code in a predictor."""
+        return (self.saved.by_variable("far") if self.saved else {}).get(name, np.arange(0))
+
     def stored_thetas(self, graph: ModelGraph) -> np.ndarray:
         """Return the stored draws, flat and unconstrained."""
         return graph.unconstrained({name: self.draws_of(name) for name in graph.free})

@@ -263,6 +263,7 @@ def _last_believed(weights: xr.DataArray | None, series: Series, length: int) ->
     """Return the end of the last run of steps, as long as the series' memory, that all counted."""
     if weights is None or weights.shape[-1:] != (length,):
         return length
-    is_low = (weights.to_numpy() < LOW_WEIGHT).reshape(-1, length).any(axis=0)
+    # A step whose sample weight is 0 has NaN.
+    is_low = (weights.fillna(0).to_numpy() < LOW_WEIGHT).reshape(-1, length).any(axis=0)
     ends = range(length, max(series.order, length // 2), -1)
     return next((x for x in ends if not is_low[x - series.order : x].any()), length)

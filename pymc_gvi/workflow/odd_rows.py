@@ -40,6 +40,7 @@ def with_outliers(
     thetas = (thetas := fitted.stored_thetas(graph))[:: len(thetas) // 200 + 1]
     for name in (x for x in graph.observations if x in arrays):
         observation, is_low = graph.observations[name], weights[name].to_numpy() < LOW_WEIGHT
+        is_low[fitted.far_rows(name)] = False  # Their predictors were odd, and not their responses.
         if not is_low.any():
             continue
         if is_low.shape != observation.data.shape:

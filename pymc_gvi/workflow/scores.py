@@ -164,16 +164,17 @@ def unreliable(pareto_k: Any, good_k: float, advice: str = SCORE_ADVICE) -> str:
 
 
 def scored_rows(
-    data: np.ndarray | None,
-    rows: RowWeights,
-    held: xr.DataArray,
-    seen: xr.DataArray,
-    *pareto_k: xr.DataArray,
+    data: np.ndarray | None, rows: RowWeights, far: np.ndarray, *found: xr.DataArray
 ) -> xr.Dataset:
-    """Gather the entries of one variable, each with its log density as an outlier."""
-    even = np.nan
+    """Gather the entries of one variable, each with its log density as an outlier.
+
+    That is also the score of the ``far`` rows, since a code in a predictor predicts nothing.
+    """
+    (held, seen, *pareto_k), even = found, np.nan
     if data is not None and data.size % held.size == 0:
-        even = even_log_density(data, seen.notnull().to_numpy())
+        even = even_log_density(data, rows.filled(np.ones((len(rows), *held.shape[1:]))) > 0)
+        far = np.intersect1d(far, rows.index)
+        held[far], seen[far] = even, even
     table = xr.Dataset({"held": held, "seen": seen, "even": even}, attrs={"name": held.name})
     table["count"] = held.dims[0], rows.filled(rows.counts)
     return table.assign(pareto_k=pareto_k[0]) if pareto_k else table
@@ -184,8 +185,8 @@ def _table(fitted: Fitted, rows: RowWeights, *found: xr.DataArray) -> xr.Dataset
     data: Any = fitted.groups.get("observed_data", xr.Dataset()).get(name)
     if data is None and fitted.model is not None and name in fitted.graph.observations:
         data = fitted.graph.observations[name].data
-    table = scored_rows(None if data is None else np.asarray(data), rows, *found)
-    return fitted.with_row_labels(table)
+    data = None if data is None else np.asarray(data)
+    return fitted.with_row_labels(scored_rows(data, rows, fitted.far_rows(name), *found))
 
 
 def pooled(tables: list[xr.Dataset]) -> xr.Dataset:

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pymc.util import RandomState
 
-from pymc_gvi.api.bambi_codes import as_given
 from pymc_gvi.api.drawing import check_draws, draw
 from pymc_gvi.api.preparation import prepare
-from pymc_gvi.api.reading import problem_of
+from pymc_gvi.api.reading import changed
 from pymc_gvi.api.storage.choices import is_ours
 from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.compat import ArviZData
@@ -177,10 +176,7 @@ class Path:
         shows = progressbar and client is None
 
         def again(request: Request) -> Any:
-            # A Bambi model was built again without its codes, which the log loss has to see.
-            is_rebuilt = as_given(bambi := fit.graph.bambi) is not bambi
-            problem = problem_of(bambi, request) if is_rebuilt else fit.problem.changed(request)
-            return read(refit(fit, problem, seed, is_checked, shows))
+            return read(refit(fit, changed(fit.problem, request), seed, is_checked, shows))
 
         found = {self._first: read(fit)}
         found.update(zip(others, run_each(again, requests, client), strict=True))

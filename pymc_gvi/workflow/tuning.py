@@ -174,12 +174,12 @@ def _measured(columns: np.ndarray, seed: int, fit: Fit) -> Measured:
     if not calibratable.obstacle(fit):  # Elsewhere the automatic weight has set the spread.
         found = sandwich.estimate(fit, thetas, most_rows=MOST_ROWS)
         errors[found.columns] *= found.ratios
-    variables = [Pointwise.of(fit, name, thetas) for name in fit.graph.observations]
-    tables = [
-        scored_rows(fit.data[str(x.like.name)].term.data, x.rows, *x.measured(attrgetter("scores")))
-        for x in variables
-    ]
+    tables = []
+    for name in fit.graph.observations:
+        scored, rows = fit.data[name], Pointwise.of(fit, name, thetas)
+        far, scores = scored.far.index if scored.far else np.arange(0), attrgetter("scores")
+        tables.append(scored_rows(scored.term.data, rows.rows, far, *rows.measured(scores)))
     held, even, counts = (pooled(tables)[x].to_numpy().ravel() for x in ("held", "even", "count"))
-    scores = proper_scores(held, even, counts, MOST_OUTLIERS)
+    proper = proper_scores(held, even, counts, MOST_OUTLIERS)
     means, sds = draws[:, columns].mean(axis=0), draws[:, columns].std(axis=0)
-    return Measured(means, sds, errors[columns], scores, Tally(counts), fit.verdict.warnings)
+    return Measured(means, sds, errors[columns], proper, Tally(counts), fit.verdict.warnings)

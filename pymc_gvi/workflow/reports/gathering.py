@@ -12,6 +12,7 @@ import xarray as xr
 
 from pymc_gvi.api.bambi_models import hides_centring
 from pymc_gvi.api.drawing import draw
+from pymc_gvi.api.reading import changed
 from pymc_gvi.api.storage.findings import findings_of
 from pymc_gvi.axes import variable_of
 from pymc_gvi.compat import ArviZData
@@ -97,7 +98,7 @@ def report(
     notes = {
         "Estimates": f"The posterior mean and sd, and the ends of a {100 * prob:g}% interval.",
         "Discounted rows and groups": _discounting(len(discounted), has_rows),
-        "What discounting changed": plain and _changed(plain),
+        "What discounting changed": plain and _changes_note(plain),
         "Predictive check": _predictive(rows),
         "Prior conflict": _conflict_note(fit, conflict) if fit else missing,
         "Calibration": spread or missing,
@@ -172,10 +173,10 @@ def _undiscounted(fit: Fit, posterior: xr.Dataset, shown: list[str]) -> ArviZDat
     names = [name for name in names if template(posterior[name]).size <= MOST_COMPARED]
     request = fit.request.without_draws().but(loss=LogLoss())
     request = request.but(draws=500, var_names=names, correct="auto")
-    return draw(refit(fit, fit.problem.changed(request), 0, True), np.random.default_rng(0))
+    return draw(refit(fit, changed(fit.problem, request), 0, True), np.random.default_rng(0))
 
 
-def _changed(plain: ArviZData) -> str:
+def _changes_note(plain: ArviZData) -> str:
     caveat = " That fit did not pass its own checks." * (not posterior_of(plain).attrs["converged"])
     return f"The means beside those of an ordinary fit, in which every row counts in full.{caveat}"
 

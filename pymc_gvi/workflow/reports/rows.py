@@ -33,6 +33,7 @@ def row_tables(
         counted = by_row(fit.graph, {name: np.ones(shape) for name, shape in shapes.items()})
     for key, weights in counted.items():
         name, flat = str(key), weights.to_numpy().ravel()
+        far = fitted.far_rows(name)
         if observation := observations.get(name):
             count = int(np.clip(1e7 // (observation.data.size + 1), 20, 500))
             data = np.asarray(observation.data)
@@ -40,7 +41,9 @@ def row_tables(
         else:
             data = np.asarray(groups["observed_data"].get(name, np.full(weights.shape, np.nan)))
             draws = data[None] * np.nan
-        cells = [x.reshape(len(flat), -1) for x in (data, draws.mean(axis=0))] if flat.size else []
+        expected = np.atleast_1d(draws.mean(axis=0))
+        expected[far] = np.nan
+        cells = [x.reshape(len(flat), -1) for x in (data, expected)] if flat.size else []
         if (low := np.flatnonzero(flat < LOW_WEIGHT)).size:
             labels = entry_labels(weights)
             found = [
@@ -54,7 +57,7 @@ def row_tables(
                 for column, x in beside.items():
                     table[f"{column} " if column in table else str(column)] = x.to_numpy()[places]
         if data.size == len(flat) > 1 and np.isfinite(data).all() and len(drawn) < MOST_VARIABLES:
-            rows = fitted.weights(name, len(data))
+            rows = fitted.weights(name, len(data)).without(far)
             entries = np.arange(data.size).reshape(data.shape)[rows.written_out()].ravel()
             drawn[name] = _to_draw(weights, entries, data.ravel(), draws.reshape(len(draws), -1))
     table = pd.concat(discounted) if discounted else pd.DataFrame(columns=DISCOUNTED)
