@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 #: Codes lie this many times further from the median than any other value. The first holds for a
-#: column of many distinct values, and the second for one of two.
-LEAST_GAP, WIDE_GAP = 3.0, 12.0
+#: column of many distinct values, and the last for one of two, unless the code is rare.
+LEAST_GAP, RARE_GAP, WIDE_GAP = 3.0, 7.5, 12.0
 #: The largest share of the rows that may have one code, and that may be far in other ways.
 MOST_CODED, MOST_FAR = 1 / 3, 1 / 8
 #: A column that spans more than this factor is skewed, and its ties are no sign of a code.
@@ -30,19 +31,26 @@ def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
     marks = (table > centres + reaches) | (table < centres - reaches)
     for j in np.flatnonzero(marks.any(axis=0)):
         column, is_far = table[:, j], marks[:, j].copy()
-        marks[is_far, j] = ~_are_skew(column[is_far], column[typical][~is_far[typical]])
+        marks[is_far, j] = ~_are_skew(column[is_far], column[typical], is_far[typical])
     return marks
 
 
-def _are_skew(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Say which far values of a positive column are ordinary on the log scale, and are not tied."""
-    if kept.min() < 0 or not kept.any():
+def _are_skew(values: np.ndarray, column: np.ndarray, is_far: np.ndarray) -> np.ndarray:
+    """Say which far values of a positive column are ordinary on the log scale.
+
+    They must also be about as common as its other values: single, or a dose of a balanced design.
+    """
+    if (kept := column[~is_far]).min() < 0 or not kept.any():
         return np.zeros(len(values), bool)
     # One sd of a Normal lies between these quantiles, and the lower tail has no say in them.
-    middle, upper = np.quantile(np.log(kept[kept > 0]), [0.5, 0.84])
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    is_near = np.log(values.clip(1e-300)) < middle + LOG_SDS * (upper - middle)
-    return is_near & (values > kept.max()) & (counts[places] == 1)
+    # Among a few levels they may be tied, and then those of the levels themselves serve.
+    logs = np.log(kept[kept > 0])
+    middle, upper = np.transpose([np.quantile(x, [0.5, 0.84]) for x in (logs, np.unique(logs))])
+    counts = pd.Series(column[is_far]).value_counts().reindex(values, fill_value=1).to_numpy()
+    usual = np.median(np.unique(kept, return_counts=True)[1])
+    is_common = (counts == 1) | ((usual / 2 < counts) & (counts < 2 * usual))
+    is_near = np.log(values.clip(1e-300)) < max(middle + LOG_SDS * (upper - middle))
+    return is_near & (values > kept.max()) & is_common
 
 
 def are_vast(table: np.ndarray, typical: np.ndarray) -> np.ndarray:
@@ -73,6 +81,8 @@ def _reach(distances: np.ndarray) -> float:
         is_apart = count - start <= most_far and gap > spread
         # Doses that rise tenfold at every step are tied and far apart too.
         least = np.clip(LEAST_GAP * last_step, WIDE_GAP / np.sqrt(len(levels)), WIDE_GAP)
+        if is_code and len(levels) == 1 and count - start <= MOST_FAR * rows:
+            least = RARE_GAP
         if gap > least and (is_code or is_apart):
             end = start
     if end < count:

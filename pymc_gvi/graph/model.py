@@ -10,8 +10,11 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
+from pytensor.tensor import TensorType
 
+from pymc_gvi.compat import bambi_rows
 from pymc_gvi.errors import GVIError, quoted
+from pymc_gvi.graph.distributions import is_a, location_and_scale, parameters
 from pymc_gvi.graph.likelihoods import observation_of, with_censoring_limits
 from pymc_gvi.graph.observation import FarRows, Observation
 from pymc_gvi.graph.snapshot import Snapshot
@@ -53,7 +56,8 @@ class ModelGraph(Snapshot):
                 weights = weights.times(self.sample_weight[name])
             weights = weights.as_survey() if self.is_survey and not weights.is_even else weights
             own = replace(observation, is_tailored=self.is_tailored, far=self.far.get(name))
-            found[name] = with_censoring_limits(replace(own, weights=weights))
+            own = replace(own, weights=weights, locations=self._locations)
+            found[name] = with_censoring_limits(own)
         return found
 
     @property
@@ -141,8 +145,21 @@ class ModelGraph(Snapshot):
         labels = pd.Index(self.labels.coords.get(dim) or (), tupleize_cols=False)
         if dim == "row" and (index := labelled_rows(self.model)) is not None:
             return index if len(index) == count else count
+        if dim == "__obs__" and self.bambi:
+            return bambi_rows(self.bambi).index
         is_positions = list(labels) == list(range(len(labels)))
         return count if is_positions or len(labels) != count else labels
+
+    @cached_property
+    def _locations(self) -> dict[Variable, Variable]:
+        found = {}
+        for name, rv in self.free.items():
+            is_tensor = isinstance(rv.type, TensorType)
+            is_located = is_tensor and (is_a(rv, pm.LogNormal) or is_a(rv, pm.MvNormal))
+            location = (parameters(rv) if is_located else location_and_scale(rv) or [None])[0]
+            if location is not None and not all(location.type.broadcastable):
+                found[self.layout[name].input] = self.express([location])[0]
+        return found
 
     @cached_property
     def _unweighted(self) -> dict[str, Observation]:

@@ -1,6 +1,6 @@
 """An observed variable, as a loss sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +53,8 @@ class Observation:
         Whether an automatic weight suits the loss to the rows. In formats 1 and 2 it did not.
     far
         The rows that lie far out in a predictor, if that is known beforehand.
+    locations
+        The prior's location, for each latent vector whose entries differ in that.
     row_inputs
         The inputs that a loss has asked for, each with its default.
     anchored
@@ -71,6 +73,7 @@ class Observation:
     has_imputed_limits: bool = False
     is_tailored: bool = True
     far: FarRows | None = None
+    locations: Mapping[Variable, Variable] = field(default_factory=dict)
     row_inputs: dict[Variable, float] = field(default_factory=dict, init=False)
     anchored: bool = field(default=False, init=False)
 

@@ -48,7 +48,11 @@ def far_rows(observation: Observation) -> FarRows | None:
     found = dict(_parameters(observation.rv))
     given = {x: y[0] for x, y in layout.read(observation.anchor[None]).items()}
     given[observation.value] = observation.data
-    graphs = unchecked(list(found))
+    graphs = list(found)
+    # The rows of a centred effect see its location too, as those of a non-centred one do.
+    for effect, location in reversed(list(observation.locations.items())):
+        graphs = substitute(graphs, {effect: effect + location})
+    graphs = unchecked(graphs)
     products = _products(graphs, tuple(found.values()), list(given))
     if not products:
         return None

@@ -184,6 +184,11 @@ def _beta(c: Variable, a: Variable, b: Variable) -> Variable:
     return betaln(_positive(c * (a - 1) + 1), _positive(c * (b - 1) + 1)) - c * betaln(a, b)
 
 
+@_rule(pm.VonMises)
+def _von_mises(c: Variable, mu: Variable, kappa: Variable) -> Variable:
+    return pt.log(pt.ive(0, c * kappa)) - c * pt.log(pt.ive(0, kappa)) + (1 - c) * LOG_2PI
+
+
 @_rule(pm.Dirichlet)
 def _dirichlet(c: Variable, a: Variable) -> Variable:
     return _log_beta(_positive(c * (a - 1) + 1)) - c * _log_beta(a)

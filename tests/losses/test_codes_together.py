@@ -6,10 +6,13 @@ import pymc as pm
 import pytensor
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import pymc_gvi as gvi
 from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.predictors import far_rows
+from pymc_gvi.inference.objective.scored import Scored
+from pymc_gvi.spreads import are_far
 
 ROBUST = {"loss": gvi.BetaLoss(), "random_seed": 0, "progressbar": False}
 rng = np.random.default_rng(0)
@@ -146,3 +149,71 @@ def test_a_forecast_does_not_start_from_a_step_that_has_no_weight():
 
     wrong = np.r_[y[:-1], 40]
     assert_allclose(forecast(wrong, sample_weight=wrong < 40), forecast(y[:-1]), atol=0.15)
+
+
+@pytest.mark.parametrize(
+    "levels", [[0, 1, 10, 100], [0.25, 0.5, 1, 2, 4, 24], [0, 1, 7, 30, 365], [0, 1, 10]]
+)
+def test_the_top_level_of_a_balanced_design_is_no_code(levels):
+    column = np.tile(levels, 40).astype(float)
+    assert not are_far(column[:, None]).any()
+    column[:6] = 99999
+    assert_array_equal(np.flatnonzero(are_far(column[:, None])), range(6))
+
+
+@pytest.mark.parametrize("code", [9, -9])
+@pytest.mark.parametrize("share", [0.3, 0.7])
+def test_a_rare_nine_among_zeros_and_ones_is_a_code(code, share):
+    column = np.where(ROWS < 4, code, 120 * share > ROWS)
+    assert_array_equal(np.flatnonzero(are_far(column[:, None])), range(4))
+
+
+def test_the_ordinary_fit_of_a_report_counts_the_coded_rows():
+    idata = gvi.sample(model=(model := line(CODED, Y)), **ROBUST)
+    ordinary = gvi.report(idata, model).undiscounted.loc["b"]
+    assert abs(ordinary["mean"] - np.polyfit(CODED, Y, 1)[0]) < 0.3 * ordinary["sd"]
+
+
+def test_a_code_in_the_location_of_a_centred_effect_leaves_out_its_group():
+    def hierarchy(w, group, y):
+        with pm.Model() as model:
+            location = pm.Normal("a", 0, 5) + pm.Normal("b", 0, 5) * w
+            effect = pm.Normal("effect", location, pm.HalfNormal("between", 1))
+            pm.Normal("y", effect[group], pm.HalfNormal("s", 2), observed=y)
+        return model
+
+    rng, group, w = np.random.default_rng(3), ROWS % 30, X[:30]
+    y = (2 * w + rng.normal(0, 0.7, 30))[group] + rng.normal(size=120)
+    without = hierarchy(w[1:], group[group > 0] - 1, y[group > 0])
+    assert_same_slope(hierarchy(np.r_[9999, w[1:]], group, y), without)
+
+
+def test_a_column_that_was_centred_with_its_codes_is_warned_of():
+    with pytest.warns(gvi.ConvergenceWarning, match="prior of 'a' holds it"):
+        gvi.sample(model=line(CODED - CODED.mean(), Y), **ROBUST)
+
+
+def survival(x, times, is_censored):
+    with pm.Model() as model:
+        event = pm.Weibull.dist(pm.HalfNormal("shape", 3), rate(x))
+        pm.Censored("y", event, None, np.where(is_censored, times, np.inf), observed=times)
+    return model
+
+
+def test_a_time_that_is_censored_far_out_keeps_its_log_density():
+    model = survival(np.zeros(2), np.array([1.0, 9999.0]), [False, True])
+    term = Scored.of(ModelGraph(model).observations["y"], gvi.LogLoss())
+    theta = np.log([[1.5, 2.0, 1.0]])
+    expected = stats.weibull_min(1.5, scale=2).logsf(9999)
+    assert term.pointwise(["logp"], theta)[0][0, 1] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("code", [999, pytest.param(1e7, marks=pytest.mark.slow)])
+def test_codes_among_censored_times_have_no_say(code):
+    rng = np.random.default_rng(0)
+    x, limits = rng.normal(size=300), rng.uniform(0, 3, 300)
+    events = rng.weibull(1.5, 300) * np.exp(1 + 0.5 * x)
+    times, is_censored = np.minimum(events, limits), limits < events
+    without = survival(x[18:], times[18:], is_censored[18:])
+    times[:18] = code
+    assert_same_slope(survival(x, times, is_censored), without)

@@ -54,6 +54,9 @@ def unmixed(fit: Fit, short: ShortChains) -> Finding:
     structure = fit.problem.structure
     if fit.references and (noises := sorted(structure.scales - set(structure.group_scales))):
         remedy += f" If the loss has drawn {quoted(noises)} to zero, use an InverseGamma prior."
+    if fit.references and fit.problem.is_saturated and structure.pooled:
+        effects = quoted(sorted(structure.pooled))
+        remedy += f" If odd rows have effects of their own, name {effects} in loss."
     return Finding(
         "not_mixed",
         f"The chains that check the fit did not mix: {name!r} is still uncertain by about "

@@ -69,7 +69,8 @@ class _Path:
             force = jax.vmap(jax.grad(lambda point: potential(point, *given)[0]))
             return travel(jax.lax.fori_loop, frame.through(force), *arguments)
 
-        with jax.enable_x64(is_double):
+        # In single precision, a bound near the largest double becomes infinite, which serves too.
+        with jax.enable_x64(is_double), np.errstate(over="ignore"):
             inputs, energy = frame.map.graph
             potential, data = as_jax(inputs, [energy], is_double)
             self._data = [jax.numpy.asarray(x) for x in data]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import stats
 
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.verdict import Finding
@@ -12,7 +13,7 @@ MOST_SHARE, MOST_PULL = 0.5, 1.0
 
 
 def far_rows(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
-    graph, structure = fit.graph, fit.problem.structure
+    graph, is_effect = fit.graph, fit.graph.layout.marks(fit.problem.structure.effects)
     for name, scored in fit.target.data.items():
         if not (far := scored.far) or not far.names:
             continue
@@ -23,21 +24,29 @@ def far_rows(fit: Fit, thetas: np.ndarray) -> Iterator[Finding]:
             "far_rows",
             f"{count} row{'s' * (count > 1)} of {name!r} had a value far beyond all the others, as "
             f"a code for a missing one is, in {', '.join(words)}. Such rows were left out.",
-            "If the values are real, transform the column, for example with a logarithm.",
+            "Remove codes before you centre the column or build a basis on it. If the values are "
+            "real, transform the column, for example with a logarithm.",
             name,
             count,
         )
-        for column, label in zip(far.coefficients, labels, strict=True):
-            is_pooled = column < 0 or graph.layout.name_at(column) in structure.effects
-            if not (is_pooled or fit.problem.why_unchecked) and _is_held(fit, thetas, column):
+        columns = [x for x in far.coefficients if x >= 0 and not is_effect[x]]
+        for column in () if fit.problem.why_unchecked else _with_confounded(columns, thetas):
+            if not is_effect[column] and _is_held(fit, thetas, column):
                 yield Finding(
                     "prior_conflict",
-                    f"The prior of {label!r} holds it, since its predictor has little spread once "
-                    "the far rows are left out.",
-                    "If you standardised that column with codes in it, do so again without them. "
-                    "Otherwise widen the prior.",
+                    f"The prior of {(label := graph.label_at(column))!r} holds it, since a "
+                    "predictor has little spread once the far rows are left out.",
+                    "If you centred or scaled that column with codes in it, do so again without "
+                    "them. Otherwise widen the prior.",
                     label,
                 )
+
+
+def _with_confounded(columns: list[int], thetas: np.ndarray) -> np.ndarray:
+    """Add the coordinates that these are tied to, as a slope is to an intercept far off centre."""
+    standard = stats.zscore(thetas)
+    correlations = standard[:, columns].T @ standard / len(thetas)
+    return np.flatnonzero((np.abs(correlations) > 0.99).any(axis=0))
 
 
 def _column(name: str, coefficient: str) -> str:
@@ -49,5 +58,6 @@ def _column(name: str, coefficient: str) -> str:
 def _is_held(fit: Fit, thetas: np.ndarray, column: int) -> bool:
     sd, points = thetas[:, column].std(), np.tile(thetas.mean(axis=0), (2, 1))
     points[:, column] += [-sd, sd]
-    below, above = sd * fit.target.prior.total(fit.graph.with_start_state(points))[1][:, column]
+    prior = fit.problem.prior(set(fit.graph.free) - {fit.graph.layout.name_at(column)})
+    below, above = sd * prior.total(fit.graph.with_start_state(points))[1][:, column]
     return (above - below) / 2 > MOST_SHARE or abs(above + below) / 2 > MOST_PULL

@@ -97,9 +97,11 @@ class Scored:
 
     def bounded(self) -> "Scored":
         """Leave out the rows that lie far out in a predictor, if the loss calls for that."""
-        far = self.observation.far
-        if far is None and self.loss.is_tailored:
-            far = self.far or (far_rows(self.observation) if self.observation.is_tailored else None)
+        if not self.loss.is_tailored:
+            return self.without(None)
+        far = self.observation.far or self.far
+        if far is None and self.observation.is_tailored:
+            far = far_rows(self.observation)
         return self.without(far if far and far.index.size else None)
 
     def without(self, far: FarRows | None) -> "Scored":

@@ -141,7 +141,8 @@ def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
     """Write ``switch(c, f(a), f(b))`` as ``f(switch(c, a, b))``, so that f is computed once.
 
     A Bernoulli's log density has this form, and f takes most of its time. Also write the chance
-    of a zero count, which a hurdle model takes from an incomplete beta function, as a power.
+    of a zero count, which a hurdle model takes from an incomplete beta function, as a power,
+    and the log of a censored time's survival without the distribution function, which rounds to 1.
     """
     memo: dict[Variable, Variable] = {}
     for node in toposort(outputs):
@@ -149,10 +150,25 @@ def merge_branches(outputs: Sequence[Variable]) -> list[Variable]:
             merged = _merged(*substitute(node.inputs, memo) if memo else node.inputs)
             if merged is not None and merged.type == node.outputs[0].type:
                 memo[node.outputs[0]] = merged
+        elif is_elementwise(node.outputs[0], ps.Log1mexp):
+            undone = _complement(*substitute(node.inputs, memo))
+            if undone is not None and undone.type == node.outputs[0].type:
+                memo[node.outputs[0]] = undone
         elif is_elementwise(node.outputs[0], ps.BetaInc) and equals(node.inputs[1], 1):
             a, b, x = substitute(node.inputs, memo)
             memo[node.outputs[0]] = x ** (a * b)
     return substitute(outputs, memo) if memo else list(outputs)
+
+
+def _complement(log_chance: Variable) -> Variable | None:
+    """Return the log of one minus a chance, if the chance was computed from that."""
+    if is_elementwise(log_chance, ps.Log1mexp):
+        return log_chance.owner.inputs[0]
+    if not is_elementwise(log_chance, ps.Switch):
+        return None
+    condition, *branches = log_chance.owner.inputs
+    found = [pt.constant(0.0) if equals(x, -np.inf) else _complement(x) for x in branches]
+    return None if None in found else pt.switch(condition, *found)
 
 
 def _merged(condition: Variable, yes: Variable, no: Variable) -> Variable | None:

@@ -12,6 +12,10 @@ from pymc_gvi.numerics.solvers.gaussian import Gaussian
 
 #: A row within this distance, which for a Normal is in sds, pulls on a fit under a mild loss.
 PULLING = 4.5
+#: However unsure a fit is, a row lies at least this share as far out as at its nearest draw. In a
+#: light tail a distance varies by factors, so its spread overstates how near it may be.
+LEAST_SHARE = 0.25
+
 #: Two fits are apart if some coordinate differs by this many sds.
 APART = 3.0
 #: A crude fit is weighed in earnest if its rough evidence trails the best by less than this.
@@ -42,7 +46,8 @@ class Explanation:
     @classmethod
     def of(cls, rows: Rows, q: Gaussian, draws: np.ndarray) -> "Explanation":
         distances = rows.distances(draws)
-        return cls(rows, q, distances.mean(axis=0) / np.sqrt(1 + distances.var(axis=0)))
+        scaled = distances.mean(axis=0) / np.sqrt(1 + distances.var(axis=0))
+        return cls(rows, q, np.maximum(scaled, LEAST_SHARE * distances.min(axis=0)))
 
     def is_contested_by(self, point: np.ndarray) -> bool:
         return disagree(*self.rows.distances(np.stack([point, self.q.mean])))
