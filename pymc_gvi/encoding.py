@@ -2,8 +2,6 @@
 
 import warnings
 from functools import partial
-from numbers import Number
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +10,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import is_numeric
+from pymc_gvi.inputs import is_numeric, label_text
 
 #: A column of labels names the rows if this share of them are distinct, and at least this many.
 MOST_DISTINCT, MANY = 0.9, 20
@@ -42,7 +40,7 @@ def as_numbers_and_labels(frame: pd.DataFrame, labels: list[str]) -> pd.DataFram
     for name, column in frame.items():
         values = column.astype(object)
         if name in labels:
-            columns[name] = values.where(column.notna(), "missing").map(_as_text).to_numpy(object)
+            columns[name] = values.where(column.notna(), "missing").map(label_text).to_numpy(object)
         elif is_numeric(column) or is_numeric(values):
             columns[name] = column.to_numpy(float, na_value=np.nan)
         else:
@@ -69,12 +67,6 @@ def warn_of_unknown(fitted: ColumnTransformer, table: pd.DataFrame, labels: list
                 f"{quoted(unknown[:5])}. Their rows get no effect of it. Check their spelling.",
                 stacklevel=4,
             )
-
-
-def _as_text(label: Any) -> str:
-    """One missing value turns a column of whole numbers into floats, so 1.0 is the category 1."""
-    is_whole = isinstance(label, Number) and not isinstance(label, bool) and not label % 1  # type: ignore[operator]
-    return str(int(label) if is_whole else label)
 
 
 def _dummy(columns: list[str], column: str, label: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import combinations
+from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
 import narwhals.stable.v1 as nw
@@ -378,6 +379,17 @@ def joined(argument: str, columns: list[pd.Series]) -> pd.Series:
             f"The categories of {argument} differ between variables. Give them the same."
         )
     return pd.concat([x.astype(object) for x in columns]).astype(pd.CategoricalDtype(longest, True))
+
+
+def label_text(label: Any) -> str:
+    """Write a label so that equal numbers read alike, whatever their type.
+
+    One missing value or one fraction turns a column of whole numbers into floats.
+    """
+    if isinstance(label, Number) and not isinstance(label, bool) and not label % 1:  # type: ignore[operator]
+        return str(int(label))  # type: ignore[call-overload]
+    is_single = isinstance(label, float) and abs(label) < 1e30 and float(np.float32(label)) == label
+    return str(np.float32(label) if is_single else label)
 
 
 def as_counts(column: Any, name: str) -> np.ndarray:

@@ -9,8 +9,10 @@ from pymc_gvi.errors import GVIError
 
 #: The ways in which dates are written as text, and the names that make numbers a time.
 IN_NUMBERS = ("%m/%d/", "%d/%m/", "%m-%d-", "%d-%m-", "%d.%m.")
-IN_WORDS = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %Y", "%B %Y")
-FORMATS = ("ISO8601", *(x + year for x in IN_NUMBERS for year in ("%Y", "%y")), *IN_WORDS)
+IN_WORDS = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b-%d")
+MONTHS = ("%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%m/%Y", "%m-%Y", "%YM%m")
+FORMATS = (*(x + year for x in IN_NUMBERS for year in ("%Y", "%y")), *IN_WORDS, *MONTHS)
+CLOCKS = ("", " %H:%M", " %H:%M:%S")
 NAMES = ("t", "time", "step", "date", "hour", "day", "week", "month", "quarter", "year")
 
 
@@ -34,12 +36,20 @@ def all_readings(labels: Iterable) -> list[pd.DatetimeIndex]:
     if kind.startswith("date"):
         is_one_zone = len({str(getattr(x, "tzinfo", None)) for x in index}) == 1
         return [pd.to_datetime(index, utc=not is_one_zone).tz_localize(None)]
-    if kind != "string":
+    if kind.startswith("timedelta"):
+        return [pd.Timestamp(0) + pd.to_timedelta(index)]
+    if kind != "string" or not index.str.contains(r"\d").all():
         return []
-    if index.str.fullmatch(r"\d{4}-?Q[1-4]").all():
-        return [pd.PeriodIndex(index, freq="Q").to_timestamp()]
+    quarters = index.str.replace(r"^(Q[1-4])[ -]?(\d{4})$", r"\2\1", regex=True)
+    if quarters.str.fullmatch(r"\d{4}[ -]?Q[1-4]").all():
+        return [pd.PeriodIndex(quarters.str.replace(" ", ""), freq="Q").to_timestamp()]
+    if index.str.fullmatch(r"\d{4}-W[0-5]\d").all():
+        return [pd.to_datetime(index + "-1", format="%G-W%V-%u")]
+    clock = CLOCKS[min(index[0].count(":"), 2)]
+    clock = f"{clock.replace('%H', '%I')} %p" if index[0].endswith(("AM", "PM")) else clock
+    formats = "ISO8601", *(x + clock for x in FORMATS)
     parse = partial(pd.to_datetime, errors="coerce", utc=True)
-    parsed = (parse(index, format=x) for x in FORMATS if not parse(index[:1], format=x).hasnans)
+    parsed = (parse(index, format=x) for x in formats if not parse(index[:1], format=x).hasnans)
     return list({x.asi8.tobytes(): x.tz_localize(None) for x in parsed if not x.hasnans}.values())
 
 
@@ -51,10 +61,12 @@ def _untidiness(dates: pd.DatetimeIndex) -> tuple[bool, int]:
 
 def as_times(dim: str, labels: Iterable) -> pd.Index | None:
     """Return the labels of a dimension as dates or numbers, if they are times."""
-    if (dates := as_dates(labels)) is not None:
-        return dates
     index = pd.Index(list(labels), tupleize_cols=False)
-    return index if index.dtype.kind in "iufm" and dim.lower().removesuffix("s") in NAMES else None
+    if index.dtype.kind == "m":
+        return index
+    if (dates := as_dates(index)) is not None:
+        return dates
+    return index if index.dtype.kind in "iuf" and dim.lower().removesuffix("s") in NAMES else None
 
 
 def plain_dates(text: str) -> str:

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pymc.distributions.custom import CustomDistRV
 from pymc.util import RandomState
+from pytensor.graph import ancestors
 from scipy import special, stats
 
 from pymc_gvi.compat import ArviZData, as_generator
 from pymc_gvi.divergences.block import Factor
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.distributions import is_a
+from pymc_gvi.graph.model import ModelGraph
 from pymc_gvi.graph.prior import Prior
 from pymc_gvi.inference.draw.bridge import log_mass
 from pymc_gvi.inference.draw.chains import DRAWS, LIMIT, ShortChains, obstacle
@@ -19,8 +22,12 @@ from pymc_gvi.inference.draw.check import unmixed
 from pymc_gvi.inference.draw.correction import explore
 from pymc_gvi.inference.fit import Fit
 from pymc_gvi.inference.runtime import finish, fit_settings
+from pymc_gvi.numerics.execute.inspection import is_op
 from pymc_gvi.verdict import warn_of_each
 from pymc_gvi.workflow.fitted import Fitted
+
+#: The largest variance in the log of a prior's estimated mass.
+MAX_MASS_VARIANCE = 0.003
 
 
 @dataclass(frozen=True)
@@ -100,21 +107,40 @@ def _log_prior_mass(fit: Fit, rng: np.random.Generator) -> tuple[float, float]:
         )
     priors = {x.name: Prior(graph, [x.name]) for x in graph.layout.continuous}
     cut = {name: x for name, x in priors.items() if not x.is_normalised}
-    improper = [n for n, x in priors.items() if x.improper or is_a(graph.free[n], pm.ICAR)]
+    improper = [name for name in priors if _is_improper(graph, name)]
     if improper := improper + [name for name in cut if problem.structure.involves[name]]:
-        raise GVIError(
-            f"The prior of {quoted(improper)} does not integrate to a known number, so the model "
-            "has no evidence. Give it a proper prior, with its default transform."
-        )
+        raise _no_mass(improper)
+    # A log density that the user wrote may lack its constant.
+    written = (x for x in priors if is_op(graph.free[x], CustomDistRV))
+    cut |= {name: priors[name] for name in written if not problem.structure.involves[name]}
     masses = [_log_mass(x, rng) for name, x in cut.items() if name not in problem.doubts]
     return sum(x for x, _ in masses), sum(x for _, x in masses)
+
+
+def _is_improper(graph: ModelGraph, name: str) -> bool:
+    """A series may also begin with a flat distribution."""
+    others = [x for x in graph.model.basic_RVs if x.name != name]
+    parts = set(ancestors([graph.free[name]], others)) - set(others)
+    return any(is_op(x, (FlatRV, HalfFlatRV, pm.ICAR.rv_type)) for x in parts)
+
+
+def _no_mass(names: list[str]) -> GVIError:
+    return GVIError(
+        f"The prior of {quoted(names)} does not integrate to a known number, so the model has no "
+        "evidence. Give it a proper prior, with its default transform."
+    )
 
 
 def _log_mass(prior: Prior, rng: np.random.Generator, count: int = 40_000) -> tuple[float, float]:
     """Integrate a prior by importance sampling. Return the log of that, and its variance."""
     moments = Factor(prior).alone(1.0)
+    if not np.isfinite(moments.cov).all():
+        raise _no_mass(prior.names)
     shape = np.diag(moments.cov) if moments.cov.ndim == 1 else moments.cov
     proposal = stats.multivariate_t(prior.start + moments.mean, shape, df=4)
     draws = proposal.rvs(count, random_state=rng).reshape(count, -1)
     logs = -prior.energy(draws, gradient=False)[0] - proposal.logpdf(draws)
-    return special.logsumexp(logs, b=1 / count), (special.softmax(logs) ** 2).sum() - 1 / count
+    # The weights under an improper prior have no mean, so a few of them carry all the sum.
+    if not (variance := (special.softmax(logs) ** 2).sum() - 1 / count) < MAX_MASS_VARIANCE:
+        raise _no_mass(prior.names)
+    return special.logsumexp(logs, b=1 / count), variance

@@ -9,7 +9,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, row_index
+from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, label_text, row_index
 from pymc_gvi.times import as_dates
 
 
@@ -164,6 +164,8 @@ def _has_index(given: Any, rows: int) -> bool:
 def _like(dim: str, labels: Sequence, fitted: Sequence) -> list:
     """Return new labels as the kind of date or period that the fitted ones are."""
     kind = pd.api.types.infer_dtype(fitted)
+    if kind == "string" and pd.api.types.infer_dtype(labels).startswith(("date", "period")):
+        raise GVIError(f"The fitted labels of {dim!r} are text. Pass text, such as {fitted[-1]!r}.")
     if not kind.startswith(("date", "period")) or isinstance(next(iter(labels), None), pd.Period):
         return list(labels)
     zone = getattr(fitted[0], "tzinfo", None)
@@ -177,4 +179,4 @@ def _like(dim: str, labels: Sequence, fitted: Sequence) -> list:
 
 
 def as_text(labels: Sequence) -> list[str]:
-    return [str(label) for label in pd.Index(list(labels), tupleize_cols=False)]
+    return list(map(label_text, pd.Index(list(labels), tupleize_cols=False)))

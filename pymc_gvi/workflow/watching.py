@@ -10,7 +10,6 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.util import RandomState
-from pytensor.graph import Variable
 from scipy import special
 
 from pymc_gvi.api.bambi_codes import as_given
@@ -23,16 +22,17 @@ from pymc_gvi.compat import (
     from_arviz,
 )
 from pymc_gvi.errors import GVIError, quoted
-from pymc_gvi.graph.distributions import as_distribution, is_a, is_discrete, is_distribution
+from pymc_gvi.graph.distributions import as_distribution, is_a
+from pymc_gvi.graph.model import ModelGraph
+from pymc_gvi.graph.steps import as_series
 from pymc_gvi.inputs import Columns, as_matrix, as_pandas, check_same_order, in_order_of, row_index
 from pymc_gvi.numerics.execute.interpreter import simulate
 from pymc_gvi.numerics.execute.rewrites import unchecked
 from pymc_gvi.workflow.draws import stacked, template
 from pymc_gvi.workflow.fitted import Fitted
+from pymc_gvi.workflow.new_data import dims_of
 from pymc_gvi.workflow.prediction import forward_to, predicted
-
-#: Where only draws are known, a tail is continued as a Normal's beyond this share of them.
-RARE = 0.0025
+from pymc_gvi.workflow.tails import expected_and_tails
 
 
 def anomalies(
@@ -71,16 +71,40 @@ def anomalies(
     if not responses:
         raise GVIError(f"data holds no responses to score. Give it {quoted(observed)}.")
     check_same_order({repr(name): row_index(x) for name, x in (given | responses).items()})
+    coords = dict(coords or {})
+    for name, response in responses.items():
+        responses[name] = _placed(fitted.graph, name, response, bool(given), coords)
     rows = {name: len(np.atleast_1d(x)) for name, x in responses.items()}
     forward, tables = forward_to(fitted, given, coords, rows), {}
     found = from_arviz(predicted(fitted, forward, list(responses), random_seed))["predictions"]
     for name, response in responses.items():
-        values, index = _matched(name, response, template(found[name]), coords or {})
+        values, index = _matched(name, response, template(found[name]), coords)
         (rv,), draws = forward.build([fitted.graph.model[name]]), stacked(found[name])
-        tails = _tails(as_distribution(rv), values, draws, forward.given, as_generator(random_seed))
+        scores = expected_and_tails(as_distribution(rv), values, draws, forward.given, random_seed)
         power = powers.get(fitted.graph.observed_name(name), 1)
-        tables[name] = _table(values, draws.mean(axis=0), tails, power).set_axis(index)
+        tables[name] = _table(values, *scores, power).set_axis(index)
     return pd.concat(tables, names=["variable"]) if len(tables) > 1 else tables[name]
+
+
+def _placed(graph: ModelGraph, name: str, response: Any, has_inputs: bool, coords: dict) -> Any:
+    """Let the index of the responses say which rows they are, where nothing else does.
+
+    It sets the times of a series in ``coords``, and otherwise puts fitted rows in their order.
+    """
+    model, index = graph.model, row_index(response)
+    dim, fitted = next(iter(dims_of(model, name)), None), model[graph.observed_name(name)]
+    if dim is None or dim in coords:
+        return response
+    is_series = as_series(fitted) or any(dim in dims_of(model, x.name) for x in graph.free.values())
+    if is_series and index is not None and not index.equals(pd.RangeIndex(len(index))):
+        coords[dim] = index
+    elif as_series(fitted) and fitted.ndim == 1:
+        raise GVIError(
+            f"{name!r} is a series. Say which steps these are, as coords={{{dim!r}: times}}."
+        )
+    elif not has_inputs and model.coords.get(dim):
+        return in_order_of(repr(name), response, pd.Index(model.coords[dim], tupleize_cols=False))
+    return response
 
 
 def _of_bambi(
@@ -89,6 +113,8 @@ def _of_bambi(
     needed = bambi_rows(fitted.bambi).columns
     if lacking := [x for x in needed if x not in getattr(frame, "columns", ()) or frame[x].hasnans]:
         raise GVIError(f"data must be a data frame with a value of {quoted(lacking)} in each row.")
+    if frame.empty:
+        raise GVIError("data has no rows to score. Pass at least one.")
     model, known = as_given(fitted.bambi), bambi_rows(fitted.bambi)
     # A call such as scale(y) must not take its mean from the new rows.
     responses, values = np.split(bambi_responses(model, pd.concat([known, frame])), [len(known)])
@@ -105,8 +131,9 @@ def _of_bambi(
         )
     given, rng = {pt.dscalar(): np.zeros(1)}, as_generator(seed)
     draws = simulate(unchecked([rv]), given, rng)[0].reshape(-1, len(frame))
-    tails = _tails(rv, values, draws, given, rng)
-    return _table(values, draws.mean(axis=0), tails, power).set_axis(frame.index)
+    return _table(values, *expected_and_tails(rv, values, draws, given, rng), power).set_axis(
+        frame.index
+    )
 
 
 def _matched(
@@ -125,35 +152,6 @@ def _matched(
     if len(values) != len(index):
         raise GVIError(f"{name!r} has {len(values)} values for {len(index)} rows. Give one each.")
     return values.reshape(like.shape), index
-
-
-def _tails(
-    rv: Variable, values: np.ndarray, draws: np.ndarray, given: dict, rng: np.random.Generator
-) -> np.ndarray:
-    """Return the chance of a value further out on the same side. A tie counts for half."""
-    if not is_distribution(rv) or rv.owner.op.ndim_supp:
-        return _tails_of_draws(values, draws)
-    before = np.ceil(values) - 1 if is_discrete(rv) else np.nextafter(values, -np.inf)
-    try:
-        logs = [f(rv, x, warn_rvs=False) for f in (pm.logcdf, pm.logccdf) for x in (before, values)]
-    except NotImplementedError:  # PyMC has no other way to ask
-        return _tails_of_draws(values, draws)
-    sides = [(pt.exp(a) + pt.exp(b)) / 2 for a, b in (logs[:2], logs[2:])]
-    chances = simulate(unchecked(sides), given, rng)
-    # A mixture's distribution function may round to over 1, where the log of the rest is NaN.
-    chances[1] = np.where(np.isclose(chances[0], 1), np.nan_to_num(chances[1]), chances[1])
-    return np.minimum(*(x.reshape(-1, *values.shape).mean(axis=0) for x in chances))
-
-
-def _tails_of_draws(values: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """A series' forecast has no distribution function, nor have a few likelihoods."""
-    below = ((draws < values).mean(axis=0) + (draws <= values).mean(axis=0)) / 2
-    tails = np.minimum(below, 1 - below).clip(1 / len(draws))
-    low, middle, high = np.quantile(draws.astype(float), [RARE, 0.5, 1 - RARE], axis=0)
-    reach = np.where(values > middle, high, low) - middle
-    beyond = np.divide(values - middle, reach, np.zeros(values.shape), where=reach != 0)
-    continued = special.ndtr(beyond * special.ndtri(RARE))
-    return np.where(beyond > 1, np.minimum(continued, tails), tails)
 
 
 def _table(

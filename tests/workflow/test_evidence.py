@@ -87,3 +87,28 @@ def test_what_has_no_evidence_is_refused_by_name(prior, loss, reason):
     with pm.Model(), pytest.raises(gvi.GVIError, match=reason):
         pm.Normal("y", prior("mu"), 1.5, observed=Y)
         gvi.evidence(gvi.sample(loss=loss, **QUIET))
+
+
+def evidence_under(prior):
+    with pm.Model() as model:
+        pm.Normal("y", prior(), 1, observed=[0.3, 1.2, -0.4])
+    return gvi.evidence(gvi.sample(model=model, random_seed=0, progressbar=False), model)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda: pm.GaussianRandomWalk("m", init_dist=pm.Flat.dist(), shape=3),
+        lambda: pm.CustomDist("m", logp=lambda x: 0 * x),
+        lambda: pm.CustomDist("m", logp=lambda x: -pm.math.log(1 + x**2) / 4),
+    ],
+)
+def test_a_prior_that_is_improper_in_another_way_than_flat_has_no_evidence(prior):
+    with pytest.raises(gvi.GVIError, match="prior of 'm' does not integrate"):
+        evidence_under(prior)
+
+
+def test_a_written_prior_need_not_have_its_constant():
+    found = evidence_under(lambda: pm.CustomDist("m", logp=lambda x: -(x**2) / 2))
+    exact = stats.multivariate_normal(cov=np.eye(3) + 1).logpdf([0.3, 1.2, -0.4])
+    assert found.log == pytest.approx(exact, abs=0.01)

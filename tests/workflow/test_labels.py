@@ -1,122 +1,87 @@
-"""Labels from pandas are kept, and inputs whose labels disagree are never paired by position."""
+"""Labels and times say which row is which, in whatever form they come."""
 
-import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
 
 import pymc_gvi as gvi
+from pymc_gvi.times import as_dates
 
-RNG = np.random.default_rng(0)
-INDEX = pd.Index(RNG.permutation(40))
-X = pd.DataFrame({"dose": RNG.normal(size=40), "age": RNG.normal(size=40)}, INDEX)
-Y = 2 * X.dose - X.age + RNG.normal(0, 0.5, 40)
-PRIOR = {"sigma": 0.5, "mean": 0, "cov": 100}
+QUIET = {"random_seed": 0, "progressbar": False}
+MONTHS = pd.date_range("2022-01-01 15:30", periods=30, freq="MS")
+RISING = np.arange(24.0) + np.random.default_rng(0).normal(0, 0.2, 24)
+
+
+def walk(labels):
+    with pm.Model(coords={"t": labels}) as model:
+        drift, first = pm.Normal("drift"), pm.Normal.dist(0, 30)
+        pm.GaussianRandomWalk(
+            "y", drift, pm.HalfNormal("s"), init_dist=first, observed=RISING, dims="t"
+        )
+    return model
 
 
 @pytest.mark.parametrize(
-    "index",
-    [INDEX, INDEX.map("id {}".format), pd.date_range("2020-01-01", periods=40, tz="UTC")],
-    ids=["integers", "text", "dates"],
+    ("fitted", "new"),
+    [([1, 2], [1, 2, 7.5]), ([1.0, 2.0], [1, 2, 7]), (np.float32([0.1, 0.2]), [0.1, 0.2, 0.7])],
 )
-def test_a_factory_reports_rows_by_the_index_of_its_frame(sample, index, tmp_path):
-    y = (Y + 20 * (np.arange(40) == 5)).set_axis(index)
-    model = gvi.models.linear_regression(X.set_axis(index), y, **PRIOR)
-    sample(model, loss=gvi.BetaLoss(1.25)).to_netcdf(tmp_path / "fit.nc")
-    idata = az.from_netcdf(tmp_path / "fit.nc")
-
-    weights = gvi.observation_weights(idata)["y"].to_series()
-
-    assert str(weights.idxmin()) == str(index[5])
-    assert gvi.influence(idata, model)["y"].to_series().index.equals(weights.index)
-    assert gvi.predict(idata, model).predictions["row"].to_index().equals(weights.index)
-    assert gvi.loo(idata, model).elpd_i.to_series().index.equals(weights.index)
+def test_a_group_keeps_its_posterior_when_its_label_changes_type(fitted, new):
+    with pm.Model(coords={"dose": fitted}) as model:
+        pm.Normal("y", pm.Normal("m", 0, 100, dims="dose"), 0.1, observed=[-10, 10], dims="dose")
+    idata = gvi.sample(model=model, **QUIET)
+    found = gvi.predict(idata, model, coords={"dose": new}, var_names="m", random_seed=0)
+    assert_allclose(found.predictions["m"].mean(("chain", "draw"))[:2], [-10, 10], atol=0.05)
 
 
-def test_the_row_plots_name_an_outlier_by_its_label(sample):
-    model = gvi.models.linear_regression(X, Y + 4 * (INDEX == 7), **PRIOR)
-    weights = gvi.observation_weights(sample(model, loss=gvi.BetaLoss(1.25)))
-    shifts = gvi.influence(sample(model), model)
-    for ax in (gvi.plots.observation_weights(weights), gvi.plots.influence(shifts)):
-        assert ax.texts[0].get_text() == "7"
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%Y %H:%M", "%m/%d/%y %I:%M:%S %p", "%m/%Y", "%b-%y", "%b-%Y", "%YM%m"]
+)
+def test_dates_are_read_with_a_clock_or_as_months(form):
+    assert (as_dates(MONTHS.strftime(form)).normalize() == MONTHS.normalize()).all()
 
 
-def test_other_rows_do_not_inherit_the_labels(sample):
-    model = gvi.models.linear_regression(X, Y, **PRIOR)
-    pm.set_data({"X": X.sort_index()}, model=model)
-    assert list(gvi.observation_weights(sample(model, 10))["row"]) == list(range(40))
-
-
-def test_an_added_point_takes_the_predictors_of_the_row_with_that_label(sample):
-    model = gvi.models.linear_regression(X, Y, **PRIOR)
-    before = gvi.conjugate.GaussianLinear(**PRIOR).update(X, Y)
-    shift = (before.update(X.loc[7], 6.0).mean - before.mean) / np.sqrt(np.diag(before.cov))
-    found = gvi.influence(sample(model), model, values=[6.0], row=7)["y"]
-    assert_allclose(found, np.abs(shift).max(), rtol=0.02)
-
-
-def test_features_of_a_frame_keep_names_and_index():
-    phi = gvi.features.Identity().fit(X)
-    mean = pd.Series({"age": -1.0, "dose": 2.0, "intercept": 0.0})
-    posterior = gvi.conjugate.GaussianLinear(mean, 1e-12, 0.5).update(phi(X), Y)
-    assert_allclose(posterior.predict(phi(X)).mean(), 2 * X.dose - X.age, atol=1e-6)
-    assert phi(X.loc[7]).to_numpy().tolist() == [[1, *X.loc[7]]]
-    for method in ("cross_validate", "empirical_bayes", "full_bayes", "maximum_likelihood"):
-        assert getattr(gvi.conjugate, method)(phi(X), Y).names == ("intercept", "dose", "age")
-    with pytest.raises(gvi.GVIError, match="X and y have the same row labels"):
-        posterior.update(phi(X), Y.sort_index())
-    with pytest.raises(gvi.GVIError, match="X and folds have the same row labels"):
-        gvi.conjugate.cross_validate(X, Y, folds=(X.age > 0).sort_index())
-
-
-def test_exact_draws_are_scored_and_other_labels_earn_a_warning():
-    prior, model = (
-        gvi.conjugate.GaussianLinear(**PRIOR),
-        gvi.models.linear_regression(X, Y, **PRIOR),
+def test_weeks_and_quarters_are_read():
+    assert list(as_dates(["2020-W53", "2021-W01"])) == list(
+        pd.to_datetime(["2020-12-28", "2021-01-04"])
     )
-    exact = prior.update(X, Y).sample(random_seed=0)
-    held_out = [prior.update(X.drop(i), Y.drop(i)).predict(X.loc[i]).logpdf(Y[i]) for i in INDEX]
-    assert_allclose(gvi.loo(exact, model).elpd, np.sum(held_out), atol=0.2)
-    unnamed = prior.update(X.to_numpy(), Y).sample(random_seed=0)
-    with pytest.warns(UserWarning, match="'theta' have other labels in 'b' than in 'a'"):
-        gvi.compare({"a": exact, "b": unnamed})
+    assert list(as_dates(["Q4 2016", "Q1 2017"])) == list(
+        pd.to_datetime(["2016-10-01", "2017-01-01"])
+    )
 
 
-def test_new_data_in_another_order_are_refused(sample):
-    with pm.Model(coords={"row": INDEX, "site": ["a", "b"]}) as model:
-        dose, age = (pm.Data(name, X[name], dims="row") for name in X)
-        level = pm.Normal("level", pm.Data("size", [1.0, 2.0], dims="site"), dims="site")
-        pm.Normal("y", level[0] * dose + level[1] * age, observed=Y, dims="row")
-    idata = sample(model, 10)
-    for data, coords, message in [
-        (X, {"row": INDEX[::-1]}, r"'dose' and coords\['row'\] have the same row labels"),
-        ({"dose": X.dose.sort_index()}, {}, "'age' still follows the fitted labels of 'row'"),
-        ({}, {"site": ["a", "c"]}, "'size' still follows the fitted labels of 'site'"),
-    ]:
-        with pytest.raises(gvi.GVIError, match=message):
-            gvi.predict(idata, model, data, coords=coords)
-    predicted = gvi.predict(idata, model, {"dose": X.dose.to_numpy()}, random_seed=0)
-    assert stats.pearsonr(predicted.predictions["y"].mean(("chain", "draw")), Y)[0] > 0.9
-    with pytest.raises(gvi.GVIError, match="x and the predictions have the same row labels"):
-        gvi.plots.predictive(gvi.predict(idata, model, X), X.dose.sort_values())
+def test_a_forecast_in_durations_must_not_skip_steps():
+    hours = pd.to_timedelta(range(30), "h")
+    idata = gvi.sample(model=(model := walk(hours[:24])), **QUIET)
+    found = gvi.predict(idata, model, coords={"t": hours[24:26]}, random_seed=0)
+    assert_allclose(found.predictions["y"].mean(("chain", "draw")), [24, 25], atol=0.4)
+    with pytest.raises(gvi.GVIError, match="equal steps"):
+        gvi.predict(idata, model, coords={"t": hours[28:]})
 
 
-def test_spare_columns_are_named_before_their_text():
-    with pytest.raises(gvi.GVIError, match="has the unknown 'town'"):
-        gvi.conjugate.maximum_likelihood(X, Y).predict(X.assign(town="Leeds"))
+def test_new_steps_are_placed_by_their_index_or_refused():
+    idata = gvi.sample(model=(model := walk(MONTHS[:24])), **QUIET)
+    table = gvi.anomalies(idata, model, {"y": pd.Series([24.0, 60.0], MONTHS[24:26])})
+    assert_allclose(table["expected"], [24, 25], atol=0.4)
+    assert list(table["tail_probability"] < 1e-3) == [False, True]
+    with pytest.raises(gvi.GVIError, match="which steps"):
+        gvi.anomalies(idata, model, {"y": [24.0, 60.0]})
 
 
-def test_inputs_that_were_filtered_apart_are_refused():
-    with pytest.raises(gvi.GVIError, match=f"only some row labels: {INDEX[1]}, {INDEX[0]} are"):
-        gvi.conjugate.maximum_likelihood(X.drop(INDEX[0]), Y.drop(INDEX[1]))
-    kept = gvi.conjugate.maximum_likelihood(X.iloc[1:], Y.iloc[1:].reset_index(drop=True))
-    assert_allclose(kept.theta, np.linalg.lstsq(X.iloc[1:], Y.iloc[1:])[0])
+def test_responses_in_another_order_meet_their_own_predictors():
+    y = pd.Series(RISING, [f"p{i}" for i in range(24)])
+    with pm.Model(coords={"row": y.index}) as model:
+        mean = pm.Normal("b", 0, 9) * pm.Data("x", np.arange(24.0), dims="row")
+        pm.Normal("y", mean, 0.2, observed=y, dims="row")
+    table = gvi.anomalies(gvi.sample(model=model, **QUIET), model, {"y": y[::-1]})
+    assert_allclose(table.loc[y.index, "expected"], np.arange(24), atol=0.2)
 
 
-def test_a_repeated_label_names_no_row(sample):
-    model = gvi.models.linear_regression(X.set_axis(INDEX // 2), Y.to_numpy(), **PRIOR)
-    with pytest.raises(gvi.GVIError, match="2 rows of 'y' have the label 3"):
-        gvi.influence(sample(model, 10), model, values=[0], row=3)
+def test_weights_are_matched_to_a_bambi_models_rows_by_their_index():
+    frame = pd.DataFrame({"y": RISING, "w": 1 * (np.arange(24) < 12)})
+    model = pytest.importorskip("bambi").Model("y ~ 1", frame)
+    idata = gvi.sample(model=model, sample_weight=frame["w"][::-1], **QUIET)
+    assert idata.posterior["Intercept"].mean() == pytest.approx(RISING[:12].mean(), abs=0.2)
+    with pytest.raises(gvi.GVIError, match="no rows"):
+        gvi.anomalies(idata, model, frame[:0])

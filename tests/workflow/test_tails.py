@@ -149,3 +149,42 @@ def test_the_future_is_read_from_dates_in_text(form):
     for folds in (None, text):
         found = split(ModelGraph(model), ["y"], folds, True, None).pieces["y"].folds
         assert ((found < 0) == (order < 12)).all()
+
+
+def scored(likelihood, fitted, new):
+    """Score new values under a likelihood whose parameters are all but known."""
+    with pm.Model() as model:
+        likelihood(pm.Normal("shift", 0, 1e-4), np.array(fitted))
+    idata = gvi.sample(model=model, random_seed=0, progressbar=False)
+    return gvi.anomalies(idata, model, {"y": new})
+
+
+def test_a_class_is_as_odd_as_it_is_rare():
+    def classes(shift, y):
+        pm.Categorical("y", logit_p=np.log([0.6, 0.01, 0.39]) + shift, observed=y)
+
+    table = scored(classes, [0, 2], [0, 1, 2])
+    np.testing.assert_allclose(table["tail_probability"], [1, 0.01, 0.4], rtol=1e-3)
+
+
+def test_an_angle_is_odd_by_its_way_round_the_circle():
+    table = scored(lambda x, y: pm.VonMises("y", 3.1 + x, 20, observed=y), [3, 3], [-3.0, 0.0])
+    expected = 2 * stats.vonmises(20).sf(2 * np.pi - 6.1)
+    assert table["tail_probability"].iloc[0] == pytest.approx(expected, abs=0.03)
+    assert table["tail_probability"].iloc[1] < 1e-9
+    np.testing.assert_allclose(table["expected"], 3.1, atol=0.02)
+
+
+def test_a_heavy_tail_with_no_distribution_function_comes_from_the_density():
+    def student(shift, y):
+        pm.CustomDist(
+            "y",
+            shift,
+            logp=lambda y, mu: pm.logp(pm.StudentT.dist(2, mu=mu), y),
+            random=lambda mu, rng, size: mu + rng.standard_t(2, size),
+            observed=y,
+        )
+
+    values = np.array([-300.0, 30.0, 1e4])
+    found = scored(student, [0.0, 1.0], values)["tail_probability"]
+    np.testing.assert_allclose(found, 2 * stats.t(2).sf(np.abs(values)), rtol=1e-3)
