@@ -1,21 +1,24 @@
 """Find values that lie far beyond all the others in a column, as codes for missing ones do."""
 
+import re
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 #: Codes lie this many times further from the median than any other value. The first holds for a
 #: column of many distinct values, and the last for one of two, unless the code is rare.
 LEAST_GAP, RARE_GAP, WIDE_GAP = 3.0, 7.5, 12.0
+
+#: The most levels of a designed experiment, and the digits in which codes are written.
+MOST_ARMS, CODE_DIGITS = 16, re.compile(r"9+[5-9]?|88+|77+")
 #: The largest share of the rows that may have one code, and that may be far in other ways.
 MOST_CODED, MOST_FAR = 1 / 3, 1 / 8
 #: A column that spans more than this factor is skewed, and its ties are no sign of a code.
 SKEWED = 1e4
 #: Within this many sds on the log scale, a large value is a part of the skew.
 LOG_SDS = 5.0
-#: A vast value lies this many times further from the median than most.
-VAST = 15.0
+#: A vast value, or its log, lies this many times further from the median than most.
+VAST, VAST_LOG = 15.0, 6.0
 #: Values that differ by less than this share are equal but for rounding.
 ROUNDING = 1e-13
 #: Columns with fewer rows are not judged.
@@ -31,33 +34,49 @@ def are_far(table: np.ndarray, typical: Any = slice(None)) -> np.ndarray:
     marks = (table > centres + reaches) | (table < centres - reaches)
     for j in np.flatnonzero(marks.any(axis=0)):
         column, is_far = table[:, j], marks[:, j].copy()
-        marks[is_far, j] = ~_are_skew(column[is_far], column[typical], is_far[typical])
+        marks[is_far, j] = ~_are_skew(column[is_far], column[typical][~is_far[typical]])
+        marks[np.isin(column, _arms(column[typical], is_far[typical])), j] = False
     return marks
 
 
-def _are_skew(values: np.ndarray, column: np.ndarray, is_far: np.ndarray) -> np.ndarray:
-    """Say which far values of a positive column are ordinary on the log scale.
+def _arms(column: np.ndarray, is_far: np.ndarray) -> list[float]:
+    """Return the far values that are arms of a design, as common as its few other levels.
 
-    They must also be about as common as its other values: single, or a dose of a balanced design.
+    A code can be as common by chance, but then it is written as one, or is vast.
     """
-    if (kept := column[~is_far]).min() < 0 or not kept.any():
+    levels, usual = np.unique(column[~is_far], return_counts=True)
+    if len(levels) > MOST_ARMS or np.median(usual) < 2:
+        return []
+    values, counts = np.unique(column[is_far], return_counts=True)
+    is_arm = np.abs(np.log2(counts / np.median(usual))) <= 1
+    is_arm &= np.abs(values - levels[0]) < SKEWED * np.ptp(levels)
+    return [x for x in values[is_arm] if not CODE_DIGITS.fullmatch(f"{abs(x):g}".replace(".", ""))]
+
+
+def _are_skew(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Say which far values of a positive column are ordinary on the log scale, and are not tied."""
+    if kept.min() < 0 or not kept.any():
         return np.zeros(len(values), bool)
     # One sd of a Normal lies between these quantiles, and the lower tail has no say in them.
-    # Among a few levels they may be tied, and then those of the levels themselves serve.
-    logs = np.log(kept[kept > 0])
-    middle, upper = np.transpose([np.quantile(x, [0.5, 0.84]) for x in (logs, np.unique(logs))])
-    counts = pd.Series(column[is_far]).value_counts().reindex(values, fill_value=1).to_numpy()
-    usual = np.median(np.unique(kept, return_counts=True)[1])
-    is_common = (counts == 1) | ((usual / 2 < counts) & (counts < 2 * usual))
-    is_near = np.log(values.clip(1e-300)) < max(middle + LOG_SDS * (upper - middle))
-    return is_near & (values > kept.max()) & is_common
+    middle, upper = np.quantile(np.log(kept[kept > 0]), [0.5, 0.84])
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    is_near = np.log(values.clip(1e-300)) < middle + LOG_SDS * (upper - middle)
+    return is_near & (values > kept.max()) & (counts[places] == 1)
 
 
 def are_vast(table: np.ndarray, typical: np.ndarray) -> np.ndarray:
-    """Mark the entries that lie far out, whether or not there is a gap before them."""
-    distances = np.abs(table - np.median(table[typical], axis=0))
-    usual = np.quantile(distances[typical], 1 - MOST_CODED, axis=0)
-    return (distances > VAST * usual) & (usual > 0)
+    """Mark the entries that lie far out, whether or not there is a gap before them.
+
+    Positive numbers may do so as logs, if they are far too small.
+    """
+
+    def beyond(values: np.ndarray, factor: float) -> np.ndarray:
+        distances = np.abs(values - np.median(values[typical], axis=0))
+        usual = np.quantile(distances[typical], 1 - MOST_CODED, axis=0)
+        return (distances > factor * usual) & (usual > 0)
+
+    has_logs = table.dtype.kind == "f" and (table > 0).all()
+    return beyond(table, VAST) | (has_logs and beyond(np.log(table), VAST_LOG))
 
 
 def without_codes(table: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from pymc_gvi.graph.observation import Observation
 from pymc_gvi.losses.domains import POSITIVE, REAL, Domain
 from pymc_gvi.losses.quadrature import Quadrature, shared_by_rows
 from pymc_gvi.numerics.execute.inspection import depends_on
-from pymc_gvi.numerics.execute.rewrites import unchecked
+from pymc_gvi.numerics.execute.rewrites import split_checks, unchecked
 from pymc_gvi.numerics.execute.tabulated import KNOTS, MOST_KNOTS, Lookup, Tables
 
 #: The families that become free of a parameter once the logs of their values are standardised.
@@ -122,8 +122,9 @@ def _is_positive(observation: Observation, rv: Variable, place: int) -> bool:
     """Say whether the family has no density at a negative value of the parameter."""
     values = list(parameters(rv))
     values[place] = -abs(values[place])
-    (logp,) = observation.evaluate([pm.logp(with_parameters(rv, values), observation.data)])
-    return not np.isfinite(logp).any()
+    graphs, checks = split_checks([pm.logp(with_parameters(rv, values), observation.data)])
+    logp, *passes = observation.evaluate([*graphs, *checks])
+    return not (np.isfinite(logp).any() and all(x.any() for x in passes))
 
 
 def _axis(

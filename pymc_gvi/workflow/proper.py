@@ -10,11 +10,24 @@ import numpy as np
 SHARES = np.r_[0, np.geomspace(1e-4, 1, 60)]
 
 
-def even_log_density(data: np.ndarray, is_counted: np.ndarray) -> float:
-    """Return the log density of an entry that is even over the range of those that count."""
-    values = np.reshape(data, (is_counted.size, -1))[is_counted.ravel()].astype(float)
-    widths = np.ptp(values, axis=0) + (values % 1 == 0).all()
-    return float(-np.log(widths[widths > 0]).sum())
+#: Positive data that span more than this factor may have outliers that are too small, too.
+WIDE_SPAN = 1000
+
+
+def even_log_density(data: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
+    """Return each entry's log density, if it were even over the range of those that count.
+
+    Over a wide span, half of that density is even on the log scale.
+    """
+    entries = np.reshape(data, (is_counted.size, -1)).astype(float)
+    values = entries[is_counted.ravel()]
+    is_whole, low, high = (values % 1 == 0).all(), values.min(), values.max()
+    widths = np.ptp(values, axis=0) + is_whole
+    even = np.full(len(entries), -np.log(widths[widths > 0]).sum())
+    if len(widths) == 1 and not is_whole and 0 < WIDE_SPAN * low < high:
+        of_logs = -np.log(entries[:, 0].clip(low) * np.log(high / low))
+        even = np.logaddexp(even, of_logs) - np.log(2)
+    return even.reshape(is_counted.shape)
 
 
 def proper_scores(

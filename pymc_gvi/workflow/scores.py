@@ -137,6 +137,7 @@ class Tally:
     def total(self, values: np.ndarray) -> float:
         return float(self.counts @ values)
 
+    @np.errstate(invalid="ignore", over="ignore")  # A gross outlier's density may underflow.
     def se(self, values: np.ndarray) -> float:
         if self.clusters is not None:
             totals = np.bincount(self.clusters, self.counts * values)
@@ -170,11 +171,12 @@ def scored_rows(
 
     That is also the score of the ``far`` rows, since a code in a predictor predicts nothing.
     """
-    (held, seen, *pareto_k), even = found, np.nan
+    held, seen, *pareto_k = found
+    even = xr.full_like(held, np.nan)
     if data is not None and data.size % held.size == 0:
-        even = even_log_density(data, rows.filled(np.ones((len(rows), *held.shape[1:]))) > 0)
+        even[...] = even_log_density(data, rows.filled(np.ones((len(rows), *held.shape[1:]))) > 0)
         far = np.intersect1d(far, rows.index)
-        held[far], seen[far] = even, even
+        held.data[far] = seen.data[far] = even.data[far]
     table = xr.Dataset({"held": held, "seen": seen, "even": even}, attrs={"name": held.name})
     table["count"] = held.dims[0], rows.filled(rows.counts)
     return table.assign(pareto_k=pareto_k[0]) if pareto_k else table
@@ -201,6 +203,7 @@ def pooled(tables: list[xr.Dataset]) -> xr.Dataset:
     return xr.concat(parts, "observation") if tables[1:] else parts[0]
 
 
+@np.errstate(invalid="ignore")
 def _summed(
     table: xr.Dataset, trim: float, fields: dict[str, Any], method: str, kind: str
 ) -> Scores:

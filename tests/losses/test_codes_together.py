@@ -152,7 +152,14 @@ def test_a_forecast_does_not_start_from_a_step_that_has_no_weight():
 
 
 @pytest.mark.parametrize(
-    "levels", [[0, 1, 10, 100], [0.25, 0.5, 1, 2, 4, 24], [0, 1, 7, 30, 365], [0, 1, 10]]
+    "levels",
+    [
+        [0, 1, 10, 100],
+        [0.25, 0.5, 1, 2, 4, 24],
+        [0, 1, 7, 30, 365],
+        [-30, 0, 1, 2, 3],
+        [0, 1, 2, 64],
+    ],
 )
 def test_the_top_level_of_a_balanced_design_is_no_code(levels):
     column = np.tile(levels, 40).astype(float)
@@ -217,3 +224,35 @@ def test_codes_among_censored_times_have_no_say(code):
     without = survival(x[18:], times[18:], is_censored[18:])
     times[:18] = code
     assert_same_slope(survival(x, times, is_censored), without)
+
+
+@pytest.mark.parametrize("code", [99, -999, 98, 1e30])
+def test_a_code_that_is_as_common_as_an_answer_is_still_one(code):
+    column = np.tile([1, 2, 3, 4, 5, code], 20)
+    assert_array_equal(are_far(column[:, None].astype(float))[:, 0], column == code)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "code"),
+    [(pm.Gumbel, -9999), pytest.param(pm.Wald, 1e-6, marks=pytest.mark.slow)],
+)
+def test_responses_far_out_in_a_light_tail_have_no_say(likelihood, code):
+    def build(x, y):
+        with pm.Model() as model:
+            likelihood("y", rate(x), pm.HalfNormal("s", 20), observed=y)
+        return model
+
+    y = pm.draw(likelihood.dist(np.exp(1 + 0.5 * X), 2), random_seed=0)
+    assert_same_slope(build(X, np.where(ROWS < 10, code, y)), build(X[10:], y[10:]))
+
+
+def test_a_fit_that_follows_values_far_too_small_is_not_ranked_first():
+    y = np.random.default_rng(4).gamma(4, np.exp(1 + 0.5 * X) / 4)
+    with pm.Model() as model:
+        shape = pm.HalfNormal("shape", 10)
+        pm.Gamma("y", shape, shape / rate(X), observed=np.where(ROWS < 10, 1e-6, y))
+    fits = {
+        "plain": gvi.sample(model=model, random_seed=0),
+        "robust": gvi.sample(model=model, **ROBUST),
+    }
+    assert gvi.compare(fits, model).loc[("score", "rank"), "robust"] == 0

@@ -165,3 +165,17 @@ def test_counts_whose_mass_lies_far_below_their_mean():
     own = Scored.of(ModelGraph(model).observations["y"], gvi.BetaLoss(POWER))
     expected = np.log((negative_binomial(9, np.exp(-3)).pmf(np.arange(2e6)) ** POWER).sum())
     assert_allclose(own.pointwise(["log_integral"], np.array([[9.0, -3]]))[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.25, 3.0])
+def test_a_small_dispersion_is_read_from_the_table(alpha, monkeypatch):
+    x = np.linspace(-2, 2, 50)
+    with pm.Model() as model:
+        mean = pm.math.exp(1 + pm.Normal("b", 1, 1) * x)
+        pm.NegativeBinomial("y", mean, pm.LogNormal("a", np.log(alpha), 0.1), observed=x > 0)
+    graph = ModelGraph(model)
+    scored = Scored.of(graph.observations["y"], gvi.BetaLoss(1.25))
+    monkeypatch.delattr(Tables, "_by_differences")  # the slow way, for cells that are not smooth
+    (found,) = scored.pointwise(["log_integral"], np.array([[1, np.log(alpha)]]))
+    chances = stats.nbinom(alpha, alpha / (alpha + np.exp(1 + x))).pmf(np.arange(20_000)[:, None])
+    np.testing.assert_allclose(found[0], np.log((chances**1.25).sum(axis=0)), atol=2e-3)

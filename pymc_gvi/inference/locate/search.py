@@ -26,7 +26,6 @@ from pymc_gvi.inference.runtime import finish, relayed
 from pymc_gvi.inference.shifts import largest_shifts, shifts
 from pymc_gvi.losses import LogLoss
 from pymc_gvi.numerics.solvers.gaussian import Gaussian
-from pymc_gvi.spreads import are_vast
 
 #: Large data are searched on a subsample of this many rows, or this many for each parameter.
 SUBSAMPLE_ROWS, ROWS_PER_PARAMETER = 4000, 100
@@ -130,21 +129,17 @@ class Search:
 
         They would otherwise steer the search.
         """
-        found, rest = (yield from self._fitter.first(target, warm, steps)), []
-        for scored in target.data.values():
-            rows, data = scored.scored_rows, scored.term.data
-            has_rows = data.shape[:1] == (rows.size,)
-            if has_rows and self._problem.target.losses[scored.name].is_tailored:
-                is_usual = ~are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
-                change = scored.on_rows if scored.sample is None else scored.on_sample
-                rest += [] if is_usual[rows.index].all() else [change(rows.times(is_usual))]
-        if not rest:
+        found = yield from self._fitter.first(target, warm, steps)
+        losses = self._problem.target.losses
+        bounded = [x for name, x in target.data.items() if losses[name].is_tailored]
+        if not (rest := [y for x in bounded if (y := x.without_vast()) is not x]):
             return found
         without = yield from self._fitter.first(target.with_data(rest), warm, steps)
         means = target.complete(np.stack([without.q.mean, found.q.mean]))
         # A model that explains them fits the other rows nearly as well as it does without them.
         gain = sum(np.diff(x.total(means, False)[0])[0] for x in rest)
         is_explained = gain < sum(x.scored_rows.counts.sum() * x.scored_rows.scale for x in rest)
+        is_explained = is_explained and found.value < np.inf
         return found if is_explained or without.value == np.inf else without
 
     def _under_loss(self, plain: Optimum) -> Held:

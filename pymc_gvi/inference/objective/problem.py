@@ -293,13 +293,13 @@ class Problem:
         return any(not slopes[:, x.columns].any() for x in slots if not x.discrete)
 
     def _check_start(self, bounded: list[str]) -> None:
-        """The rows of the ``bounded`` variables that are far out in a predictor will not count."""
+        """The rows of the ``bounded`` variables that are far out will not count."""
         graph, plain = self.graph, self.plain
         start = graph.start[None, : graph.layout.size]
         if np.isfinite(plain.energy(start, gradient=False)[0]).all() and np.isfinite(start).all():
             return
         data = (plain.data[name] for name in bounded)
-        plain = plain.with_data(x.without(far_rows(x.observation)) for x in data)
+        plain = plain.with_data(x.without(far_rows(x.observation)).without_vast() for x in data)
         if bounded and np.isfinite(np.c_[plain.energy(start, gradient=False)[0], start]).all():
             return
         broken = [x.name for x in graph.layout if not np.isfinite(graph.start[x.columns]).all()]

@@ -18,6 +18,7 @@ from pymc_gvi.inference.objective.anchor import WIDEST, Anchor
 from pymc_gvi.inference.runtime import check_time
 from pymc_gvi.losses import Loss
 from pymc_gvi.losses.automatic_weight import WeightRule
+from pymc_gvi.spreads import are_vast
 
 #: The rows' scales are taken again once one of them has moved by this much, as a log.
 STALE = 0.05
@@ -106,6 +107,16 @@ class Scored:
 
     def without(self, far: FarRows | None) -> "Scored":
         return self if far is self.far else replace(self, far=far).on_rows(self.offered)
+
+    def without_vast(self) -> "Scored":
+        """Leave out the responses that lie far from most others."""
+        rows, data = self.scored_rows, self.term.data
+        if data.shape[:1] != (rows.size,):
+            return self
+        is_vast = are_vast(data.reshape(rows.size, -1), rows.written_out()).any(axis=1)
+        if not is_vast[rows.index].any():
+            return self
+        return (self.on_rows if self.sample is None else self.on_sample)(rows.times(~is_vast))
 
     def held_at(self, anchor: Anchor | None) -> "Scored":
         if anchor == self.anchor or not self.takes_anchor:
